@@ -1,0 +1,1 @@
+//! A minimal, complete DTensor and FSDP runtime.

@@ -1,0 +1,1 @@
+//! The .shard language and what every program means.

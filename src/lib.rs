@@ -1,0 +1,1 @@
+//! Finds leaks, wrong gradients and hangs in sharded training.
