@@ -1,0 +1,192 @@
+//! Instructions that give or change a tensor: views, in-place rules and histories.
+
+use super::graph::{History, Node, Pass};
+use super::{Checker, Entity, Role, StorageId, TensorInfo};
+use crate::diagnostic::{Result, require};
+use crate::limits::MAX_GRAPH_STEPS;
+use crate::ops::infer::{Call, Meta};
+use crate::ops::{Infer, Keeps};
+use crate::shape::{numel, within_limits};
+use crate::{DType, Family, Instruction, Op};
+
+/// A tensor that is about to exist, and its node in the graph.
+pub(super) struct Outcome {
+    pub info: TensorInfo,
+    node: Option<Node>,
+}
+
+pub(super) fn plan(call: &Call<'_>, infer: Infer, keeps: Keeps) -> Result<Outcome> {
+    let family = call.op.family();
+    if family == Family::Pointwise {
+        let distributed = call.tensors().any(|tensor| tensor.role == Role::Distributed);
+        require!(distributed, Language, "at least one operand must be a distributed tensor");
+    }
+    let mut meta = infer(call)?;
+    if family == Family::InPlace {
+        meta = in_place(call, &meta, keeps)?;
+    }
+    let flows = call.op != Op::Detach && call.tensors().any(|tensor| tensor.requires_grad);
+    let mut outcome = outcome(call, meta, keeps, flows)?;
+    match call.op {
+        Op::ScalarTensor => outcome.info.role = Role::Plain,
+        Op::ToLocal => outcome.info.role = Role::Local,
+        _ if family == Family::Create && call.flag("requires_grad") => {
+            outcome.info.is_leaf = true;
+            outcome.record(Node::Leaf { has_grad: false });
+        }
+        _ => {}
+    }
+    Ok(outcome)
+}
+
+pub(super) fn plan_grad(call: &Call<'_>) -> Result<Outcome> {
+    let (name, input) = (call.name("input"), call.input());
+    require!(input.is_leaf, Language, "`{name}` was not created with requires_grad=True");
+    require!(call.checker.has_grad(name), Language, "no backward has reached `{name}`");
+    outcome(call, Meta { shape: input.shape.clone(), dtype: input.dtype }, Keeps::Nothing, false)
+}
+
+pub(super) fn plan_clip(call: &Call<'_>) -> Result<Outcome> {
+    call.net("net").1.require_synchronized()?;
+    require!(call.float("max_norm") >= 0.0, Argument, "`max_norm` cannot be negative");
+    outcome(call, Meta { shape: Vec::new(), dtype: DType::Float32 }, Keeps::Nothing, false)
+}
+
+pub(super) fn plan_forward(call: &Call<'_>) -> Result<Outcome> {
+    let (id, net) = call.net("net");
+    let layers = net.layers_except(call.ints("skip"))?;
+    let input = call.input();
+    let meta = net.output(&layers, input)?;
+    let trains = layers.iter().any(|&layer| net.trains(layer));
+    let mut outcome = outcome(
+        call,
+        meta,
+        Keeps::Everything,
+        call.flag("grad") && (trains || input.requires_grad),
+    )?;
+    // FSDP may hand its output on through a node of its own, which PyTorch takes for a view.
+    outcome.info.is_view = true;
+    if let Some(Node::Live(history)) = &mut outcome.node {
+        history.pass = Some(Pass {
+            net: id,
+            version: net.version,
+            layers,
+            input_requires_grad: input.requires_grad,
+        });
+    }
+    Ok(outcome)
+}
+
+/// Checks that the result of an in-place op fits its target, and that nothing else sees the change.
+fn in_place(call: &Call<'_>, result: &Meta, keeps: Keeps) -> Result<Meta> {
+    let (name, target) = (call.name("input"), call.input());
+    let TensorInfo { shape, dtype, storage, .. } = target;
+    require!(
+        result.shape == *shape,
+        Shape,
+        "a result of {:?} does not fit `{name}` of {shape:?}",
+        result.shape
+    );
+    require!(
+        result.dtype.category() <= dtype.category(),
+        DType,
+        "a {} result does not fit {dtype}",
+        result.dtype
+    );
+    require!(!target.is_leaf, Language, "`{name}` is a leaf that requires grad");
+    require!(!target.is_view, Language, "`{name}` counts as a view; clone it first");
+    let viewed = call.checker.tensors().any(|(_, tensor)| tensor.bases.contains(storage));
+    require!(!viewed, Language, "`{name}` has a live view");
+    let twice = call.tensors().skip(1).any(|source| source.storage == *storage);
+    let saves_itself = twice && target.requires_grad && keeps != Keeps::Nothing;
+    let saved = call.checker.graph.histories().any(|history| history.saved.contains(storage));
+    require!(!saved && !saves_itself, Language, "a backward may still need `{name}`");
+    Ok(Meta { shape: shape.clone(), dtype: *dtype })
+}
+
+fn outcome(call: &Call<'_>, meta: Meta, keeps: Keeps, gradients_flow: bool) -> Result<Outcome> {
+    let Meta { shape, dtype } = meta;
+    within_limits(&shape)?;
+    let mut info = TensorInfo {
+        buffer_bytes: numel(&shape) * dtype.size_bytes(),
+        shape,
+        dtype,
+        role: Role::Distributed,
+        requires_grad: false,
+        is_leaf: false,
+        is_view: keeps == Keeps::View,
+        storage: call.checker.serial,
+        bases: Vec::new(),
+        node: None,
+    };
+    if info.is_view {
+        info.bases = storages(call);
+        info.buffer_bytes =
+            call.tensors().fold(info.buffer_bytes, |bytes, base| bytes.max(base.buffer_bytes));
+    }
+    let mut outcome = Outcome { info, node: None };
+    if gradients_flow && dtype.is_float() {
+        outcome.record(Node::Live(history(call, keeps)?));
+    }
+    Ok(outcome)
+}
+
+/// The memory behind the operands that an in-place op could still reach by a name.
+fn storages(call: &Call<'_>) -> Vec<StorageId> {
+    let named = |id: &&StorageId| call.checker.tensors().any(|(_, tensor)| tensor.storage == **id);
+    let own = call.tensors().filter(|tensor| !tensor.is_view).map(|tensor| &tensor.storage);
+    let mut ids: Vec<_> =
+        call.tensors().flat_map(|tensor| &tensor.bases).filter(named).chain(own).copied().collect();
+    ids.sort_unstable();
+    ids.dedup();
+    ids
+}
+
+fn history(call: &Call<'_>, keeps: Keeps) -> Result<History> {
+    let parents: Vec<_> = call.tensors().filter_map(|tensor| tensor.node).collect();
+    let earlier =
+        parents.iter().filter_map(|&parent| call.checker.graph[parent].history()?.since_step);
+    let since_step = earlier.chain(call.step).min();
+    if let (Some(since), Some(now)) = (since_step, call.step) {
+        let short = now.saturating_sub(since) < MAX_GRAPH_STEPS;
+        require!(
+            short,
+            Limit,
+            "this graph grows for more than {MAX_GRAPH_STEPS} steps; detach what the loop carries"
+        );
+    }
+    let mut saved = if matches!(keeps, Keeps::Operands | Keeps::Everything) {
+        storages(call)
+    } else {
+        Vec::new()
+    };
+    if keeps == Keeps::Everything {
+        saved.push(call.checker.serial);
+    }
+    Ok(History { parents, saved, since_step, pass: None })
+}
+
+impl Outcome {
+    /// A statement makes one storage and one node, so they share an id.
+    fn record(&mut self, node: Node) {
+        self.info.requires_grad = true;
+        self.info.node = Some(self.info.storage);
+        self.node = Some(node);
+    }
+}
+
+impl Checker {
+    pub(super) fn commit_tensor(
+        &mut self,
+        instruction: &Instruction,
+        Outcome { info, node }: Outcome,
+    ) {
+        if let (Some(id), Some(node)) = (info.node, node) {
+            self.graph.insert(id, node);
+        }
+        if instruction.op == Op::Forward {
+            self.net_mut(instruction.name("net")).in_use = true;
+        }
+        self.assign(instruction.written(), Entity::Tensor(info));
+    }
+}

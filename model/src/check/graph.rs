@@ -1,0 +1,130 @@
+//! The autograd graphs that a program holds, with one node for each statement.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Index;
+
+use super::{NetId, StorageId};
+
+/// Ids rise with time, so a node's parents have smaller ones.
+pub(crate) type NodeId = u64;
+
+/// One `forward` of a net.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Pass {
+    pub net: NetId,
+    /// The net's `version` at the time.
+    pub version: u64,
+    /// The layers that ran.
+    pub layers: Vec<usize>,
+    pub input_requires_grad: bool,
+}
+
+/// The part of a graph that one statement made, until a backward uses it.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct History {
+    pub parents: Vec<NodeId>,
+    /// What its backward may read.
+    pub saved: Vec<StorageId>,
+    /// The earliest loop step among it and its ancestors.
+    pub since_step: Option<u64>,
+    pub pass: Option<Pass>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Node {
+    Leaf { has_grad: bool },
+    Live(History),
+    Spent,
+}
+
+impl Node {
+    pub fn has_grad(&self) -> bool {
+        matches!(self, Self::Leaf { has_grad: true, .. })
+    }
+
+    pub fn history(&self) -> Option<&History> {
+        if let Self::Live(history) = self { Some(history) } else { None }
+    }
+
+    fn parents(&self) -> &[NodeId] {
+        self.history().map_or(&[], |history| &history.parents)
+    }
+}
+
+/// Each node with the number of names and children that hold it.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Graph {
+    nodes: BTreeMap<NodeId, (Node, usize)>,
+}
+
+impl Index<NodeId> for Graph {
+    type Output = Node;
+
+    fn index(&self, id: NodeId) -> &Node {
+        &self.nodes[&id].0
+    }
+}
+
+impl Graph {
+    pub fn nodes(&self) -> impl Iterator<Item = &Node> {
+        self.nodes.values().map(|(node, _)| node)
+    }
+
+    pub fn histories(&self) -> impl Iterator<Item = &History> {
+        self.nodes().filter_map(Node::history)
+    }
+
+    pub fn passes(&self) -> impl Iterator<Item = &Pass> {
+        self.histories().filter_map(|history| history.pass.as_ref())
+    }
+
+    /// Adds a node that one name holds.
+    pub fn insert(&mut self, id: NodeId, node: Node) {
+        for &parent in node.parents() {
+            self.entry(parent).1 += 1;
+        }
+        self.nodes.insert(id, (node, 1));
+    }
+
+    pub fn release(&mut self, id: NodeId) {
+        let mut released = vec![id];
+        while let Some(id) = released.pop() {
+            let (node, holders) = self.entry(id);
+            *holders -= 1;
+            if *holders == 0 {
+                released.extend(node.parents());
+                self.nodes.remove(&id);
+            }
+        }
+    }
+
+    /// The nodes that a backward from `root` visits, children before parents.
+    pub fn reached_from(&self, root: NodeId) -> Vec<NodeId> {
+        let mut frontier = BTreeSet::from([root]);
+        let mut reached = Vec::new();
+        while let Some(id) = frontier.pop_last() {
+            frontier.extend(self[id].parents());
+            reached.push(id);
+        }
+        reached
+    }
+
+    /// Gives the leaves among `reached` a gradient, and uses the other nodes up.
+    pub fn spend(&mut self, reached: &[NodeId]) {
+        let mut released = Vec::new();
+        for &id in reached {
+            match &mut self.entry(id).0 {
+                Node::Leaf { has_grad, .. } => *has_grad = true,
+                node => {
+                    released.extend_from_slice(node.parents());
+                    *node = Node::Spent;
+                }
+            }
+        }
+        released.into_iter().for_each(|id| self.release(id));
+    }
+
+    fn entry(&mut self, id: NodeId) -> &mut (Node, usize) {
+        self.nodes.get_mut(&id).expect("a node lives as long as something holds it")
+    }
+}

@@ -1,0 +1,277 @@
+//! The static checker: it follows a program one instruction at a time, without values.
+//!
+//! Each instruction is first planned, which changes nothing and may fail, and then committed,
+//! which cannot fail.
+
+mod function;
+pub(crate) mod graph;
+mod net;
+mod training;
+
+use std::collections::BTreeMap;
+
+pub use net::{Fsdp, Net, NetId, Optimizer, OptimizerKind, Parameter};
+
+use crate::diagnostic::{Result, problem, require, suggestion};
+use crate::ops::Rule;
+use crate::ops::infer::Call;
+use crate::{DType, Instruction, Kind, Mesh, Name, Op};
+use function::Outcome;
+use graph::{Graph, NodeId};
+use net::Checkpoint;
+use training::Training;
+
+/// Tells one tensor's memory from another's.
+pub(crate) type StorageId = u64;
+
+/// How a tensor may be used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Role {
+    /// It lies on the mesh.
+    Distributed,
+    /// The result of `scalar_tensor`.
+    Plain,
+    /// The result of `to_local`.
+    Local,
+}
+
+/// What is known of a tensor without its values. Its placements are the target's choice.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TensorInfo {
+    /// The global shape.
+    pub shape: Vec<usize>,
+    /// The element type.
+    pub dtype: DType,
+    /// How it may be used.
+    pub role: Role,
+    /// Whether gradients flow through it.
+    pub requires_grad: bool,
+    /// Whether it was created with `requires_grad=True`, and so keeps its gradient.
+    pub is_leaf: bool,
+    /// Whether it counts as a view.
+    pub is_view: bool,
+    pub(crate) storage: StorageId,
+    /// The named tensors, themselves no views, that it is a view of.
+    pub(crate) bases: Vec<StorageId>,
+    /// The largest buffer that it may hold on one rank: its own or its base's.
+    pub(crate) buffer_bytes: usize,
+    pub(crate) node: Option<NodeId>,
+}
+
+/// What a name holds.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Entity {
+    /// A tensor of any role.
+    Tensor(TensorInfo),
+    /// A net; see [`Checker::net_by_id`].
+    Net(NetId),
+    /// An optimizer.
+    Optimizer(Optimizer),
+}
+
+/// The state of a program, without values. Its memory depends on what is live, not on what has run.
+#[derive(Clone, Debug)]
+pub struct Checker {
+    mesh: Mesh,
+    names: BTreeMap<Name, Entity>,
+    /// Those that a name, an optimizer or a live graph still holds.
+    pub(crate) nets: BTreeMap<NetId, Net>,
+    pub(crate) graph: Graph,
+    checkpoints: BTreeMap<usize, Checkpoint>,
+    /// The instructions applied, which makes each storage and net an id of its own.
+    serial: u64,
+}
+
+enum Plan {
+    Tensor(Outcome),
+    Training(Training),
+    Release,
+    Nothing,
+}
+
+impl Checker {
+    /// The state right after `mesh(...)`.
+    pub fn new(mesh: &Mesh) -> Self {
+        Self {
+            mesh: mesh.clone(),
+            names: BTreeMap::new(),
+            nets: BTreeMap::new(),
+            graph: Graph::default(),
+            checkpoints: BTreeMap::new(),
+            serial: 0,
+        }
+    }
+
+    /// Whether [`apply`](Self::apply) would accept the instruction, and the tensor that it would give or change.
+    pub fn preview(&self, instruction: &Instruction) -> Result<Option<TensorInfo>> {
+        Ok(match self.plan(instruction)? {
+            Plan::Tensor(outcome) => Some(outcome.info),
+            _ => None,
+        })
+    }
+
+    /// Goes on by one instruction. After an error, nothing has changed.
+    pub fn apply(&mut self, instruction: &Instruction) -> Result<()> {
+        match self.plan(instruction)? {
+            Plan::Tensor(outcome) => self.commit_tensor(instruction, outcome),
+            Plan::Training(training) => self.commit_training(instruction, training),
+            Plan::Release => {
+                let old = self.names.remove(instruction.name("name"));
+                self.release(old);
+            }
+            Plan::Nothing => {}
+        }
+        self.drop_unheld_nets();
+        self.serial += 1;
+        Ok(())
+    }
+
+    /// The mesh.
+    pub fn mesh(&self) -> &Mesh {
+        &self.mesh
+    }
+
+    /// The live names, in alphabetical order.
+    pub fn names(&self) -> impl Iterator<Item = (&Name, &Entity)> {
+        self.names.iter()
+    }
+
+    /// What a name holds.
+    pub fn get(&self, name: &str) -> Option<&Entity> {
+        self.names.get(name)
+    }
+
+    /// The live tensors of every role, in alphabetical order.
+    pub fn tensors(&self) -> impl Iterator<Item = (&Name, &TensorInfo)> {
+        self.names().filter_map(|(name, entity)| {
+            if let Entity::Tensor(info) = entity { Some((name, info)) } else { None }
+        })
+    }
+
+    /// The tensor with this name.
+    pub fn tensor(&self, name: &str) -> Option<&TensorInfo> {
+        if let Entity::Tensor(info) = self.get(name)? { Some(info) } else { None }
+    }
+
+    /// Whether the name holds a leaf that has a gradient.
+    pub fn has_grad(&self, name: &str) -> bool {
+        self.tensor(name).and_then(|info| info.node).is_some_and(|node| self.graph[node].has_grad())
+    }
+
+    /// The net with this name, or the net of the optimizer with this name.
+    pub fn net(&self, name: &str) -> Option<&Net> {
+        self.net_by_id(self.net_id(name)?)
+    }
+
+    /// The id of what [`net`](Self::net) gives.
+    pub fn net_id(&self, name: &str) -> Option<NetId> {
+        self.get(name)?.net()
+    }
+
+    /// A net that a name, an optimizer or a live graph still holds.
+    pub fn net_by_id(&self, id: NetId) -> Option<&Net> {
+        self.nets.get(&id)
+    }
+
+    /// The optimizer with this name.
+    pub fn optimizer(&self, name: &str) -> Option<&Optimizer> {
+        if let Entity::Optimizer(optimizer) = self.get(name)? { Some(optimizer) } else { None }
+    }
+
+    fn plan(&self, instruction: &Instruction) -> Result<Plan> {
+        let call = Call { instruction, checker: self };
+        let plan = self.check_names(instruction).and_then(|()| {
+            match (instruction.op, instruction.op.spec().rule) {
+                (_, Rule::Function(infer, keeps)) => {
+                    function::plan(&call, infer, keeps).map(Plan::Tensor)
+                }
+                (Op::Del, _) => Ok(Plan::Release),
+                (Op::Expect, _) => Ok(Plan::Nothing),
+                (Op::Grad, _) => function::plan_grad(&call).map(Plan::Tensor),
+                (Op::Forward, _) => function::plan_forward(&call).map(Plan::Tensor),
+                (Op::ClipGradNorm, _) => function::plan_clip(&call).map(Plan::Tensor),
+                _ => training::plan(&call).map(Plan::Training),
+            }
+        });
+        plan.map_err(|error| {
+            error.at(instruction.position).within(instruction.op.name(), instruction.step)
+        })
+    }
+
+    fn check_names(&self, instruction: &Instruction) -> Result<()> {
+        require!(
+            instruction.target.is_none() || instruction.op.has_result(),
+            Language,
+            "it gives nothing to assign"
+        );
+        for (param, (value, position)) in
+            instruction.op.spec().params.iter().zip(&instruction.values)
+        {
+            for name in value.names() {
+                let Some(entity) = self.get(name) else {
+                    let hint = suggestion(name, self.names.keys().map(|known| &**known));
+                    return Err(problem!(Name, "`{name}` is not defined{hint}").at(*position));
+                };
+                let (found, kinds): (_, &[_]) = match entity {
+                    Entity::Net(_) => ("a net", &[Kind::Net]),
+                    Entity::Optimizer(_) => ("an optimizer", &[Kind::Optimizer]),
+                    Entity::Tensor(info) => match info.role {
+                        Role::Distributed => {
+                            ("a tensor", &[Kind::Tensor, Kind::Tensors, Kind::Operand])
+                        }
+                        Role::Plain => ("a plain tensor", &[Kind::Operand]),
+                        Role::Local => ("the result of `to_local`", &[Kind::Local]),
+                    },
+                };
+                if param.kind != Kind::Any && !kinds.contains(&param.kind) {
+                    let wanted = if param.kind == Kind::Tensor {
+                        &"a distributed tensor" as &dyn ToString
+                    } else {
+                        &param.kind
+                    };
+                    let wanted = wanted.to_string();
+                    return Err(problem!(
+                        Name,
+                        "`{}` takes {wanted}, and `{name}` is {found}",
+                        param.name
+                    )
+                    .at(*position));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives `entity` to the name, or drops it if there is none.
+    fn assign(&mut self, name: Option<&Name>, entity: Entity) {
+        let dropped = match name {
+            Some(name) => self.names.insert(name.clone(), entity),
+            None => Some(entity),
+        };
+        self.release(dropped);
+    }
+
+    fn release(&mut self, entity: Option<Entity>) {
+        if let Some(Entity::Tensor(TensorInfo { node: Some(node), .. })) = entity {
+            self.graph.release(node);
+        }
+    }
+
+    fn drop_unheld_nets(&mut self) {
+        let Self { nets, names, graph, .. } = self;
+        nets.retain(|&id, _| {
+            names.values().any(|entity| entity.net() == Some(id))
+                || graph.passes().any(|pass| pass.net == id)
+        });
+    }
+}
+
+impl Entity {
+    fn net(&self) -> Option<NetId> {
+        match self {
+            Self::Tensor(_) => None,
+            Self::Net(id) | Self::Optimizer(Optimizer { net: id, .. }) => Some(*id),
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! What is wrong with a program, and where.
+
+use std::fmt;
+
+/// A place in a program's text. Both count from 1; a statement built in code has 0 and 0.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Position {
+    /// The line.
+    pub line: u32,
+    /// The column, in characters.
+    pub column: u32,
+}
+
+impl fmt::Display for Position {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.line, self.column)
+    }
+}
+
+/// The class of a diagnostic.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Cause {
+    /// The text is not a program.
+    Syntax,
+    /// An argument is missing, unknown or of the wrong kind, or its arithmetic fails.
+    Argument,
+    /// A name is not defined, or holds the wrong kind of thing.
+    Name,
+    /// A rule of the language alone. A runtime may well accept the statement.
+    Language,
+    /// One of the stated [`limits`](crate::limits).
+    Limit,
+    /// Shapes do not fit.
+    Shape,
+    /// A dimension is out of range or repeated.
+    Dim,
+    /// The op does not take this dtype.
+    DType,
+    /// Placements do not fit the mesh or the tensor.
+    Placement,
+    /// An index held in a tensor is out of range. Only evaluation can find this.
+    Index,
+}
+
+impl Cause {
+    /// Whether every runtime must reject the statement too.
+    pub fn binds_runtimes(self) -> bool {
+        matches!(self, Self::Shape | Self::Dim | Self::DType | Self::Placement | Self::Index)
+    }
+}
+
+/// Why a program was refused. Displays as `line:column: message`.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{position}: {message}")]
+#[non_exhaustive]
+pub struct Diagnostic {
+    /// Where the mistake is.
+    pub position: Position,
+    /// Its class.
+    pub cause: Cause,
+    /// One line for the user.
+    pub message: String,
+}
+
+pub(crate) type Result<T, E = Diagnostic> = std::result::Result<T, E>;
+
+impl Diagnostic {
+    pub(crate) fn new(cause: Cause, message: impl Into<String>) -> Self {
+        Self { position: Position::default(), cause, message: message.into() }
+    }
+
+    /// Gives it a position, unless it has a more exact one already.
+    pub(crate) fn at(mut self, position: Position) -> Self {
+        if self.position == Position::default() {
+            self.position = position;
+        }
+        self
+    }
+
+    /// Says which call failed, and at which step if that is not the first.
+    pub(crate) fn within(mut self, callee: &str, step: Option<u64>) -> Self {
+        self.message = match step {
+            Some(step) if step > 0 => format!("{callee}: {} (at step {step})", self.message),
+            _ => format!("{callee}: {}", self.message),
+        };
+        self
+    }
+}
+
+/// Makes a diagnostic of the given cause, without a position.
+macro_rules! problem {
+    ($cause:ident, $($message:tt)+) => {
+        $crate::Diagnostic::new($crate::Cause::$cause, format!($($message)+))
+    };
+}
+
+/// Returns a diagnostic of the given cause unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $cause:ident, $($message:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::diagnostic::problem!($cause, $($message)+));
+        }
+    };
+}
+
+pub(crate) use {problem, require};
+
+/// `; did you mean ...?` if one of `known` is close to `word`, and otherwise nothing.
+pub(crate) fn suggestion<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+    const LONGEST_WORD: usize = 64;
+    if word.len() > LONGEST_WORD {
+        return String::new();
+    }
+    let lower = word.to_lowercase();
+    known
+        .into_iter()
+        .filter(|candidate| candidate.len() <= LONGEST_WORD)
+        .map(|candidate| (strsim::osa_distance(&lower, &candidate.to_lowercase()), candidate))
+        .filter(|&(distance, _)| distance <= word.len().div_ceil(3) && distance < word.len())
+        .min_by_key(|&(distance, _)| distance)
+        .map(|(_, candidate)| format!("; did you mean `{candidate}`?"))
+        .unwrap_or_default()
+}

@@ -1,0 +1,156 @@
+//! The layers of a `Sequential`, and their parameters.
+
+use crate::diagnostic::{Position, Result, problem, require};
+use crate::limits::MAX_ELEMENTS;
+use crate::ops::APPROXIMATE;
+use crate::shape::within_limits;
+use crate::{Kind, Number, Param, Value};
+
+macro_rules! layer_kinds {
+    ($($kind:ident($($param:expr),*): $doc:literal,)*) => {
+        /// A layer's name.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub enum LayerKind {
+            $(#[doc = $doc] $kind,)*
+        }
+
+        impl LayerKind {
+            /// Every kind of layer.
+            pub const ALL: &[Self] = &[$(Self::$kind),*];
+
+            /// Its name in programs.
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$kind => stringify!($kind),)* }
+            }
+
+            /// One line about it.
+            pub fn doc(self) -> &'static str {
+                match self { $(Self::$kind => $doc,)* }
+            }
+
+            /// Its arguments.
+            pub fn params(self) -> &'static [Param] {
+                match self { $(Self::$kind => const { &[$($param),*] },)* }
+            }
+        }
+    };
+}
+
+const fn size(name: &'static str) -> Param {
+    Param::new(name, Kind::Int)
+}
+
+layer_kinds! {
+    Linear(size("in_features"), size("out_features"), Param::flag("bias", true)): "An affine map of the last dimension.",
+    Embedding(size("num_embeddings"), size("embedding_dim")): "The rows of a table at int64 indices.",
+    LayerNorm(Param::new("normalized_shape", Kind::Shape), Param::float("eps", 1e-5)):
+        "Normalizes the last dimension, then scales and shifts it.",
+    GELU(APPROXIMATE): "`gelu` as a layer.",
+    ReLU(): "`relu` as a layer.",
+    SiLU(): "`silu` as a layer.",
+    Tanh(): "`tanh` as a layer.",
+    Sigmoid(): "`sigmoid` as a layer.",
+    CausalSelfAttention(size("dim"), size("heads")):
+        "Causal attention on `[batch, time, dim]`, with query, key, value and output projections.",
+    TransformerBlock(size("dim"), size("heads"), size("hidden")):
+        "`x + attention(norm1(x))`, then `x + down(gelu(up(norm2(x))))`.",
+}
+
+/// A layer with its sizes, each at least 1. See [`LayerKind`] for what each does.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[expect(missing_docs, reason = "the variants and their fields are those of `LayerKind`")]
+pub enum Layer {
+    Linear { inputs: usize, outputs: usize, bias: bool },
+    Embedding { rows: usize, dim: usize },
+    LayerNorm { dim: usize, eps: f64 },
+    Gelu { tanh: bool },
+    Relu,
+    Silu,
+    Tanh,
+    Sigmoid,
+    CausalSelfAttention { dim: usize, heads: usize },
+    TransformerBlock { dim: usize, heads: usize, hidden: usize },
+}
+
+/// One parameter of a layer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ParameterSpec {
+    /// The part of the layer that owns it, such as `query` or `norm1`; empty for a simple layer.
+    pub part: &'static str,
+    /// `weight` or `bias`.
+    pub name: &'static str,
+    /// Its global shape.
+    pub shape: Vec<usize>,
+}
+
+impl Layer {
+    pub(crate) fn new(kind: LayerKind, values: &[(Value, Position)]) -> Result<Self> {
+        let size = |index: usize| {
+            let (value, position) = &values[index];
+            let size = match value {
+                Value::Number(Number::Int(size)) => usize::try_from(*size).ok(),
+                Value::Ints(sizes) if sizes.len() == 1 => usize::try_from(sizes[0]).ok(),
+                _ => None,
+            };
+            let name = kind.params()[index].name;
+            size.filter(|size| (1..=MAX_ELEMENTS).contains(size)).ok_or_else(|| {
+                problem!(Argument, "`{name}` takes one size from 1 to {MAX_ELEMENTS}").at(*position)
+            })
+        };
+        let number = |index: usize| {
+            if let Value::Number(number) = values[index].0 { number.to_f64() } else { 0.0 }
+        };
+        let layer = match kind {
+            LayerKind::Linear => {
+                Self::Linear { inputs: size(0)?, outputs: size(1)?, bias: number(2) != 0.0 }
+            }
+            LayerKind::Embedding => Self::Embedding { rows: size(0)?, dim: size(1)? },
+            LayerKind::LayerNorm => Self::LayerNorm { dim: size(0)?, eps: number(1) },
+            LayerKind::GELU => Self::Gelu { tanh: values[0].0 == Value::Str("tanh".into()) },
+            LayerKind::ReLU => Self::Relu,
+            LayerKind::SiLU => Self::Silu,
+            LayerKind::Tanh => Self::Tanh,
+            LayerKind::Sigmoid => Self::Sigmoid,
+            LayerKind::CausalSelfAttention => {
+                Self::CausalSelfAttention { dim: size(0)?, heads: size(1)? }
+            }
+            LayerKind::TransformerBlock => {
+                Self::TransformerBlock { dim: size(0)?, heads: size(1)?, hidden: size(2)? }
+            }
+        };
+        if let Self::CausalSelfAttention { dim, heads }
+        | Self::TransformerBlock { dim, heads, .. } = layer
+        {
+            require!(dim % heads == 0, Argument, "{heads} heads do not divide a dim of {dim}");
+        }
+        layer.parameters().iter().try_for_each(|parameter| within_limits(&parameter.shape))?;
+        Ok(layer)
+    }
+
+    /// Its parameters, in order.
+    pub fn parameters(&self) -> Vec<ParameterSpec> {
+        let affine = |part, weight: &[usize]| {
+            let bias = ParameterSpec { part, name: "bias", shape: vec![weight[0]] };
+            vec![ParameterSpec { part, name: "weight", shape: weight.to_vec() }, bias]
+        };
+        let attention = |dim| {
+            ["query", "key", "value", "output"].map(|part| affine(part, &[dim, dim])).concat()
+        };
+        match *self {
+            Self::Linear { inputs, outputs, bias: true } => affine("", &[outputs, inputs]),
+            Self::Linear { inputs: dim, outputs: rows, bias: false }
+            | Self::Embedding { rows, dim } => {
+                vec![ParameterSpec { part: "", name: "weight", shape: vec![rows, dim] }]
+            }
+            Self::LayerNorm { dim, .. } => affine("", &[dim]),
+            Self::Gelu { .. } | Self::Relu | Self::Silu | Self::Tanh | Self::Sigmoid => Vec::new(),
+            Self::CausalSelfAttention { dim, .. } => attention(dim),
+            Self::TransformerBlock { dim, hidden, .. } => {
+                let (up, down) = (affine("up", &[hidden, dim]), affine("down", &[dim, hidden]));
+                [affine("norm1", &[dim]), attention(dim), affine("norm2", &[dim]), up, down]
+                    .concat()
+            }
+        }
+    }
+}

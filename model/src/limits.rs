@@ -1,0 +1,22 @@
+//! The stated limits of the language. Each is far above real use, and passing one is a diagnostic.
+
+/// The size of a program's file.
+pub const MAX_FILE_BYTES: usize = 1 << 20;
+/// How deeply brackets and arithmetic may nest.
+pub const MAX_NESTING: usize = 32;
+/// Axes of a mesh.
+pub const MAX_AXES: usize = 3;
+/// Ranks of a mesh.
+pub const MAX_RANKS: usize = 64;
+/// Dimensions of a tensor.
+pub const MAX_DIMS: usize = 4;
+/// Elements of one tensor, with sizes of 0 counted as 1.
+pub const MAX_ELEMENTS: usize = 1 << 24;
+/// Layers of one net, after `repeat`.
+pub const MAX_LAYERS: usize = 4096;
+/// Elements of all the parameters of one net.
+pub const MAX_NET_ELEMENTS: usize = 1 << 25;
+/// Checkpoint slots.
+pub const MAX_SLOTS: usize = 16;
+/// Loop steps that one autograd graph may span, so that no graph grows with the step count.
+pub const MAX_GRAPH_STEPS: u64 = 32;

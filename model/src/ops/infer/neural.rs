@@ -1,0 +1,186 @@
+//! Products, normalizations and losses.
+
+use super::{Call, Meta, floating, meta};
+use crate::DType;
+use crate::diagnostic::{Result, problem, require};
+use crate::shape::{broadcast, sizes, within_limits, wrap};
+
+/// The dtype that both factors of a product share.
+fn factors(call: &Call<'_>, other: &str) -> Result<DType> {
+    let (left, right) = (call.input(), call.info(other));
+    let (dtype, other) = (left.dtype, right.dtype);
+    // PyTorch's checks differ when it has nothing to multiply.
+    let empty = left.shape.contains(&0) || right.shape.contains(&0);
+    require!(
+        !empty || (dtype == other && dtype != DType::Bool),
+        Language,
+        "it does not take {dtype} and {other}"
+    );
+    require!(dtype == other && dtype != DType::Bool, DType, "it does not take {dtype} and {other}");
+    Ok(dtype)
+}
+
+/// An optional parameter such as `bias`, which has the input's dtype and the given shape.
+fn companion(call: &Call<'_>, param: &str, shape: &[usize]) -> Result<()> {
+    let Some(tensor) = call.opt_info(param) else { return Ok(()) };
+    require!(
+        tensor.shape == shape,
+        Language,
+        "`{param}` must be {shape:?}, not {:?}",
+        tensor.shape
+    );
+    require!(
+        tensor.dtype == call.input().dtype,
+        Language,
+        "`{param}` must be {}, like the input",
+        call.input().dtype
+    );
+    Ok(())
+}
+
+pub(crate) fn matmul(call: &Call<'_>) -> Result<Meta> {
+    let (left, right) = (&call.input().shape, &call.info("other").shape);
+    let misfit = || problem!(Shape, "{left:?} and {right:?} cannot be multiplied");
+    let (left_batch, rows, inner) = match &left[..] {
+        [] => return Err(misfit()),
+        [inner] => (&[][..], None, inner),
+        [batch @ .., rows, inner] => (batch, Some(rows), inner),
+    };
+    let (right_batch, columns) = match &right[..] {
+        [size] if size == inner => (&[][..], None),
+        [batch @ .., size, columns] if size == inner => (batch, Some(columns)),
+        _ => return Err(misfit()),
+    };
+    let mut shape = broadcast(left_batch, right_batch)?;
+    shape.extend(rows.into_iter().chain(columns));
+    meta(shape, factors(call, "other")?)
+}
+
+pub(crate) fn linear(call: &Call<'_>) -> Result<Meta> {
+    let (input, weight) = (&call.input().shape, &call.info("weight").shape);
+    let &[outputs, inputs] = &weight[..] else {
+        return Err(problem!(Language, "`weight` must be 2-d, not {weight:?}"));
+    };
+    require!(
+        input.last() == Some(&inputs),
+        Shape,
+        "an input of {input:?} does not fit a weight of {weight:?}"
+    );
+    let dtype = factors(call, "weight")?;
+    companion(call, "bias", &[outputs])?;
+    meta([&input[..input.len() - 1], &[outputs]].concat(), dtype)
+}
+
+pub(crate) fn embedding(call: &Call<'_>) -> Result<Meta> {
+    let (input, weight) = (call.input(), call.info("weight"));
+    require!(input.dtype == DType::Int64, DType, "indices must be int64, not {}", input.dtype);
+    require!(weight.shape.len() == 2, Shape, "`weight` must be 2-d, not {:?}", weight.shape);
+    meta([&input.shape, &weight.shape[1..]].concat(), weight.dtype)
+}
+
+pub(crate) fn softmax(call: &Call<'_>) -> Result<Meta> {
+    wrap(call.int("dim"), call.input().shape.len())?;
+    meta(&*call.input().shape, floating(call.cast_dtype())?)
+}
+
+pub(crate) fn layer_norm(call: &Call<'_>) -> Result<Meta> {
+    let (input, normalized) = (call.input(), sizes(call.ints("normalized_shape"))?);
+    let fits = !normalized.is_empty() && input.shape.ends_with(&normalized);
+    require!(
+        fits,
+        Shape,
+        "{:?} does not end in a `normalized_shape` of {normalized:?}",
+        input.shape
+    );
+    floating(input.dtype)?;
+    companion(call, "weight", &normalized)?;
+    companion(call, "bias", &normalized)?;
+    meta(&*input.shape, input.dtype)
+}
+
+pub(crate) fn attention(call: &Call<'_>) -> Result<Meta> {
+    let [query, key, value] = ["query", "key", "value"].map(|param| call.info(param));
+    let shapes = [&query.shape[..], &key.shape, &value.shape];
+    let [
+        [batch @ .., queries, width],
+        [key_batch @ .., keys, key_width],
+        [value_batch @ .., values, outputs],
+    ] = shapes
+    else {
+        return Err(problem!(
+            Shape,
+            "query, key and value need two dimensions each, not {shapes:?}"
+        ));
+    };
+    require!(
+        batch == key_batch && batch == value_batch,
+        Language,
+        "the batch sizes of {shapes:?} must be equal"
+    );
+    require!(
+        *width > 0 && *keys > 0,
+        Language,
+        "it needs at least one key of at least one element"
+    );
+    require!(
+        width == key_width && keys == values,
+        Shape,
+        "query, key and value of {shapes:?} do not fit"
+    );
+    require!(
+        query.dtype == key.dtype && query.dtype == value.dtype,
+        DType,
+        "query, key and value differ in dtype"
+    );
+    within_limits(&[batch, &[*queries, *keys]].concat())?;
+    meta([batch, &[*queries, *outputs]].concat(), floating(query.dtype)?)
+}
+
+fn loss(call: &Call<'_>, shape: Vec<usize>, dtype: DType) -> Result<Meta> {
+    within_limits(&shape)?;
+    meta(if call.string("reduction") == "none" { shape } else { Vec::new() }, dtype)
+}
+
+pub(crate) fn cross_entropy(call: &Call<'_>) -> Result<Meta> {
+    let (input, target) = (call.input(), call.info("target"));
+    require!(
+        target.dtype == DType::Int64,
+        Language,
+        "`target` must hold int64 classes, not {}",
+        target.dtype
+    );
+    require!(!input.shape.is_empty(), Shape, "the input needs a dimension of classes");
+    let mut shape = input.shape.clone();
+    let classes = shape.remove(usize::from(shape.len() > 1));
+    require!(!shape.is_empty() || target.shape != [1], Language, "the target of a vector is 0-d");
+    require!(
+        target.shape == shape,
+        Shape,
+        "an input of {:?} needs a target of {shape:?}, not {:?}",
+        input.shape,
+        target.shape
+    );
+    require!(classes > 0, Language, "it needs at least one class");
+    floating(input.dtype)?;
+    companion(call, "weight", &[classes])?;
+    require!(
+        call.opt_info("weight").is_none_or(|weight| !weight.requires_grad),
+        Language,
+        "`weight` cannot require grad"
+    );
+    loss(call, shape, input.dtype)
+}
+
+pub(crate) fn mse_loss(call: &Call<'_>) -> Result<Meta> {
+    let (input, target) = (call.input(), call.info("target"));
+    let shape = broadcast(&input.shape, &target.shape)?;
+    let same = input.dtype == target.dtype && input.dtype.is_float();
+    require!(
+        same,
+        Language,
+        "it takes one floating dtype, not {} and {}",
+        input.dtype,
+        target.dtype
+    );
+    loss(call, shape, input.dtype)
+}

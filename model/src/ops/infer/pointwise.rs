@@ -1,0 +1,121 @@
+//! Pointwise and in-place ops.
+
+use super::create::fits;
+use super::{Call, Meta, floating, meta, numeric};
+use crate::diagnostic::{Result, require};
+use crate::shape::broadcast;
+use crate::{DType, Number, Operand};
+
+fn broadcast_as(call: &Call<'_>, dtype: DType) -> Result<Meta> {
+    meta(
+        call.tensors().try_fold(Vec::new(), |shape, tensor| broadcast(&shape, &tensor.shape))?,
+        dtype,
+    )
+}
+
+fn dtype_of(call: &Call<'_>, param: &str) -> DType {
+    match call.operand(param) {
+        Operand::Tensor(name) => call.named(name).dtype,
+        Operand::Number(number) => number.dtype(),
+    }
+}
+
+pub(crate) fn promoted(call: &Call<'_>) -> Result<Meta> {
+    broadcast_as(call, call.promoted_dtype())
+}
+
+pub(crate) fn signed(call: &Call<'_>) -> Result<Meta> {
+    broadcast_as(call, numeric(call.input().dtype)?)
+}
+
+pub(crate) fn float_only(call: &Call<'_>) -> Result<Meta> {
+    broadcast_as(call, floating(call.input().dtype)?)
+}
+
+pub(crate) fn to_float(call: &Call<'_>) -> Result<Meta> {
+    let dtype = call.promoted_dtype();
+    broadcast_as(call, if dtype.is_float() { dtype } else { DType::Float32 })
+}
+
+pub(crate) fn compare(call: &Call<'_>) -> Result<Meta> {
+    broadcast_as(call, DType::Bool)
+}
+
+pub(crate) fn add(call: &Call<'_>) -> Result<Meta> {
+    let dtype = call.promoted_dtype();
+    match call.number("alpha") {
+        Number::Float(_) => {
+            require_dtype(dtype.is_float(), "a float `alpha` needs floating operands")?
+        }
+        Number::Bool(_) => {
+            require!(dtype == DType::Bool, Language, "a boolean `alpha` needs bool operands");
+        }
+        Number::Int(_) => {}
+    }
+    promoted(call)
+}
+
+fn require_dtype(holds: bool, message: &str) -> Result<()> {
+    require!(holds, DType, "{message}");
+    Ok(())
+}
+
+pub(crate) fn sub(call: &Call<'_>) -> Result<Meta> {
+    numeric(dtype_of(call, "input"))?;
+    numeric(dtype_of(call, "other"))?;
+    add(call)
+}
+
+pub(crate) fn pow(call: &Call<'_>) -> Result<Meta> {
+    let dtype = call.promoted_dtype();
+    require!(dtype != DType::Bool, Language, "it does not take two bool operands");
+    let negative = matches!(call.operand("exponent"), Operand::Number(Number::Int(..0)));
+    require_dtype(dtype.is_float() || !negative, "integers cannot be raised to a negative power")?;
+    promoted(call)
+}
+
+pub(crate) fn clamp(call: &Call<'_>) -> Result<Meta> {
+    require!(
+        call.opt_number("min").or(call.opt_number("max")).is_some(),
+        Argument,
+        "it needs `min` or `max`"
+    );
+    require!(
+        call.promoted_dtype() != DType::Bool,
+        Language,
+        "it does not take bool with boolean bounds"
+    );
+    promoted(call)
+}
+
+pub(crate) fn choose(call: &Call<'_>) -> Result<Meta> {
+    require!(
+        matches!(call.operand("condition"), Operand::Tensor(_)),
+        Argument,
+        "`condition` must be a tensor"
+    );
+    let dtype = dtype_of(call, "condition");
+    require!(dtype == DType::Bool, DType, "`condition` must be bool, not {dtype}");
+    promoted(call)
+}
+
+pub(crate) fn fill(call: &Call<'_>) -> Result<Meta> {
+    match call.operand("value") {
+        Operand::Number(number) => fits(number, call.input().dtype)?,
+        Operand::Tensor(name) => {
+            require!(
+                call.named(name).shape.is_empty(),
+                Language,
+                "`value` must be a number or a 0-d tensor"
+            );
+        }
+    }
+    broadcast_as(call, call.input().dtype)
+}
+
+pub(crate) fn copy(call: &Call<'_>) -> Result<Meta> {
+    if let Operand::Number(number) = call.operand("src") {
+        fits(number, call.input().dtype)?;
+    }
+    broadcast_as(call, call.input().dtype)
+}

@@ -1,0 +1,317 @@
+//! One entry for each op.
+
+use super::Keeps::{Everything, Nothing, Operands, View};
+use super::Rule::{Function, Statement};
+use super::infer::{create, neural, pointwise, rearrange, reduce};
+use super::{Absent, Family, Kind, OpSpec, Param};
+use crate::DType;
+
+const fn required(name: &'static str, kind: Kind) -> Param {
+    Param::new(name, kind)
+}
+
+const fn optional(name: &'static str, kind: Kind) -> Param {
+    Param::optional(name, kind)
+}
+
+const fn tensor(name: &'static str) -> Param {
+    required(name, Kind::Tensor)
+}
+
+const fn positions(name: &'static str) -> Param {
+    required(name, Kind::Positions).or(Absent::Empty).by_keyword()
+}
+
+const INPUT: Param = tensor("input");
+const LEFT: Param = required("input", Kind::Operand);
+const OTHER: Param = required("other", Kind::Operand);
+const ALPHA: Param = required("alpha", Kind::Number).or_int(1).by_keyword();
+const MIN: Param = optional("min", Kind::Number);
+const MAX: Param = optional("max", Kind::Number);
+const SIZE: Param = required("size", Kind::Shape);
+const DTYPE: Param = optional("dtype", Kind::DType).by_keyword();
+const FLOAT32: Param = DTYPE.or(Absent::DType(DType::Float32));
+const AT: Param = optional("at", Kind::Placements).by_keyword();
+const REQUIRES_GRAD: Param = Param::flag("requires_grad", false).by_keyword();
+const SEED: Param = optional("seed", Kind::Seed).by_keyword();
+const DIM: Param = required("dim", Kind::Dim);
+const ANY_DIM: Param = optional("dim", Kind::Dim);
+const ANY_DIMS: Param = optional("dim", Kind::Dims);
+const KEEPDIM: Param = Param::flag("keepdim", false);
+const TENSORS: Param = required("tensors", Kind::Tensors);
+const WEIGHT: Param = optional("weight", Kind::Tensor);
+const BIAS: Param = optional("bias", Kind::Tensor);
+const REDUCTION: Param = required("reduction", Kind::Choice(&["mean", "sum", "none"]))
+    .or(Absent::Str("mean"))
+    .by_keyword();
+const NET: Param = required("net", Kind::Net);
+const OPTIMIZER: Param = required("optimizer", Kind::Optimizer);
+const LR: Param = Param::float("lr", 1e-3);
+const SLOT: Param = required("slot", Kind::Int).or_int(0);
+pub(crate) const APPROXIMATE: Param =
+    required("approximate", Kind::Choice(&["none", "tanh"])).or(Absent::Str("none"));
+
+macro_rules! ops {
+    ($($family:ident { $(#[doc = $doc:literal] $op:ident $name:literal [$($param:expr),*] => $rule:expr;)* })*) => {
+        /// An op. [`spec`](Self::spec) gives its entry in the table.
+        ///
+        /// Targets should match on it exhaustively, so that a new op cannot be forgotten.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub enum Op {
+            $($(#[doc = $doc] $op,)*)*
+        }
+
+        static TABLE: &[OpSpec] = &[$($(OpSpec {
+            name: $name,
+            doc: $doc.trim_ascii(),
+            family: Family::$family,
+            params: &[$($param),*],
+            rule: $rule,
+        },)*)*];
+
+        impl Op {
+            /// Every op, by family.
+            pub const ALL: &[Self] = &[$($(Self::$op,)*)*];
+
+            /// Its entry in the table.
+            pub fn spec(self) -> &'static OpSpec {
+                &TABLE[self as usize]
+            }
+
+            /// The op with this name.
+            pub fn from_name(name: &str) -> Option<Self> {
+                match name {
+                    $($($name => Some(Self::$op),)*)*
+                    _ => None,
+                }
+            }
+        }
+    };
+}
+
+ops! {
+    Create {
+        /// A tensor of the given numbers.
+        Tensor "tensor" [required("data", Kind::Literal), DTYPE, AT, REQUIRES_GRAD]
+            => Function(create::tensor, Nothing);
+        /// Random numbers, close to the standard normal distribution.
+        Randn "randn" [SIZE.spread(), FLOAT32, AT, REQUIRES_GRAD, SEED] => Function(create::randn, Nothing);
+        /// Random integers from `low` up to but not including `high`.
+        Randint "randint" [
+            required("low", Kind::Int).or_int(0), required("high", Kind::Int), SIZE,
+            DTYPE.or(Absent::DType(DType::Int64)), AT, REQUIRES_GRAD, SEED
+        ] => Function(create::randint, Nothing);
+        /// One number everywhere.
+        Full "full" [SIZE, required("fill_value", Kind::Number), DTYPE, AT, REQUIRES_GRAD]
+            => Function(create::full, Nothing);
+        /// A plain 0-d tensor, for use beside a distributed one in a pointwise or in-place op.
+        ScalarTensor "scalar_tensor" [required("s", Kind::Number), FLOAT32] => Function(create::scalar, Nothing);
+    }
+    Convert {
+        /// A copy.
+        Clone "clone" [INPUT] => Function(create::same, Nothing);
+        /// The same values without their history.
+        Detach "detach" [INPUT] => Function(create::same, View);
+        /// A cast. To int64 it truncates toward zero.
+        To "to" [INPUT, required("dtype", Kind::DType)] => Function(create::to, View);
+        /// The same values under other placements.
+        Redistribute "redistribute" [INPUT, optional("at", Kind::Placements)] => Function(create::redistribute, View);
+        /// Each rank's own part, as a handle that only `from_local` takes.
+        ToLocal "to_local" [INPUT] => Function(create::same, View);
+        /// The tensor that `to_local` took apart, with its shape and placements.
+        FromLocal "from_local" [required("input", Kind::Local)] => Function(create::same, View);
+    }
+    Pointwise {
+        /// `-input`
+        Neg "neg" [INPUT] => Function(pointwise::signed, Nothing);
+        /// The absolute value, with gradient 0 at 0.
+        Abs "abs" [INPUT] => Function(pointwise::signed, Operands);
+        /// `max(input, 0)`, with gradient 0 at 0.
+        Relu "relu" [INPUT] => Function(pointwise::signed, Everything);
+        /// `input` times the normal distribution function of `input`.
+        Gelu "gelu" [INPUT, APPROXIMATE.by_keyword()] => Function(pointwise::float_only, Everything);
+        /// `input * sigmoid(input)`
+        Silu "silu" [INPUT] => Function(pointwise::float_only, Everything);
+        /// The hyperbolic tangent.
+        Tanh "tanh" [INPUT] => Function(pointwise::to_float, Everything);
+        /// `1 / (1 + exp(-input))`
+        Sigmoid "sigmoid" [INPUT] => Function(pointwise::to_float, Everything);
+        /// The exponential.
+        Exp "exp" [INPUT] => Function(pointwise::to_float, Everything);
+        /// The natural logarithm.
+        Log "log" [INPUT] => Function(pointwise::to_float, Everything);
+        /// The square root.
+        Sqrt "sqrt" [INPUT] => Function(pointwise::to_float, Everything);
+        /// `input` to the power of `exponent`.
+        Pow "pow" [LEFT, required("exponent", Kind::Operand)] => Function(pointwise::pow, Everything);
+        /// `input + alpha * other`
+        Add "add" [LEFT, OTHER, ALPHA] => Function(pointwise::add, Nothing);
+        /// `input - alpha * other`
+        Sub "sub" [LEFT, OTHER, ALPHA] => Function(pointwise::sub, Nothing);
+        /// `input * other`
+        Mul "mul" [LEFT, OTHER] => Function(pointwise::promoted, Operands);
+        /// `input / other`, which is always floating.
+        Div "div" [LEFT, OTHER] => Function(pointwise::to_float, Everything);
+        /// The larger operand. A tie halves the gradient.
+        Maximum "maximum" [LEFT, OTHER] => Function(pointwise::promoted, Everything);
+        /// The smaller operand. A tie halves the gradient.
+        Minimum "minimum" [LEFT, OTHER] => Function(pointwise::promoted, Everything);
+        /// `min(max(input, min), max)`. The gradient passes at the bounds.
+        Clamp "clamp" [INPUT, MIN, MAX] => Function(pointwise::clamp, Everything);
+        /// `input` where `condition` holds, and `other` elsewhere.
+        Where "where" [required("condition", Kind::Operand), LEFT, OTHER] => Function(pointwise::choose, Operands);
+        /// `input > other`
+        Gt "gt" [LEFT, OTHER] => Function(pointwise::compare, Nothing);
+        /// `input < other`
+        Lt "lt" [LEFT, OTHER] => Function(pointwise::compare, Nothing);
+        /// `input == other`
+        Eq "eq" [LEFT, OTHER] => Function(pointwise::compare, Nothing);
+    }
+    InPlace {
+        /// `add` in place.
+        AddInPlace "add_" [INPUT, OTHER, ALPHA] => Function(pointwise::add, Nothing);
+        /// `mul` in place.
+        MulInPlace "mul_" [INPUT, OTHER] => Function(pointwise::promoted, Everything);
+        /// `clamp` in place.
+        ClampInPlace "clamp_" [INPUT, MIN, MAX] => Function(pointwise::clamp, Everything);
+        /// Sets every element to a number or to a 0-d tensor's value.
+        Fill "fill_" [INPUT, required("value", Kind::Operand)] => Function(pointwise::fill, Nothing);
+        /// Takes the values of `src`, broadcast and cast.
+        Copy "copy_" [INPUT, required("src", Kind::Operand)] => Function(pointwise::copy, Nothing);
+    }
+    Reduction {
+        /// The sum. `dtype` casts the input first, here and below.
+        Sum "sum" [INPUT, ANY_DIMS, KEEPDIM, DTYPE] => Function(reduce::total, Nothing);
+        /// The mean.
+        Mean "mean" [INPUT, ANY_DIMS, KEEPDIM, DTYPE] => Function(reduce::floating, Nothing);
+        /// The product.
+        Prod "prod" [INPUT, ANY_DIM, KEEPDIM, DTYPE] => Function(reduce::total, Everything);
+        /// The largest value. Ties share the gradient; with `dim`, the first takes it.
+        Max "max" [INPUT, ANY_DIM, KEEPDIM] => Function(reduce::extreme, Everything);
+        /// The smallest value. Ties share the gradient; with `dim`, the first takes it.
+        Min "min" [INPUT, ANY_DIM, KEEPDIM] => Function(reduce::extreme, Everything);
+        /// The largest value. Ties share the gradient.
+        Amax "amax" [INPUT, ANY_DIMS, KEEPDIM] => Function(reduce::extreme, Everything);
+        /// The smallest value. Ties share the gradient.
+        Amin "amin" [INPUT, ANY_DIMS, KEEPDIM] => Function(reduce::extreme, Everything);
+        /// The index of the first largest value; without `dim`, in the flattened tensor.
+        Argmax "argmax" [INPUT, ANY_DIM, KEEPDIM] => Function(reduce::argmax, Nothing);
+        /// The squared deviations from the mean, summed and divided by their count less `correction`.
+        Var "var" [INPUT, ANY_DIMS, required("correction", Kind::Number).or_int(1).by_keyword(), KEEPDIM.by_keyword()]
+            => Function(reduce::floating, Everything);
+        /// The norm of order `ord`, which is positive or `inf`. The gradient is 0 at a zero norm.
+        VectorNorm "vector_norm" [INPUT, required("ord", Kind::Number).or_int(2), ANY_DIMS, KEEPDIM]
+            => Function(reduce::norm, Everything);
+        /// Whether no element is zero.
+        All "all" [INPUT, ANY_DIMS, KEEPDIM] => Function(reduce::logical, Nothing);
+        /// Whether some element is not zero.
+        Any "any" [INPUT, ANY_DIMS, KEEPDIM] => Function(reduce::logical, Nothing);
+        /// Running sums along `dim`.
+        Cumsum "cumsum" [INPUT, DIM, DTYPE] => Function(reduce::cumsum, Nothing);
+    }
+    Shape {
+        /// The same elements in another shape. One size may be -1.
+        Reshape "reshape" [INPUT, required("shape", Kind::Shape).spread()] => Function(rearrange::reshape, View);
+        /// Swaps two dimensions.
+        Transpose "transpose" [INPUT, required("dim0", Kind::Dim), required("dim1", Kind::Dim)]
+            => Function(rearrange::permute, View);
+        /// Reorders all dimensions.
+        Permute "permute" [INPUT, required("dims", Kind::Dims).spread()] => Function(rearrange::permute, View);
+        /// Drops the dimensions of size 1, or those of them in `dim`.
+        Squeeze "squeeze" [INPUT, ANY_DIMS] => Function(rearrange::squeeze, View);
+        /// Inserts a dimension of size 1.
+        Unsqueeze "unsqueeze" [INPUT, DIM] => Function(rearrange::unsqueeze, View);
+        /// Repeats dimensions of size 1 and adds leading ones. A size of -1 keeps a dimension.
+        Expand "expand" [INPUT, SIZE.spread()] => Function(rearrange::expand, View);
+        /// `length` slices along `dim` from `start`, which may count from the end.
+        Narrow "narrow" [INPUT, DIM, required("start", Kind::Int), required("length", Kind::Int)]
+            => Function(rearrange::narrow, View);
+        /// Reverses the given dimensions.
+        Flip "flip" [INPUT, required("dims", Kind::Dims).spread()] => Function(rearrange::flip, View);
+        /// Zeroes what lies above `diagonal` in the last two dimensions.
+        Tril "tril" [INPUT, required("diagonal", Kind::Int).or_int(0)] => Function(rearrange::tril, View);
+        /// Joins tensors along a dimension that they have.
+        Cat "cat" [TENSORS, DIM.or_int(0)] => Function(rearrange::cat, View);
+        /// Joins tensors along a new dimension.
+        Stack "stack" [TENSORS, DIM.or_int(0)] => Function(rearrange::stack, View);
+    }
+    Neural {
+        /// The product of vectors, matrices or broadcast batches of matrices.
+        Matmul "matmul" [INPUT, tensor("other")] => Function(neural::matmul, Operands);
+        /// `input` times the transpose of `weight`, plus `bias`.
+        Linear "linear" [INPUT, tensor("weight"), BIAS] => Function(neural::linear, Operands);
+        /// The rows of `weight` at the indices in `input`.
+        Embedding "embedding" [INPUT, tensor("weight")] => Function(neural::embedding, Operands);
+        /// Exponentials that sum to 1 along `dim`.
+        Softmax "softmax" [INPUT, DIM, optional("dtype", Kind::DType)] => Function(neural::softmax, Everything);
+        /// The logarithm of `softmax`.
+        LogSoftmax "log_softmax" [INPUT, DIM, optional("dtype", Kind::DType)] => Function(neural::softmax, Everything);
+        /// Mean 0 and variance 1 over the last dimensions, then times `weight`, plus `bias`.
+        LayerNorm "layer_norm" [INPUT, required("normalized_shape", Kind::Shape), WEIGHT, BIAS, Param::float("eps", 1e-5)]
+            => Function(neural::layer_norm, Everything);
+        /// `softmax(query * key^T * scale) * value`; `scale` defaults to one over the root of the last size.
+        Attention "scaled_dot_product_attention" [
+            tensor("query"), tensor("key"), tensor("value"), Param::flag("is_causal", false).by_keyword(),
+            optional("scale", Kind::Number).by_keyword()
+        ] => Function(neural::attention, Everything);
+        /// The negative log-likelihood of the classes in `target`, which run along dimension 1 of `input`.
+        CrossEntropy "cross_entropy" [
+            INPUT, tensor("target"), WEIGHT, required("ignore_index", Kind::Int).or_int(-100).by_keyword(), REDUCTION
+        ] => Function(neural::cross_entropy, Everything);
+        /// The squared difference.
+        MseLoss "mse_loss" [INPUT, tensor("target"), REDUCTION] => Function(neural::mse_loss, Everything);
+    }
+    Training {
+        /// Adds to the gradients of the leaves and parameters that `input` depends on.
+        Backward "backward" [INPUT, optional("gradient", Kind::Tensor), Param::flag("sync", true).by_keyword()]
+            => Statement;
+        /// A copy of a leaf's gradient.
+        Grad "grad" [INPUT] => Statement;
+        /// A net of the given layers, `repeat` times over with fresh weights.
+        Sequential "Sequential" [
+            required("layers", Kind::Layers).spread(), required("repeat", Kind::Int).or_int(1).by_keyword(), SEED
+        ] => Statement;
+        /// Makes layer `second` use the weight of layer `first`.
+        Tie "tie" [NET, required("first", Kind::Int), required("second", Kind::Int)] => Statement;
+        /// Stops the parameters of these layers from requiring gradients.
+        Freeze "freeze" [NET, required("layers", Kind::Positions).spread()] => Statement;
+        /// Splits `Linear` layers by column or by row, and attention layers and blocks by head, over one axis.
+        Parallelize "parallelize" [
+            NET, required("axis", Kind::Axis), positions("colwise"), positions("rowwise"), positions("blocks")
+        ] => Statement;
+        /// Shards the parameters over `shard`, by default the first axis. `replicate` makes it HSDP.
+        FullyShard "fully_shard" [
+            NET, optional("shard", Kind::Axis).by_keyword(), optional("replicate", Kind::Axis).by_keyword(),
+            Param::flag("per_layer", false).by_keyword(), optional("reshard_after_forward", Kind::Flag).by_keyword(),
+            optional("param_dtype", Kind::DType).by_keyword()
+        ] => Statement;
+        /// Stochastic gradient descent with momentum.
+        Sgd "SGD" [NET, LR, Param::float("momentum", 0.0), Param::float("weight_decay", 0.0).by_keyword()] => Statement;
+        /// Adam with decoupled weight decay: fused, over lists, or one parameter at a time.
+        AdamW "AdamW" [
+            NET, LR, required("betas", Kind::Pair).or(Absent::Pair(0.9, 0.999)), Param::float("eps", 1e-8),
+            Param::float("weight_decay", 1e-2), Param::flag("fused", false).by_keyword(),
+            Param::flag("foreach", false).by_keyword()
+        ] => Statement;
+        /// Sets the learning rate.
+        SetLr "set_lr" [OPTIMIZER, required("lr", Kind::Number)] => Statement;
+        /// Runs the net, without the layers in `skip`. `grad=False` records no history.
+        Forward "forward" [NET, INPUT, Param::flag("grad", true).by_keyword(), positions("skip")] => Statement;
+        /// Scales the gradients by `min(1, max_norm / (norm + 1e-6))`, and gives their 2-norm from before.
+        ClipGradNorm "clip_grad_norm_" [NET, required("max_norm", Kind::Number)] => Statement;
+        /// Updates the parameters that have a gradient.
+        Step "step" [OPTIMIZER] => Statement;
+        /// Drops the net's gradients, the unsynchronized ones too.
+        ZeroGrad "zero_grad" [OPTIMIZER] => Statement;
+        /// Writes the parameters and the optimizer's state to a checkpoint.
+        Save "save" [NET, optional("optimizer", Kind::Optimizer), SLOT] => Statement;
+        /// Reads them back, into any net of the same layers and ties.
+        Load "load" [NET, optional("optimizer", Kind::Optimizer), SLOT] => Statement;
+    }
+    Program {
+        /// Checks shape, kind of dtype and values, to a relative 1e-5.
+        Expect "expect" [INPUT, required("literal", Kind::Literal)] => Statement;
+        /// Releases a name. It is written `del name`.
+        Del "del" [required("name", Kind::Any)] => Statement;
+    }
+}

@@ -1,0 +1,86 @@
+//! Arithmetic on shapes, by PyTorch's rules.
+
+use crate::diagnostic::{Result, problem, require};
+use crate::limits::{MAX_DIMS, MAX_ELEMENTS};
+
+/// The number of elements.
+pub(crate) fn numel(shape: &[usize]) -> usize {
+    shape.iter().fold(1, |count, &size| count.saturating_mul(size))
+}
+
+/// The number of elements if sizes of 0 were 1: the most that any reduction of the shape can have.
+pub(crate) fn extent(shape: &[usize]) -> usize {
+    shape.iter().fold(1, |count, &size| count.saturating_mul(size.max(1)))
+}
+
+pub(crate) fn within_limits(shape: &[usize]) -> Result<()> {
+    require!(
+        shape.len() <= MAX_DIMS,
+        Limit,
+        "a tensor has at most {MAX_DIMS} dimensions, not {}",
+        shape.len()
+    );
+    require!(
+        extent(shape) <= MAX_ELEMENTS,
+        Limit,
+        "{shape:?} is over the limit of {MAX_ELEMENTS} elements"
+    );
+    Ok(())
+}
+
+/// Sizes as written, none of which may be negative.
+pub(crate) fn sizes(written: &[i64]) -> Result<Vec<usize>> {
+    // Targets take sizes unsigned, so there is nothing for them to reject.
+    let size = |&size| {
+        usize::try_from(size).map_err(|_| problem!(Argument, "{written:?} has a negative size"))
+    };
+    written.iter().map(size).collect()
+}
+
+/// A dimension counted from the front. A 0-d tensor takes 0 and -1.
+pub(crate) fn wrap(dim: i64, ndim: usize) -> Result<usize> {
+    let count = ndim.max(1) as i64;
+    require!(
+        (-count..count).contains(&dim),
+        Dim,
+        "dim {dim} is out of the range {}..={}",
+        -count,
+        count - 1
+    );
+    Ok(dim.rem_euclid(count) as usize)
+}
+
+/// For each of `ndim` dimensions, whether it is among `dims`. `None` selects all.
+pub(crate) fn select(dims: Option<&[i64]>, ndim: usize) -> Result<Vec<bool>> {
+    let mut selected = vec![dims.is_none(); ndim.max(1)];
+    for &dim in dims.unwrap_or_default() {
+        let index = wrap(dim, ndim)?;
+        require!(!selected[index], Dim, "dim {index} is repeated");
+        selected[index] = true;
+    }
+    selected.truncate(ndim);
+    Ok(selected)
+}
+
+/// The shape left by reducing the selected dimensions.
+pub(crate) fn reduced(shape: &[usize], selected: &[bool], keepdim: bool) -> Vec<usize> {
+    let remains =
+        |(&size, &gone): (&usize, &bool)| if gone { keepdim.then_some(1) } else { Some(size) };
+    shape.iter().zip(selected).filter_map(remains).collect()
+}
+
+pub(crate) fn broadcast(left: &[usize], right: &[usize]) -> Result<Vec<usize>> {
+    let (long, short) = if left.len() >= right.len() { (left, right) } else { (right, left) };
+    let mut shape = long.to_vec();
+    for (size, &other) in shape.iter_mut().rev().zip(short.iter().rev()) {
+        require!(
+            *size == other || *size == 1 || other == 1,
+            Shape,
+            "{left:?} and {right:?} do not broadcast"
+        );
+        if *size == 1 {
+            *size = other;
+        }
+    }
+    Ok(shape)
+}

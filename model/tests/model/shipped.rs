@@ -1,0 +1,29 @@
+//! The programs that the project ships.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use shardcheck_model::Program;
+
+fn programs(folder: &str) -> Vec<(PathBuf, Program)> {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(folder);
+    let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    let parse = |path: PathBuf| match Program::parse_bytes(&fs::read(&path).unwrap()) {
+        Ok(program) => (path, program),
+        Err(error) => panic!("{}:{error}", path.display()),
+    };
+    let programs: Vec<_> = paths
+        .filter(|path| path.extension().is_some_and(|end| end == "shard"))
+        .map(parse)
+        .collect();
+    assert!(!programs.is_empty());
+    programs
+}
+
+#[test]
+fn all_are_valid_and_print_back() {
+    for (path, program) in programs("workloads").into_iter().chain(programs("tests/regressions")) {
+        assert_eq!(program.validate(), Ok(()), "{}", path.display());
+        assert_eq!(Program::parse(&program.to_string()), Ok(program));
+    }
+}
