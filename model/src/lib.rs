@@ -19,28 +19,42 @@
 #![forbid(unsafe_code)]
 
 mod bind;
+mod census;
 mod check;
+mod dense;
 mod diagnostic;
+mod eval;
 mod instruction;
 mod layer;
+mod layout;
 pub mod limits;
+mod meaning;
 mod mesh;
+mod numeric;
 mod ops;
 mod period;
+mod random;
 mod shape;
 mod syntax;
+mod traffic;
 mod types;
 mod validate;
 
 pub use bind::Step;
+pub use census::CensusBound;
 pub use check::{
     Checker, Entity, Fsdp, Net, NetId, Optimizer, OptimizerKind, Parameter, Role, TensorInfo,
 };
+pub use dense::Dense;
 pub use diagnostic::{Cause, Diagnostic, Position};
+pub use eval::{Counts, Evaluator, Mismatch, Subject};
 pub use instruction::{Instruction, Literal, Operand, Value};
 pub use layer::{Layer, LayerKind, ParameterSpec};
+pub use layout::{Layout, LayoutError, Observed};
 pub use mesh::{Axis, Mesh, Placement, Reduction};
 pub use ops::{Absent, Family, Kind, Op, OpSpec, Param};
 pub use period::Repetition;
+pub use random::LocalData;
 pub use syntax::{Argument, BinaryOp, Expr, Loop, Name, Program, RuntimeLimits, Statement};
+pub use traffic::{Collective, CollectiveKind};
 pub use types::{DType, Number};

@@ -84,3 +84,26 @@ pub(crate) fn broadcast(left: &[usize], right: &[usize]) -> Result<Vec<usize>> {
     }
     Ok(shape)
 }
+
+/// Row-major strides.
+pub(crate) fn strides(shape: &[usize]) -> Vec<usize> {
+    (0..shape.len()).map(|dim| shape[dim + 1..].iter().product()).collect()
+}
+
+/// For each index of `shape` in row-major order, its offset under the given strides.
+pub(crate) fn offsets(shape: &[usize], strides: &[usize]) -> Vec<usize> {
+    let mut offsets = vec![0];
+    for (&size, &stride) in shape.iter().zip(strides).filter(|&(&size, _)| size != 1) {
+        let mut inner = Vec::with_capacity(offsets.len() * size);
+        for offset in offsets {
+            inner.extend((0..size).map(|index| offset + index * stride));
+        }
+        offsets = inner;
+    }
+    offsets
+}
+
+/// The index of the element at a row-major offset.
+pub(crate) fn index_of(offset: usize, shape: &[usize]) -> Vec<usize> {
+    shape.iter().zip(strides(shape)).map(|(size, stride)| offset / stride % size).collect()
+}

@@ -7,7 +7,7 @@ use crate::limits::MAX_GRAPH_STEPS;
 use crate::ops::infer::{Call, Meta};
 use crate::ops::{Infer, Keeps};
 use crate::shape::{numel, within_limits};
-use crate::{DType, Family, Instruction, Op};
+use crate::{DType, Family, Instruction, Op, census};
 
 /// A tensor that is about to exist, and its node in the graph.
 pub(super) struct Outcome {
@@ -32,7 +32,7 @@ pub(super) fn plan(call: &Call<'_>, infer: Infer, keeps: Keeps) -> Result<Outcom
         Op::ToLocal => outcome.info.role = Role::Local,
         _ if family == Family::Create && call.flag("requires_grad") => {
             outcome.info.is_leaf = true;
-            outcome.record(Node::Leaf { has_grad: false });
+            outcome.record(Node::Leaf { gradient_bytes: None });
         }
         _ => {}
     }
@@ -67,6 +67,7 @@ pub(super) fn plan_forward(call: &Call<'_>) -> Result<Outcome> {
     // FSDP may hand its output on through a node of its own, which PyTorch takes for a view.
     outcome.info.is_view = true;
     if let Some(Node::Live(history)) = &mut outcome.node {
+        history.holding = census::of_pass(call.checker, net, &layers, input);
         history.pass = Some(Pass {
             net: id,
             version: net.version,
@@ -126,7 +127,7 @@ fn outcome(call: &Call<'_>, meta: Meta, keeps: Keeps, gradients_flow: bool) -> R
     }
     let mut outcome = Outcome { info, node: None };
     if gradients_flow && dtype.is_float() {
-        outcome.record(Node::Live(history(call, keeps)?));
+        outcome.record(Node::Live(history(call, keeps, &outcome.info)?));
     }
     Ok(outcome)
 }
@@ -142,7 +143,7 @@ fn storages(call: &Call<'_>) -> Vec<StorageId> {
     ids
 }
 
-fn history(call: &Call<'_>, keeps: Keeps) -> Result<History> {
+fn history(call: &Call<'_>, keeps: Keeps, result: &TensorInfo) -> Result<History> {
     let parents: Vec<_> = call.tensors().filter_map(|tensor| tensor.node).collect();
     let earlier =
         parents.iter().filter_map(|&parent| call.checker.graph[parent].history()?.since_step);
@@ -163,7 +164,9 @@ fn history(call: &Call<'_>, keeps: Keeps) -> Result<History> {
     if keeps == Keeps::Everything {
         saved.push(call.checker.serial);
     }
-    Ok(History { parents, saved, since_step, pass: None })
+    let largest_bytes = census::largest_buffer(call, result);
+    let holding = census::of_op(call, largest_bytes);
+    Ok(History { parents, saved, since_step, pass: None, largest_bytes, holding })
 }
 
 impl Outcome {
@@ -184,6 +187,7 @@ impl Checker {
         if let (Some(id), Some(node)) = (info.node, node) {
             self.graph.insert(id, node);
         }
+        self.widest_primitive = self.widest_primitive.max(instruction.names_read().count());
         if instruction.op == Op::Forward {
             self.net_mut(instruction.name("net")).in_use = true;
         }

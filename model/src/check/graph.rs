@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
 
 use super::{NetId, StorageId};
+use crate::census::Holding;
 
 /// Ids rise with time, so a node's parents have smaller ones.
 pub(crate) type NodeId = u64;
@@ -28,18 +29,24 @@ pub(crate) struct History {
     /// The earliest loop step among it and its ancestors.
     pub since_step: Option<u64>,
     pub pass: Option<Pass>,
+    /// The largest buffer that it touches.
+    pub largest_bytes: usize,
+    pub holding: Holding,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) enum Node {
-    Leaf { has_grad: bool },
+    /// With the size of the buffer that its gradient may hold, once it has one.
+    Leaf {
+        gradient_bytes: Option<usize>,
+    },
     Live(History),
     Spent,
 }
 
 impl Node {
     pub fn has_grad(&self) -> bool {
-        matches!(self, Self::Leaf { has_grad: true, .. })
+        matches!(self, Self::Leaf { gradient_bytes: Some(_) })
     }
 
     pub fn history(&self) -> Option<&History> {
@@ -66,6 +73,10 @@ impl Index<NodeId> for Graph {
 }
 
 impl Graph {
+    pub fn get(&self, id: NodeId) -> Option<&Node> {
+        self.nodes.get(&id).map(|(node, _)| node)
+    }
+
     pub fn nodes(&self) -> impl Iterator<Item = &Node> {
         self.nodes.values().map(|(node, _)| node)
     }
@@ -109,12 +120,18 @@ impl Graph {
         reached
     }
 
-    /// Gives the leaves among `reached` a gradient, and uses the other nodes up.
-    pub fn spend(&mut self, reached: &[NodeId]) {
+    /// Gives the leaves among `reached` a gradient, and uses the other nodes up. A gradient may be a
+    /// view of any buffer on its way, from the first gradient of `seed_bytes` on.
+    pub fn spend(&mut self, reached: &[NodeId], seed_bytes: usize) {
+        let histories = reached.iter().filter_map(|&id| self[id].history());
+        let largest_bytes =
+            histories.fold(seed_bytes, |bytes, history| bytes.max(history.largest_bytes));
         let mut released = Vec::new();
         for &id in reached {
             match &mut self.entry(id).0 {
-                Node::Leaf { has_grad, .. } => *has_grad = true,
+                Node::Leaf { gradient_bytes } => {
+                    *gradient_bytes = Some(largest_bytes).max(*gradient_bytes)
+                }
                 node => {
                     released.extend_from_slice(node.parents());
                     *node = Node::Spent;

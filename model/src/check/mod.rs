@@ -12,6 +12,7 @@ use std::collections::BTreeMap;
 
 pub use net::{Fsdp, Net, NetId, Optimizer, OptimizerKind, Parameter};
 
+use crate::census::PRIMITIVE_INPUTS;
 use crate::diagnostic::{Result, problem, require, suggestion};
 use crate::ops::Rule;
 use crate::ops::infer::Call;
@@ -81,6 +82,8 @@ pub struct Checker {
     checkpoints: BTreeMap<usize, Checkpoint>,
     /// The instructions applied, which makes each storage and net an id of its own.
     serial: u64,
+    /// The most tensors that one primitive has taken, which sets the size of a cache entry.
+    pub(crate) widest_primitive: usize,
 }
 
 enum Plan {
@@ -100,6 +103,7 @@ impl Checker {
             graph: Graph::default(),
             checkpoints: BTreeMap::new(),
             serial: 0,
+            widest_primitive: PRIMITIVE_INPUTS,
         }
     }
 
@@ -183,7 +187,7 @@ impl Checker {
         let call = Call { instruction, checker: self };
         let plan = self.check_names(instruction).and_then(|()| {
             match (instruction.op, instruction.op.spec().rule) {
-                (_, Rule::Function(infer, keeps)) => {
+                (_, Rule::Function(infer, _, keeps)) => {
                     function::plan(&call, infer, keeps).map(Plan::Tensor)
                 }
                 (Op::Del, _) => Ok(Plan::Release),

@@ -107,7 +107,7 @@ pub(super) struct Checkpoint {
 }
 
 impl Net {
-    pub(super) fn new(instruction: &Instruction) -> Result<Self> {
+    pub(crate) fn new(instruction: &Instruction) -> Result<Self> {
         let layers: Vec<Layer> = instruction.layers().take(MAX_LAYERS + 1).copied().collect();
         require!(!layers.is_empty(), Argument, "a net needs at least one layer");
         require!(layers.len() <= MAX_LAYERS, Limit, "a net has at most {MAX_LAYERS} layers");

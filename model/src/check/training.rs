@@ -295,7 +295,7 @@ impl Checker {
             Training::NewOptimizer(optimizer) => {
                 self.assign(instruction.target.as_ref(), Entity::Optimizer(optimizer))
             }
-            Training::Backward(reached) => self.commit_backward(&reached, instruction.flag("sync")),
+            Training::Backward(reached) => self.commit_backward(instruction, &reached),
             Training::SetLr(lr) => self.optimizer_mut(instruction).0.lr = lr,
             Training::Step => {
                 let (optimizer, net) = self.optimizer_mut(instruction);
@@ -319,7 +319,8 @@ impl Checker {
         }
     }
 
-    fn commit_backward(&mut self, reached: &[NodeId], sync: bool) {
+    fn commit_backward(&mut self, instruction: &Instruction, reached: &[NodeId]) {
+        let sync = instruction.flag("sync");
         for pass in reached.iter().filter_map(|&id| self.graph[id].history()?.pass.as_ref()) {
             let net = self.nets.get_mut(&pass.net).expect("a live graph holds its nets");
             let deferred = !sync && net.fsdp.is_some();
@@ -340,6 +341,7 @@ impl Checker {
                 parameter.has_grad |= std::mem::take(&mut parameter.has_unsynchronized_grad);
             }
         }
-        self.graph.spend(reached);
+        let seeds = instruction.names_read().filter_map(|name| self.tensor(name));
+        self.graph.spend(reached, seeds.fold(0, |bytes, seed| bytes.max(seed.buffer_bytes)));
     }
 }

@@ -9,6 +9,7 @@ pub(crate) use table::APPROXIMATE;
 pub use table::Op;
 
 use crate::diagnostic::Result;
+use crate::meaning::Meaning;
 use infer::{Call, Meta};
 
 /// A group of ops, as the reference lists them.
@@ -54,7 +55,7 @@ pub struct OpSpec {
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Rule {
     /// A function from tensors to a tensor.
-    Function(Infer, Keeps),
+    Function(Infer, Meaning, Keeps),
     /// A statement about the program's state, with code of its own in both.
     Statement,
 }

@@ -1,10 +1,11 @@
-//! One entry for each op.
+//! One entry for each op: its parameters, then its inference, its meaning and what its result keeps.
 
 use super::Keeps::{Everything, Nothing, Operands, View};
 use super::Rule::{Function, Statement};
-use super::infer::{create, neural, pointwise, rearrange, reduce};
+use super::infer;
 use super::{Absent, Family, Kind, OpSpec, Param};
 use crate::DType;
+use crate::meaning::{convert, neural, pointwise, rearrange, reduce};
 
 const fn required(name: &'static str, kind: Kind) -> Param {
     Param::new(name, kind)
@@ -93,173 +94,216 @@ ops! {
     Create {
         /// A tensor of the given numbers.
         Tensor "tensor" [required("data", Kind::Literal), DTYPE, AT, REQUIRES_GRAD]
-            => Function(create::tensor, Nothing);
+            => Function(infer::create::tensor, convert::created, Nothing);
         /// Random numbers, close to the standard normal distribution.
-        Randn "randn" [SIZE.spread(), FLOAT32, AT, REQUIRES_GRAD, SEED] => Function(create::randn, Nothing);
+        Randn "randn" [SIZE.spread(), FLOAT32, AT, REQUIRES_GRAD, SEED]
+            => Function(infer::create::randn, convert::created, Nothing);
         /// Random integers from `low` up to but not including `high`.
         Randint "randint" [
             required("low", Kind::Int).or_int(0), required("high", Kind::Int), SIZE,
             DTYPE.or(Absent::DType(DType::Int64)), AT, REQUIRES_GRAD, SEED
-        ] => Function(create::randint, Nothing);
+        ] => Function(infer::create::randint, convert::created, Nothing);
         /// One number everywhere.
         Full "full" [SIZE, required("fill_value", Kind::Number), DTYPE, AT, REQUIRES_GRAD]
-            => Function(create::full, Nothing);
+            => Function(infer::create::full, convert::created, Nothing);
         /// A plain 0-d tensor, for use beside a distributed one in a pointwise or in-place op.
-        ScalarTensor "scalar_tensor" [required("s", Kind::Number), FLOAT32] => Function(create::scalar, Nothing);
+        ScalarTensor "scalar_tensor" [required("s", Kind::Number), FLOAT32]
+            => Function(infer::create::scalar, convert::created, Nothing);
     }
     Convert {
         /// A copy.
-        Clone "clone" [INPUT] => Function(create::same, Nothing);
+        Clone "clone" [INPUT] => Function(infer::create::same, convert::same, Nothing);
         /// The same values without their history.
-        Detach "detach" [INPUT] => Function(create::same, View);
+        Detach "detach" [INPUT] => Function(infer::create::same, convert::same, View);
         /// A cast. To int64 it truncates toward zero.
-        To "to" [INPUT, required("dtype", Kind::DType)] => Function(create::to, View);
+        To "to" [INPUT, required("dtype", Kind::DType)]
+            => Function(infer::create::to, convert::to, View);
         /// The same values under other placements.
-        Redistribute "redistribute" [INPUT, optional("at", Kind::Placements)] => Function(create::redistribute, View);
+        Redistribute "redistribute" [INPUT, optional("at", Kind::Placements)]
+            => Function(infer::create::redistribute, convert::redistribute, View);
         /// Each rank's own part, as a handle that only `from_local` takes.
-        ToLocal "to_local" [INPUT] => Function(create::same, View);
+        ToLocal "to_local" [INPUT] => Function(infer::create::same, convert::same, View);
         /// The tensor that `to_local` took apart, with its shape and placements.
-        FromLocal "from_local" [required("input", Kind::Local)] => Function(create::same, View);
+        FromLocal "from_local" [required("input", Kind::Local)]
+            => Function(infer::create::same, convert::same, View);
     }
     Pointwise {
         /// `-input`
-        Neg "neg" [INPUT] => Function(pointwise::signed, Nothing);
+        Neg "neg" [INPUT] => Function(infer::pointwise::signed, pointwise::neg, Nothing);
         /// The absolute value, with gradient 0 at 0.
-        Abs "abs" [INPUT] => Function(pointwise::signed, Operands);
+        Abs "abs" [INPUT] => Function(infer::pointwise::signed, pointwise::abs, Operands);
         /// `max(input, 0)`, with gradient 0 at 0.
-        Relu "relu" [INPUT] => Function(pointwise::signed, Everything);
+        Relu "relu" [INPUT] => Function(infer::pointwise::signed, pointwise::relu, Everything);
         /// `input` times the normal distribution function of `input`.
-        Gelu "gelu" [INPUT, APPROXIMATE.by_keyword()] => Function(pointwise::float_only, Everything);
+        Gelu "gelu" [INPUT, APPROXIMATE.by_keyword()]
+            => Function(infer::pointwise::float_only, pointwise::gelu, Everything);
         /// `input * sigmoid(input)`
-        Silu "silu" [INPUT] => Function(pointwise::float_only, Everything);
+        Silu "silu" [INPUT] => Function(infer::pointwise::float_only, pointwise::silu, Everything);
         /// The hyperbolic tangent.
-        Tanh "tanh" [INPUT] => Function(pointwise::to_float, Everything);
+        Tanh "tanh" [INPUT] => Function(infer::pointwise::to_float, pointwise::tanh, Everything);
         /// `1 / (1 + exp(-input))`
-        Sigmoid "sigmoid" [INPUT] => Function(pointwise::to_float, Everything);
+        Sigmoid "sigmoid" [INPUT]
+            => Function(infer::pointwise::to_float, pointwise::sigmoid, Everything);
         /// The exponential.
-        Exp "exp" [INPUT] => Function(pointwise::to_float, Everything);
+        Exp "exp" [INPUT] => Function(infer::pointwise::to_float, pointwise::exp, Everything);
         /// The natural logarithm.
-        Log "log" [INPUT] => Function(pointwise::to_float, Everything);
+        Log "log" [INPUT] => Function(infer::pointwise::to_float, pointwise::log, Everything);
         /// The square root.
-        Sqrt "sqrt" [INPUT] => Function(pointwise::to_float, Everything);
+        Sqrt "sqrt" [INPUT] => Function(infer::pointwise::to_float, pointwise::sqrt, Everything);
         /// `input` to the power of `exponent`.
-        Pow "pow" [LEFT, required("exponent", Kind::Operand)] => Function(pointwise::pow, Everything);
+        Pow "pow" [LEFT, required("exponent", Kind::Operand)]
+            => Function(infer::pointwise::pow, pointwise::pow, Everything);
         /// `input + alpha * other`
-        Add "add" [LEFT, OTHER, ALPHA] => Function(pointwise::add, Nothing);
+        Add "add" [LEFT, OTHER, ALPHA] => Function(infer::pointwise::add, pointwise::add, Nothing);
         /// `input - alpha * other`
-        Sub "sub" [LEFT, OTHER, ALPHA] => Function(pointwise::sub, Nothing);
+        Sub "sub" [LEFT, OTHER, ALPHA] => Function(infer::pointwise::sub, pointwise::add, Nothing);
         /// `input * other`
-        Mul "mul" [LEFT, OTHER] => Function(pointwise::promoted, Operands);
+        Mul "mul" [LEFT, OTHER] => Function(infer::pointwise::promoted, pointwise::mul, Operands);
         /// `input / other`, which is always floating.
-        Div "div" [LEFT, OTHER] => Function(pointwise::to_float, Everything);
+        Div "div" [LEFT, OTHER] => Function(infer::pointwise::to_float, pointwise::div, Everything);
         /// The larger operand. A tie halves the gradient.
-        Maximum "maximum" [LEFT, OTHER] => Function(pointwise::promoted, Everything);
+        Maximum "maximum" [LEFT, OTHER]
+            => Function(infer::pointwise::promoted, pointwise::maximum, Everything);
         /// The smaller operand. A tie halves the gradient.
-        Minimum "minimum" [LEFT, OTHER] => Function(pointwise::promoted, Everything);
+        Minimum "minimum" [LEFT, OTHER]
+            => Function(infer::pointwise::promoted, pointwise::minimum, Everything);
         /// `min(max(input, min), max)`. The gradient passes at the bounds.
-        Clamp "clamp" [INPUT, MIN, MAX] => Function(pointwise::clamp, Everything);
+        Clamp "clamp" [INPUT, MIN, MAX]
+            => Function(infer::pointwise::clamp, pointwise::clamp, Everything);
         /// `input` where `condition` holds, and `other` elsewhere.
-        Where "where" [required("condition", Kind::Operand), LEFT, OTHER] => Function(pointwise::choose, Operands);
+        Where "where" [required("condition", Kind::Operand), LEFT, OTHER]
+            => Function(infer::pointwise::choose, pointwise::choose, Operands);
         /// `input > other`
-        Gt "gt" [LEFT, OTHER] => Function(pointwise::compare, Nothing);
+        Gt "gt" [LEFT, OTHER] => Function(infer::pointwise::compare, pointwise::compare, Nothing);
         /// `input < other`
-        Lt "lt" [LEFT, OTHER] => Function(pointwise::compare, Nothing);
+        Lt "lt" [LEFT, OTHER] => Function(infer::pointwise::compare, pointwise::compare, Nothing);
         /// `input == other`
-        Eq "eq" [LEFT, OTHER] => Function(pointwise::compare, Nothing);
+        Eq "eq" [LEFT, OTHER] => Function(infer::pointwise::compare, pointwise::compare, Nothing);
     }
     InPlace {
         /// `add` in place.
-        AddInPlace "add_" [INPUT, OTHER, ALPHA] => Function(pointwise::add, Nothing);
+        AddInPlace "add_" [INPUT, OTHER, ALPHA]
+            => Function(infer::pointwise::add, pointwise::add, Nothing);
         /// `mul` in place.
-        MulInPlace "mul_" [INPUT, OTHER] => Function(pointwise::promoted, Everything);
+        MulInPlace "mul_" [INPUT, OTHER]
+            => Function(infer::pointwise::promoted, pointwise::mul, Everything);
         /// `clamp` in place.
-        ClampInPlace "clamp_" [INPUT, MIN, MAX] => Function(pointwise::clamp, Everything);
+        ClampInPlace "clamp_" [INPUT, MIN, MAX]
+            => Function(infer::pointwise::clamp, pointwise::clamp, Everything);
         /// Sets every element to a number or to a 0-d tensor's value.
-        Fill "fill_" [INPUT, required("value", Kind::Operand)] => Function(pointwise::fill, Nothing);
+        Fill "fill_" [INPUT, required("value", Kind::Operand)]
+            => Function(infer::pointwise::fill, pointwise::overwrite, Nothing);
         /// Takes the values of `src`, broadcast and cast.
-        Copy "copy_" [INPUT, required("src", Kind::Operand)] => Function(pointwise::copy, Nothing);
+        Copy "copy_" [INPUT, required("src", Kind::Operand)]
+            => Function(infer::pointwise::copy, pointwise::overwrite, Nothing);
     }
     Reduction {
         /// The sum. `dtype` casts the input first, here and below.
-        Sum "sum" [INPUT, ANY_DIMS, KEEPDIM, DTYPE] => Function(reduce::total, Nothing);
+        Sum "sum" [INPUT, ANY_DIMS, KEEPDIM, DTYPE]
+            => Function(infer::reduce::total, reduce::sum, Nothing);
         /// The mean.
-        Mean "mean" [INPUT, ANY_DIMS, KEEPDIM, DTYPE] => Function(reduce::floating, Nothing);
+        Mean "mean" [INPUT, ANY_DIMS, KEEPDIM, DTYPE]
+            => Function(infer::reduce::floating, reduce::mean, Nothing);
         /// The product.
-        Prod "prod" [INPUT, ANY_DIM, KEEPDIM, DTYPE] => Function(reduce::total, Everything);
+        Prod "prod" [INPUT, ANY_DIM, KEEPDIM, DTYPE]
+            => Function(infer::reduce::total, reduce::prod, Everything);
         /// The largest value. Ties share the gradient; with `dim`, the first takes it.
-        Max "max" [INPUT, ANY_DIM, KEEPDIM] => Function(reduce::extreme, Everything);
+        Max "max" [INPUT, ANY_DIM, KEEPDIM]
+            => Function(infer::reduce::extreme, reduce::extreme, Everything);
         /// The smallest value. Ties share the gradient; with `dim`, the first takes it.
-        Min "min" [INPUT, ANY_DIM, KEEPDIM] => Function(reduce::extreme, Everything);
+        Min "min" [INPUT, ANY_DIM, KEEPDIM]
+            => Function(infer::reduce::extreme, reduce::extreme, Everything);
         /// The largest value. Ties share the gradient.
-        Amax "amax" [INPUT, ANY_DIMS, KEEPDIM] => Function(reduce::extreme, Everything);
+        Amax "amax" [INPUT, ANY_DIMS, KEEPDIM]
+            => Function(infer::reduce::extreme, reduce::extreme, Everything);
         /// The smallest value. Ties share the gradient.
-        Amin "amin" [INPUT, ANY_DIMS, KEEPDIM] => Function(reduce::extreme, Everything);
+        Amin "amin" [INPUT, ANY_DIMS, KEEPDIM]
+            => Function(infer::reduce::extreme, reduce::extreme, Everything);
         /// The index of the first largest value; without `dim`, in the flattened tensor.
-        Argmax "argmax" [INPUT, ANY_DIM, KEEPDIM] => Function(reduce::argmax, Nothing);
+        Argmax "argmax" [INPUT, ANY_DIM, KEEPDIM]
+            => Function(infer::reduce::argmax, reduce::argmax, Nothing);
         /// The squared deviations from the mean, summed and divided by their count less `correction`.
         Var "var" [INPUT, ANY_DIMS, required("correction", Kind::Number).or_int(1).by_keyword(), KEEPDIM.by_keyword()]
-            => Function(reduce::floating, Everything);
+            => Function(infer::reduce::floating, reduce::var, Everything);
         /// The norm of order `ord`, which is positive or `inf`. The gradient is 0 at a zero norm.
         VectorNorm "vector_norm" [INPUT, required("ord", Kind::Number).or_int(2), ANY_DIMS, KEEPDIM]
-            => Function(reduce::norm, Everything);
+            => Function(infer::reduce::norm, reduce::norm, Everything);
         /// Whether no element is zero.
-        All "all" [INPUT, ANY_DIMS, KEEPDIM] => Function(reduce::logical, Nothing);
+        All "all" [INPUT, ANY_DIMS, KEEPDIM]
+            => Function(infer::reduce::logical, reduce::logical, Nothing);
         /// Whether some element is not zero.
-        Any "any" [INPUT, ANY_DIMS, KEEPDIM] => Function(reduce::logical, Nothing);
+        Any "any" [INPUT, ANY_DIMS, KEEPDIM]
+            => Function(infer::reduce::logical, reduce::logical, Nothing);
         /// Running sums along `dim`.
-        Cumsum "cumsum" [INPUT, DIM, DTYPE] => Function(reduce::cumsum, Nothing);
+        Cumsum "cumsum" [INPUT, DIM, DTYPE]
+            => Function(infer::reduce::cumsum, reduce::cumsum, Nothing);
     }
     Shape {
         /// The same elements in another shape. One size may be -1.
-        Reshape "reshape" [INPUT, required("shape", Kind::Shape).spread()] => Function(rearrange::reshape, View);
+        Reshape "reshape" [INPUT, required("shape", Kind::Shape).spread()]
+            => Function(infer::rearrange::reshape, convert::same, View);
         /// Swaps two dimensions.
         Transpose "transpose" [INPUT, required("dim0", Kind::Dim), required("dim1", Kind::Dim)]
-            => Function(rearrange::permute, View);
+            => Function(infer::rearrange::permute, rearrange::permute, View);
         /// Reorders all dimensions.
-        Permute "permute" [INPUT, required("dims", Kind::Dims).spread()] => Function(rearrange::permute, View);
+        Permute "permute" [INPUT, required("dims", Kind::Dims).spread()]
+            => Function(infer::rearrange::permute, rearrange::permute, View);
         /// Drops the dimensions of size 1, or those of them in `dim`.
-        Squeeze "squeeze" [INPUT, ANY_DIMS] => Function(rearrange::squeeze, View);
+        Squeeze "squeeze" [INPUT, ANY_DIMS]
+            => Function(infer::rearrange::squeeze, convert::same, View);
         /// Inserts a dimension of size 1.
-        Unsqueeze "unsqueeze" [INPUT, DIM] => Function(rearrange::unsqueeze, View);
+        Unsqueeze "unsqueeze" [INPUT, DIM]
+            => Function(infer::rearrange::unsqueeze, convert::same, View);
         /// Repeats dimensions of size 1 and adds leading ones. A size of -1 keeps a dimension.
-        Expand "expand" [INPUT, SIZE.spread()] => Function(rearrange::expand, View);
+        Expand "expand" [INPUT, SIZE.spread()]
+            => Function(infer::rearrange::expand, rearrange::expand, View);
         /// `length` slices along `dim` from `start`, which may count from the end.
         Narrow "narrow" [INPUT, DIM, required("start", Kind::Int), required("length", Kind::Int)]
-            => Function(rearrange::narrow, View);
+            => Function(infer::rearrange::narrow, rearrange::narrow, View);
         /// Reverses the given dimensions.
-        Flip "flip" [INPUT, required("dims", Kind::Dims).spread()] => Function(rearrange::flip, View);
+        Flip "flip" [INPUT, required("dims", Kind::Dims).spread()]
+            => Function(infer::rearrange::flip, rearrange::flip, View);
         /// Zeroes what lies above `diagonal` in the last two dimensions.
-        Tril "tril" [INPUT, required("diagonal", Kind::Int).or_int(0)] => Function(rearrange::tril, View);
+        Tril "tril" [INPUT, required("diagonal", Kind::Int).or_int(0)]
+            => Function(infer::rearrange::tril, rearrange::tril, View);
         /// Joins tensors along a dimension that they have.
-        Cat "cat" [TENSORS, DIM.or_int(0)] => Function(rearrange::cat, View);
+        Cat "cat" [TENSORS, DIM.or_int(0)]
+            => Function(infer::rearrange::cat, rearrange::join, View);
         /// Joins tensors along a new dimension.
-        Stack "stack" [TENSORS, DIM.or_int(0)] => Function(rearrange::stack, View);
+        Stack "stack" [TENSORS, DIM.or_int(0)]
+            => Function(infer::rearrange::stack, rearrange::join, View);
     }
     Neural {
         /// The product of vectors, matrices or broadcast batches of matrices.
-        Matmul "matmul" [INPUT, tensor("other")] => Function(neural::matmul, Operands);
+        Matmul "matmul" [INPUT, tensor("other")]
+            => Function(infer::neural::matmul, neural::matmul, Operands);
         /// `input` times the transpose of `weight`, plus `bias`.
-        Linear "linear" [INPUT, tensor("weight"), BIAS] => Function(neural::linear, Operands);
+        Linear "linear" [INPUT, tensor("weight"), BIAS]
+            => Function(infer::neural::linear, neural::linear, Operands);
         /// The rows of `weight` at the indices in `input`.
-        Embedding "embedding" [INPUT, tensor("weight")] => Function(neural::embedding, Operands);
+        Embedding "embedding" [INPUT, tensor("weight")]
+            => Function(infer::neural::embedding, neural::embedding, Operands);
         /// Exponentials that sum to 1 along `dim`.
-        Softmax "softmax" [INPUT, DIM, optional("dtype", Kind::DType)] => Function(neural::softmax, Everything);
+        Softmax "softmax" [INPUT, DIM, optional("dtype", Kind::DType)]
+            => Function(infer::neural::softmax, neural::softmax, Everything);
         /// The logarithm of `softmax`.
-        LogSoftmax "log_softmax" [INPUT, DIM, optional("dtype", Kind::DType)] => Function(neural::softmax, Everything);
+        LogSoftmax "log_softmax" [INPUT, DIM, optional("dtype", Kind::DType)]
+            => Function(infer::neural::softmax, neural::log_softmax, Everything);
         /// Mean 0 and variance 1 over the last dimensions, then times `weight`, plus `bias`.
         LayerNorm "layer_norm" [INPUT, required("normalized_shape", Kind::Shape), WEIGHT, BIAS, Param::float("eps", 1e-5)]
-            => Function(neural::layer_norm, Everything);
+            => Function(infer::neural::layer_norm, neural::layer_norm, Everything);
         /// `softmax(query * key^T * scale) * value`; `scale` defaults to one over the root of the last size.
         Attention "scaled_dot_product_attention" [
             tensor("query"), tensor("key"), tensor("value"), Param::flag("is_causal", false).by_keyword(),
             optional("scale", Kind::Number).by_keyword()
-        ] => Function(neural::attention, Everything);
+        ] => Function(infer::neural::attention, neural::attention, Everything);
         /// The negative log-likelihood of the classes in `target`, which run along dimension 1 of `input`.
         CrossEntropy "cross_entropy" [
             INPUT, tensor("target"), WEIGHT, required("ignore_index", Kind::Int).or_int(-100).by_keyword(), REDUCTION
-        ] => Function(neural::cross_entropy, Everything);
+        ] => Function(infer::neural::cross_entropy, neural::cross_entropy, Everything);
         /// The squared difference.
-        MseLoss "mse_loss" [INPUT, tensor("target"), REDUCTION] => Function(neural::mse_loss, Everything);
+        MseLoss "mse_loss" [INPUT, tensor("target"), REDUCTION]
+            => Function(infer::neural::mse_loss, neural::mse_loss, Everything);
     }
     Training {
         /// Adds to the gradients of the leaves and parameters that `input` depends on.

@@ -1,0 +1,288 @@
+//! The most that a runtime may hold between statements. `docs/model.md` gives the reasons.
+
+use std::iter::Sum;
+use std::ops::Add;
+
+use crate::check::graph::Node;
+use crate::ops::infer::Call;
+use crate::shape::numel;
+use crate::{
+    Checker, DType, Entity, Family, Layer, Net, Op, Optimizer, OptimizerKind, Role, RuntimeLimits,
+    TensorInfo,
+};
+
+const DEFAULT_CACHE_ENTRIES: usize = 1024;
+const DEFAULT_POOL_BUFFERS: usize = 4096;
+/// The tensor inputs of the widest primitive other than `cat` and `stack`: fused AdamW.
+pub(crate) const PRIMITIVE_INPUTS: usize = 5;
+/// The primitives of a simple op with its casts, and of a composed one.
+const SIMPLE: usize = 4;
+const COMPOSED: usize = 40;
+/// The tensors that a node may save, and the inputs that it may refer to.
+const SAVED: usize = 3;
+const INPUTS: usize = 3;
+const NODES_PER_FSDP_CALL: usize = 3;
+const FLOAT32_BYTES: usize = 4;
+
+/// The most that any one rank may hold.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CensusBound {
+    /// Live specs.
+    pub specs: usize,
+    /// References to them.
+    pub spec_references: usize,
+    /// Entries of the propagation cache.
+    pub cache_entries: usize,
+    /// Autograd nodes.
+    pub autograd_nodes: usize,
+    /// Buffers that are not in the pool.
+    pub buffers_in_use: usize,
+    /// Their size.
+    pub bytes_in_use: usize,
+    /// Buffers in the pool.
+    pub buffers_pooled: usize,
+    /// Their size, if the program limits it.
+    pub bytes_pooled: Option<usize>,
+    references_per_entry: usize,
+}
+
+impl CensusBound {
+    /// The tighter bound for a rank whose cache holds only `entries` entries.
+    #[must_use]
+    pub fn given_cache_entries(self, entries: usize) -> Self {
+        let unused = self.cache_entries.saturating_sub(entries);
+        let spec_references =
+            self.spec_references.saturating_sub(unused.saturating_mul(self.references_per_entry));
+        Self {
+            specs: spec_references,
+            spec_references,
+            cache_entries: self.cache_entries - unused,
+            ..self
+        }
+    }
+}
+
+/// What one thing in a program may keep alive in the runtime.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Holding {
+    references: usize,
+    nodes: usize,
+    buffers: usize,
+    bytes: usize,
+}
+
+impl Holding {
+    const NODE: Self = Self { references: 0, nodes: 1, buffers: 0, bytes: 0 };
+    const LEAF: Self = Self { references: 1, ..Self::NODE };
+
+    /// A buffer is rounded up by at most a sixteenth, and to at least 64 bytes.
+    fn buffer(bytes: usize) -> Self {
+        Self { buffers: 1, bytes: (bytes + bytes.div_ceil(16)).max(64), ..Self::default() }
+    }
+
+    fn tensor(bytes: usize) -> Self {
+        Self { references: 1, ..Self::buffer(bytes) }
+    }
+
+    /// The nodes of `count` primitives, none of which saves a tensor larger than `bytes`.
+    fn primitives(count: usize, bytes: usize) -> Self {
+        let buffers = count * SAVED;
+        Self {
+            references: buffers + count * INPUTS,
+            nodes: count,
+            buffers,
+            bytes: buffers * Self::buffer(bytes).bytes,
+        }
+    }
+}
+
+impl Add for Holding {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            references: self.references + other.references,
+            nodes: self.nodes + other.nodes,
+            buffers: self.buffers + other.buffers,
+            bytes: self.bytes + other.bytes,
+        }
+    }
+}
+
+impl Sum for Holding {
+    fn sum<I: Iterator<Item = Self>>(holdings: I) -> Self {
+        holdings.fold(Self::default(), Add::add)
+    }
+}
+
+/// The largest buffer that an op touches on one rank. Its intermediate results may be int64.
+pub(crate) fn largest_buffer(call: &Call<'_>, result: &TensorInfo) -> usize {
+    let bytes = |tensor: &TensorInfo| {
+        tensor.buffer_bytes.max(numel(&tensor.shape) * DType::Int64.size_bytes())
+    };
+    let operands = call.tensors().chain([result]).map(bytes);
+    let inner = match call.op {
+        Op::Attention => {
+            numel(&call.info("query").shape)
+                * call.info("key").shape.iter().rev().nth(1).unwrap_or(&1)
+        }
+        Op::Matmul => numel(&result.shape) * call.input().shape.last().unwrap_or(&1),
+        Op::MseLoss => numel(&call.input().shape) * numel(&call.info("target").shape),
+        _ => 0,
+    };
+    operands.fold(inner * FLOAT32_BYTES, usize::max)
+}
+
+/// What the graph of one op holds until its backward.
+pub(crate) fn of_op(call: &Call<'_>, largest_bytes: usize) -> Holding {
+    let count = match (call.op, call.op.family()) {
+        (Op::Cat | Op::Stack, _) => 2 * call.names("tensors").len() + 1,
+        (Op::Sum | Op::Cumsum | Op::Embedding, _) => SIMPLE,
+        (_, Family::Reduction | Family::Neural) => COMPOSED,
+        _ => SIMPLE,
+    };
+    Holding::primitives(count, largest_bytes)
+}
+
+/// What the graph of one forward holds until its backward, the gathered parameters included.
+pub(crate) fn of_pass(
+    checker: &Checker,
+    net: &Net,
+    layers: &[usize],
+    input: &TensorInfo,
+) -> Holding {
+    let linear = 2 * SIMPLE;
+    let attention = 4 * (linear + 2 * SIMPLE) + COMPOSED;
+    let mut shape = input.shape.clone();
+    let mut total =
+        Holding::primitives(SIMPLE, input.buffer_bytes.max(numel(&shape) * FLOAT32_BYTES));
+    for &layer in layers {
+        let (width, time) =
+            (shape.last().copied().unwrap_or(1), shape.get(1).copied().unwrap_or(1));
+        let rows = numel(&shape[..shape.len().saturating_sub(1)]);
+        let (count, widest) = match net.layers[layer] {
+            Layer::Linear { outputs, .. } => {
+                shape.pop();
+                shape.push(outputs);
+                (linear, outputs)
+            }
+            Layer::Embedding { dim, .. } => {
+                shape.push(dim);
+                (SIMPLE, width * dim.max(2))
+            }
+            Layer::LayerNorm { .. } => (COMPOSED, width),
+            Layer::CausalSelfAttention { heads, .. } => (attention, heads * time),
+            Layer::TransformerBlock { heads, hidden, .. } => {
+                (attention + 2 * COMPOSED + 2 * linear + 3 * SIMPLE, hidden.max(heads * time))
+            }
+            _ => (SIMPLE, width),
+        };
+        total = total + Holding::primitives(count, rows * width.max(widest) * FLOAT32_BYTES);
+    }
+    let calls = net.fsdp.map_or(0, |fsdp| if fsdp.per_layer { layers.len() + 1 } else { 1 });
+    total = total
+        + Holding {
+            nodes: calls * NODES_PER_FSDP_CALL,
+            references: calls * NODES_PER_FSDP_CALL,
+            ..Holding::default()
+        };
+    for group in net.groups_called(layers) {
+        let gathered = |&index: &usize| {
+            let bytes = padded_elements(checker, net, index) * net.compute_dtype().size_bytes();
+            let handle = Holding { references: 1 + INPUTS, ..Holding::NODE };
+            if group.reshards { handle } else { handle + Holding::buffer(bytes) }
+        };
+        total = total + group.parameters.iter().map(gathered).sum();
+    }
+    total
+}
+
+/// The elements of a gathered parameter with its padding, on the rank that has the most.
+fn padded_elements(checker: &Checker, net: &Net, index: usize) -> usize {
+    let mesh = checker.mesh();
+    net.shard_elements(mesh, index, 0) * net.fsdp.map_or(1, |fsdp| mesh.axes[fsdp.shard_axis].size)
+}
+
+impl Checker {
+    /// The most that one rank of a runtime with these limits may hold now, whatever placements it chose.
+    pub fn census_bound(&self, limits: &RuntimeLimits) -> CensusBound {
+        let named = self.names().map(|(_, entity)| match entity {
+            Entity::Tensor(info) if info.role == Role::Plain => Holding::buffer(info.buffer_bytes),
+            Entity::Tensor(info) => Holding::tensor(info.buffer_bytes),
+            Entity::Net(_) => Holding::default(),
+            Entity::Optimizer(optimizer) => self.optimizer_holding(optimizer),
+        });
+        let graph = self.graph.nodes().map(|node| match node {
+            Node::Leaf { gradient_bytes } => {
+                gradient_bytes.map_or(Holding::LEAF, |bytes| Holding::LEAF + Holding::tensor(bytes))
+            }
+            Node::Live(history) => history.holding,
+            Node::Spent => Holding::NODE,
+        });
+        let held: Holding =
+            named.chain(graph).chain(self.nets.values().map(|net| self.net_holding(net))).sum();
+        let cache_entries =
+            limits.cache_entries.unwrap_or(DEFAULT_CACHE_ENTRIES).min(u32::MAX as usize);
+        let references_per_entry = 2 * self.widest_primitive + 1;
+        let spec_references = held.references + cache_entries * references_per_entry;
+        CensusBound {
+            specs: spec_references,
+            spec_references,
+            cache_entries,
+            autograd_nodes: held.nodes,
+            buffers_in_use: held.buffers,
+            bytes_in_use: held.bytes,
+            buffers_pooled: limits.pool_buffers.unwrap_or(DEFAULT_POOL_BUFFERS),
+            bytes_pooled: limits.pool_bytes,
+            references_per_entry,
+        }
+    }
+
+    /// A gradient or a moment. Under FSDP it lies as its parameter does, and otherwise as the target likes.
+    fn like_parameter(&self, net: &Net, index: usize) -> Holding {
+        let whole = numel(&net.parameters[index].spec.shape);
+        Holding::tensor(
+            FLOAT32_BYTES
+                * if net.fsdp.is_some() {
+                    net.shard_elements(self.mesh(), index, 0)
+                } else {
+                    whole
+                },
+        )
+    }
+
+    fn net_holding(&self, net: &Net) -> Holding {
+        let holding = |(index, parameter): (usize, &crate::Parameter)| {
+            let mut holding = Holding::LEAF
+                + Holding::tensor(FLOAT32_BYTES * net.shard_elements(self.mesh(), index, 0));
+            if parameter.has_grad {
+                holding = holding + self.like_parameter(net, index);
+            }
+            if parameter.has_unsynchronized_grad {
+                let elements = numel(&parameter.spec.shape).max(padded_elements(self, net, index));
+                holding = holding + Holding::tensor(FLOAT32_BYTES * elements);
+            }
+            holding
+        };
+        net.distinct().map(holding).sum()
+    }
+
+    fn optimizer_holding(&self, optimizer: &Optimizer) -> Holding {
+        let net = &self.nets[&optimizer.net];
+        let counter = if matches!(optimizer.kind, OptimizerKind::AdamW { .. }) {
+            Holding::buffer(0)
+        } else {
+            Holding::default()
+        };
+        let state = |index| {
+            counter
+                + std::iter::repeat_n(
+                    self.like_parameter(net, index),
+                    optimizer.kind.state_tensors(),
+                )
+                .sum()
+        };
+        (0..optimizer.steps.len()).filter(|&index| optimizer.steps[index] > 0).map(state).sum()
+    }
+}

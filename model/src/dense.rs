@@ -1,0 +1,39 @@
+//! Plain tensors, as they pass between the model and a target.
+
+use crate::DType;
+
+/// A whole tensor or one rank's part of it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Dense {
+    /// Its shape.
+    pub shape: Vec<usize>,
+    /// Its element type.
+    pub dtype: DType,
+    /// Its elements in row-major order. Integers are converted with `as`, and booleans are 0 and 1.
+    pub values: Vec<f64>,
+}
+
+impl DType {
+    /// What a cast to this dtype makes of a value: floats round to nearest even, integers truncate.
+    pub fn round(self, value: f64) -> f64 {
+        match self {
+            Self::Bool => f64::from(value != 0.0),
+            Self::Int64 => value.trunc() + 0.0,
+            Self::Float32 => f64::from(value as f32),
+            Self::BFloat16 if value.is_nan() => value,
+            Self::BFloat16 => {
+                let bits = (value as f32).to_bits();
+                f64::from(f32::from_bits((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff_0000))
+            }
+        }
+    }
+
+    /// The significant bits that it holds. For integers, those that the model's `f64` holds.
+    pub(crate) fn precision_bits(self) -> i32 {
+        match self {
+            Self::BFloat16 => 8,
+            Self::Float32 => 24,
+            Self::Bool | Self::Int64 => 53,
+        }
+    }
+}

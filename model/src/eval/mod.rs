@@ -1,0 +1,183 @@
+//! The evaluator: a program's values, one instruction at a time.
+
+mod compare;
+mod optimize;
+mod subjects;
+mod training;
+
+use std::collections::BTreeMap;
+
+pub use compare::{Counts, Mismatch};
+pub use subjects::Subject;
+
+use crate::check::graph::NodeId;
+use crate::diagnostic::{Diagnostic, Result};
+use crate::meaning::{Inputs, Recording, Tape, layers};
+use crate::numeric::{Machine, Tensor};
+use crate::ops::Rule;
+use crate::ops::infer::Call;
+use crate::{Checker, Dense, Instruction, Mesh, Name, NetId, Op, TensorInfo};
+
+/// The values behind a [`Net`](crate::Net), by parameter.
+struct Weights {
+    values: Vec<Tensor>,
+    gradients: Vec<Option<Tensor>>,
+    unsynchronized: Vec<Option<Tensor>>,
+}
+
+/// An optimizer's tensors by parameter, none before the parameter's first step.
+type OptimizerState = Vec<Vec<Tensor>>;
+
+/// Runs a program on one device in `f64`, and judges a target's observations as it goes.
+///
+/// After [`apply`](Self::apply), hand each subject that it names to [`compare`](Self::compare). The
+/// model then goes on from the target's values, so rounding does not compound. A subject may also
+/// be left unobserved; its tolerance then carries over into what depends on it.
+///
+/// ```
+/// use shardcheck_model::{DType, Dense, Evaluator, Program, Subject};
+///
+/// let program = Program::parse("mesh(dp=2)\nx = tensor([1.0, 2.0], at=[Shard(0)])\ny = mean(x)")?;
+/// let mut model = Evaluator::new(&program.mesh);
+/// for instruction in program.instructions(0) {
+///     model.apply(&instruction?)?;
+/// }
+/// let seen = |value| Dense { shape: vec![], dtype: DType::Float32, values: vec![value] }.into();
+/// let y = Subject::Tensor("y".into());
+/// assert!(model.compare(&y, Some(&seen(1.501))).is_err());
+/// assert!(model.compare(&y, Some(&seen(1.5))).is_ok());
+/// # Ok::<(), shardcheck_model::Diagnostic>(())
+/// ```
+pub struct Evaluator {
+    checker: Checker,
+    machine: Machine,
+    tensors: BTreeMap<Name, Tensor>,
+    /// One for each live node of the checker's graph.
+    recordings: BTreeMap<NodeId, Recording>,
+    leaf_gradients: BTreeMap<NodeId, Option<Tensor>>,
+    nets: BTreeMap<NetId, Weights>,
+    optimizers: BTreeMap<Name, OptimizerState>,
+    checkpoints: BTreeMap<i64, (Vec<Tensor>, OptimizerState)>,
+    counts: Counts,
+}
+
+impl Evaluator {
+    /// The state right after `mesh(...)`.
+    pub fn new(mesh: &Mesh) -> Self {
+        Self {
+            checker: Checker::new(mesh),
+            machine: Machine::new(mesh),
+            tensors: BTreeMap::new(),
+            recordings: BTreeMap::new(),
+            leaf_gradients: BTreeMap::new(),
+            nets: BTreeMap::new(),
+            optimizers: BTreeMap::new(),
+            checkpoints: BTreeMap::new(),
+            counts: Counts::default(),
+        }
+    }
+
+    /// What is known of the program so far without values.
+    pub fn checker(&self) -> &Checker {
+        &self.checker
+    }
+
+    /// The elements compared so far.
+    pub fn counts(&self) -> Counts {
+        self.counts
+    }
+
+    /// The value of a tensor.
+    pub fn value(&self, name: &str) -> Option<Dense> {
+        self.expected(&Subject::Tensor(name.into()))
+    }
+
+    /// The value of any subject, if it exists.
+    pub fn expected(&self, subject: &Subject) -> Option<Dense> {
+        let tensor = self.subject(subject)?;
+        let values = tensor.data.iter().map(|ball| ball.value).collect();
+        Some(Dense { shape: tensor.shape.clone(), dtype: tensor.dtype, values })
+    }
+
+    /// Goes on by one instruction, and says what to observe after it. After an error, nothing has changed.
+    pub fn apply(&mut self, instruction: &Instruction) -> Result<Vec<Subject>> {
+        let locate = |error: Diagnostic| {
+            error.at(instruction.position).within(instruction.op.name(), instruction.step)
+        };
+        let result = self.checker.preview(instruction)?;
+        let computed = result
+            .as_ref()
+            .map(|info| self.compute(instruction, info))
+            .transpose()
+            .map_err(locate)?;
+        let replaced = if instruction.op == Op::Del {
+            Some(instruction.name("name"))
+        } else {
+            instruction.written()
+        };
+        let frees = replaced.is_none_or(|name| self.checker.get(name).is_some());
+        let created = self.train(instruction).map_err(locate)?;
+        self.checker.apply(instruction)?;
+        if let Some(name) = replaced {
+            self.tensors.remove(name);
+            self.optimizers.remove(name);
+            self.store(name, created);
+            if let (Some((tensor, recording)), Some(info)) = (computed, result) {
+                self.tensors.insert(name.clone(), tensor);
+                self.recordings.extend(info.node.zip(recording));
+            }
+        }
+        if frees {
+            self.forget_what_is_unheld();
+        }
+        Ok(self.subjects_after(instruction))
+    }
+
+    fn compute(
+        &self,
+        instruction: &Instruction,
+        result: &TensorInfo,
+    ) -> Result<(Tensor, Option<Recording>)> {
+        let call = Call { instruction, checker: &self.checker };
+        let mut machine = self.machine;
+        let mut ran = Vec::new();
+        if instruction.op == Op::Forward {
+            let net = call.net("net").1;
+            ran = net.layers_except(instruction.ints("skip"))?;
+            machine.estimates = layers::is_deep(net, &ran);
+        }
+        let tape = Tape::new(machine);
+        let inputs = Inputs { call, tensors: &self.tensors, tape: &tape, result };
+        let var = match (instruction.op.spec().rule, instruction.op) {
+            (Rule::Function(_, meaning, _), _) => meaning(&inputs)?,
+            (_, Op::Forward) => {
+                layers::forward(&inputs, &ran, &self.nets[&call.net("net").0].values)?
+            }
+            (_, Op::ClipGradNorm) => tape.constant(self.gradient_norm(call.net("net").0)),
+            _ => {
+                let gradient =
+                    self.subject(&Subject::LeafGradient(instruction.name("input").clone()));
+                tape.constant(
+                    gradient.expect("the checker knows which leaves have gradients").clone(),
+                )
+            }
+        };
+        let (mut tensor, recording) = var.reshape(&result.shape).finish();
+        debug_assert_eq!(
+            (tensor.dtype, tensor.data.len()),
+            (result.dtype, result.shape.iter().product())
+        );
+        let inherits = instruction
+            .names_read()
+            .any(|name| self.tensors.get(name).is_some_and(|read| read.estimated));
+        tensor.estimated |= machine.estimates || inherits;
+        Ok((tensor, recording))
+    }
+
+    fn forget_what_is_unheld(&mut self) {
+        let Checker { graph, nets, .. } = &self.checker;
+        self.recordings.retain(|&id, _| graph.get(id).is_some_and(|node| node.history().is_some()));
+        self.leaf_gradients.retain(|&id, _| graph.get(id).is_some());
+        self.nets.retain(|id, _| nets.contains_key(id));
+    }
+}

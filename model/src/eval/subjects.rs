@@ -1,0 +1,161 @@
+//! What can be observed of a program, and when it should be.
+
+use std::fmt;
+
+use super::Evaluator;
+use crate::numeric::Tensor;
+use crate::{Entity, Family, Instruction, Name, NetId, Op, Role};
+
+/// Something that a target holds. Parameters go by their index in [`Net::parameters`](crate::Net::parameters).
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[expect(missing_docs, reason = "the fields are named for what they hold")]
+pub enum Subject {
+    /// A distributed tensor.
+    Tensor(Name),
+    /// The gradient of a leaf, which may be missing.
+    LeafGradient(Name),
+    /// A parameter.
+    Parameter { net: Name, index: usize },
+    /// A parameter's synchronized gradient, which may be missing.
+    ParameterGradient { net: Name, index: usize },
+    /// Slot 0 is the momentum or the first moment, and slot 1 the second. Missing before the parameter's first step.
+    OptimizerState { optimizer: Name, index: usize, slot: usize },
+}
+
+impl fmt::Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tensor(name) => f.write_str(name),
+            Self::LeafGradient(name) => write!(f, "the gradient of {name}"),
+            Self::Parameter { net, index } => write!(f, "parameter {index} of {net}"),
+            Self::ParameterGradient { net, index } => {
+                write!(f, "the gradient of parameter {index} of {net}")
+            }
+            Self::OptimizerState { optimizer, index, slot } => {
+                write!(f, "state {slot} of {optimizer} for parameter {index}")
+            }
+        }
+    }
+}
+
+impl Evaluator {
+    pub(super) fn subject(&self, subject: &Subject) -> Option<&Tensor> {
+        let weights = |net: &str| self.nets.get(&self.checker.net_id(net)?);
+        match subject {
+            Subject::Tensor(name) => self.tensors.get(name),
+            Subject::LeafGradient(name) => {
+                self.leaf_gradients.get(&self.checker.tensor(name)?.node?)?.as_ref()
+            }
+            Subject::Parameter { net, index } => weights(net)?.values.get(*index),
+            Subject::ParameterGradient { net, index } => {
+                weights(net)?.gradients.get(*index)?.as_ref()
+            }
+            Subject::OptimizerState { optimizer, index, slot } => {
+                self.optimizers.get(optimizer)?.get(*index)?.get(*slot)
+            }
+        }
+    }
+
+    pub(super) fn subject_mut(&mut self, subject: &Subject) -> Option<&mut Tensor> {
+        let Self { checker, nets, .. } = self;
+        match subject {
+            Subject::Tensor(name) => self.tensors.get_mut(name),
+            Subject::LeafGradient(name) => {
+                self.leaf_gradients.get_mut(&checker.tensor(name)?.node?)?.as_mut()
+            }
+            Subject::Parameter { net, index } => {
+                nets.get_mut(&checker.net_id(net)?)?.values.get_mut(*index)
+            }
+            Subject::ParameterGradient { net, index } => {
+                nets.get_mut(&checker.net_id(net)?)?.gradients.get_mut(*index)?.as_mut()
+            }
+            Subject::OptimizerState { optimizer, index, slot } => {
+                self.optimizers.get_mut(optimizer)?.get_mut(*index)?.get_mut(*slot)
+            }
+        }
+    }
+
+    pub(super) fn subjects_after(&self, instruction: &Instruction) -> Vec<Subject> {
+        let parameter = |net, index| Subject::Parameter { net, index };
+        let gradient = |net, index| Subject::ParameterGradient { net, index };
+        let net = instruction
+            .names_read()
+            .chain(&instruction.target)
+            .find_map(|name| self.checker.net_id(name));
+        let distributed = |name: &&Name| {
+            self.checker.tensor(name).is_some_and(|info| info.role == Role::Distributed)
+        };
+        let mut subjects: Vec<_> = instruction
+            .written()
+            .filter(distributed)
+            .cloned()
+            .map(Subject::Tensor)
+            .into_iter()
+            .collect();
+        let leaves = self
+            .checker
+            .tensors()
+            .filter(|(_, info)| info.is_leaf)
+            .map(|(name, _)| Subject::LeafGradient(name.clone()));
+        match instruction.op {
+            Op::Backward => {
+                subjects.extend(leaves);
+                self.nets
+                    .keys()
+                    .for_each(|&id| subjects.extend(self.each_parameter(Some(id), gradient)));
+            }
+            Op::Sequential | Op::Tie | Op::Parallelize | Op::FullyShard => {
+                subjects.extend(self.each_parameter(net, parameter))
+            }
+            Op::ClipGradNorm | Op::ZeroGrad => subjects.extend(self.each_parameter(net, gradient)),
+            Op::Step | Op::Load => {
+                subjects.extend(self.each_parameter(net, parameter));
+                subjects.extend(
+                    instruction
+                        .opt_name("optimizer")
+                        .into_iter()
+                        .flat_map(|name| self.state_of(name)),
+                );
+            }
+            // A change in place must reach nothing else, whatever the target shares behind the scenes.
+            op if op.family() == Family::InPlace => {
+                let others = self
+                    .tensors
+                    .keys()
+                    .filter(distributed)
+                    .filter(|&name| Some(name) != instruction.written());
+                subjects.extend(others.cloned().map(Subject::Tensor).chain(leaves));
+            }
+            _ => {}
+        }
+        subjects
+    }
+
+    /// Nothing, if the net has lost its name.
+    fn each_parameter(
+        &self,
+        id: Option<NetId>,
+        subject: impl Fn(Name, usize) -> Subject,
+    ) -> Vec<Subject> {
+        let named = self
+            .checker
+            .names()
+            .find(|(_, entity)| matches!(entity, Entity::Net(own) if Some(*own) == id));
+        let Some((name, net)) = named.and_then(|(name, _)| Some((name, self.checker.net(name)?)))
+        else {
+            return Vec::new();
+        };
+        net.distinct().map(|(index, _)| subject(name.clone(), index)).collect()
+    }
+
+    fn state_of(&self, name: &Name) -> Vec<Subject> {
+        let (Some(optimizer), Some(net)) = (self.checker.optimizer(name), self.checker.net(name))
+        else {
+            return Vec::new();
+        };
+        let slots = |index| (0..optimizer.kind.state_tensors()).map(move |slot| (index, slot));
+        let subject =
+            |(index, slot)| Subject::OptimizerState { optimizer: name.clone(), index, slot };
+        net.distinct().flat_map(|(index, _)| slots(index)).map(subject).collect()
+    }
+}

@@ -1,0 +1,222 @@
+//! From the ranks' parts to a whole tensor.
+
+use super::{Layout, Stage, part_index};
+use crate::numeric::{Ball, Machine};
+use crate::shape::numel;
+use crate::{DType, Dense, Mesh, Placement, Reduction};
+
+/// A target's tensor, put together without any collective.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Observed {
+    /// Its values, with pending reductions resolved in `f64`.
+    pub whole: Dense,
+    /// Under a pending sum: each value with the size of its parts and what adding them up may cost.
+    pub(crate) pending: Option<Vec<Ball>>,
+}
+
+impl From<Dense> for Observed {
+    /// A tensor that was read whole.
+    fn from(whole: Dense) -> Self {
+        Self { whole, pending: None }
+    }
+}
+
+/// Why the ranks' parts are not one tensor.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each message says what its fields are")]
+pub enum LayoutError {
+    #[error("{layout:?} does not fit the mesh and a shape of {shape:?}")]
+    Misfit { layout: Layout, shape: Vec<usize> },
+    #[error("{got} parts were read from {expected} ranks")]
+    PartCount { expected: usize, got: usize },
+    #[error(
+        "rank {rank} holds {elements} elements of shape {got:?}, where its layout gives it {expected:?}"
+    )]
+    LocalShape { rank: usize, expected: Vec<usize>, got: Vec<usize>, elements: usize },
+    #[error("rank {rank} holds {got}, and rank 0 holds {expected}")]
+    LocalDType { rank: usize, expected: DType, got: DType },
+    #[error(
+        "replicas differ at local element {index}: rank {rank} holds {got}, and rank {other} holds {expected}"
+    )]
+    Replica { rank: usize, other: usize, index: usize, expected: f64, got: f64 },
+}
+
+impl Layout {
+    /// The tensor of the given global shape that the parts make up, one part for each rank.
+    pub fn assemble(
+        &self,
+        mesh: &Mesh,
+        shape: &[usize],
+        parts: &[Dense],
+    ) -> Result<Observed, LayoutError> {
+        self.check_parts(mesh, shape, parts)?;
+        let dtype = parts[0].dtype;
+        let stages = self.stages(mesh);
+        let count: usize = stages.iter().map(|stage| stage.parts(mesh)).product();
+        let mut values = vec![0.0; numel(shape) * count];
+        for (rank, part) in parts.iter().enumerate() {
+            let other = self.first_replica(mesh, rank);
+            if other != rank {
+                same_replica(parts, rank, other)?;
+                continue;
+            }
+            let own = part_index(&stages, mesh, rank);
+            let mut rest = &part.values[..];
+            for run in self.runs(mesh, shape, rank) {
+                let local;
+                (local, rest) = rest.split_at(run.len());
+                let places = values[run.start * count + own..].iter_mut().step_by(count);
+                places.zip(local).for_each(|(place, &value)| *place = value);
+            }
+        }
+        let whole = |values| Dense { shape: shape.to_vec(), dtype, values };
+        if stages.is_empty() {
+            return Ok(whole(values).into());
+        }
+        let mut balls: Vec<Ball> =
+            values.into_iter().map(|value| Ball::stored(value, dtype)).collect();
+        for stage in &stages {
+            balls = balls
+                .chunks(stage.parts(mesh))
+                .map(|parts| stage.combine(parts, dtype, mesh))
+                .collect();
+        }
+        let whole = whole(balls.iter().map(|ball| ball.value).collect());
+        Ok(Observed {
+            whole,
+            pending: stages.iter().any(|stage| stage.reduction == Reduction::Sum).then_some(balls),
+        })
+    }
+
+    fn check_parts(
+        &self,
+        mesh: &Mesh,
+        shape: &[usize],
+        parts: &[Dense],
+    ) -> Result<(), LayoutError> {
+        if !self.fits(mesh, shape.len()) {
+            return Err(LayoutError::Misfit { layout: self.clone(), shape: shape.to_vec() });
+        }
+        if parts.len() != mesh.ranks() {
+            return Err(LayoutError::PartCount { expected: mesh.ranks(), got: parts.len() });
+        }
+        for (rank, part) in parts.iter().enumerate() {
+            let (expected, elements) = (self.local_shape(mesh, shape, rank), part.values.len());
+            if part.shape != expected || elements != numel(&expected) {
+                return Err(LayoutError::LocalShape {
+                    rank,
+                    expected,
+                    got: part.shape.clone(),
+                    elements,
+                });
+            }
+            if part.dtype != parts[0].dtype {
+                return Err(LayoutError::LocalDType {
+                    rank,
+                    expected: parts[0].dtype,
+                    got: part.dtype,
+                });
+            }
+        }
+        Ok(())
+    }
+
+    /// The lowest rank that must hold the same as `rank`.
+    fn first_replica(&self, mesh: &Mesh, rank: usize) -> usize {
+        let replicated =
+            (0..mesh.axes.len()).filter(|&axis| self.placements[axis] == Placement::Replicate);
+        rank - replicated.map(|axis| mesh.coordinate(rank, axis) * mesh.stride(axis)).sum::<usize>()
+    }
+}
+
+fn same_replica(parts: &[Dense], rank: usize, other: usize) -> Result<(), LayoutError> {
+    let (own, others) = (&parts[rank].values, &parts[other].values);
+    match own.iter().zip(others).position(|(a, b)| a != b && !(a.is_nan() && b.is_nan())) {
+        Some(index) => Err(LayoutError::Replica {
+            rank,
+            other,
+            index,
+            expected: others[index],
+            got: own[index],
+        }),
+        None => Ok(()),
+    }
+}
+
+impl Stage {
+    fn combine(&self, parts: &[Ball], dtype: DType, mesh: &Mesh) -> Ball {
+        let winner = |a: &&Ball, b: &&Ball| a.value.total_cmp(&b.value);
+        let winner = match self.reduction {
+            Reduction::Max => parts.iter().max_by(winner),
+            Reduction::Min => parts.iter().min_by(winner),
+            Reduction::Sum | Reduction::Avg => return self.add(parts, dtype, mesh),
+        };
+        let Some(&winner) = winner.filter(|_| parts.iter().all(|part| !part.value.is_nan())) else {
+            return Ball::unknown(f64::NAN);
+        };
+        // An empty shard's part is infinite and cannot win. A part that was itself added up may
+        // overtake the winner by its rounding.
+        let rivals = parts
+            .iter()
+            .filter(|part| part.is_known() && (part.mass > part.value.abs() || part.radius > 0.0));
+        rivals.fold(winner, |ball, rival| Ball {
+            radius: ball.radius.max(rival.radius),
+            mass: ball.mass.max(rival.mass),
+            ..ball
+        })
+    }
+
+    fn add(&self, parts: &[Ball], dtype: DType, mesh: &Mesh) -> Ball {
+        let sum = parts.iter().fold(Ball::ZERO, |sum, &part| sum + part);
+        let divisor = self.divisor as f64;
+        let mean = Ball {
+            value: sum.value / divisor,
+            radius: sum.radius / divisor,
+            mass: sum.mass / divisor,
+        };
+        let rounding = Machine::new(mesh).rounding(dtype, true);
+        if !rounding.apply(sum).is_known() {
+            Ball::unknown(mean.value)
+        } else if dtype == DType::Bool {
+            Ball::exact(f64::from(sum.value != 0.0))
+        } else if sum.radius > 0.0 || !adds_exactly(parts, dtype) {
+            rounding.apply(mean)
+        } else if self.divisor.is_power_of_two() && sum.value.abs() > 1e-30 {
+            mean
+        } else {
+            // Only dividing rounds, which leaves a zero exact.
+            let divided =
+                rounding.apply(if self.axes.len() == 1 || self.divisor.is_power_of_two() {
+                    mean.settled()
+                } else {
+                    mean
+                });
+            Ball { mass: mean.mass, ..divided }
+        }
+    }
+}
+
+/// Whether every sum of some of the parts is exact in the dtype, so that no order of adding rounds.
+fn adds_exactly(parts: &[Ball], dtype: DType) -> bool {
+    // The largest multiple of a value's lowest bit that the dtype still holds.
+    let ceiling = |value: f64| {
+        let lowest_bit = (value.to_bits() | 1 << 52).trailing_zeros() as i32 - 52;
+        if value == 0.0 {
+            f64::INFINITY
+        } else {
+            libm::scalbn(1.0, libm::ilogb(value) + lowest_bit + dtype.precision_bits())
+        }
+    };
+    let values = || parts.iter().map(|part| part.value).enumerate();
+    let Some((finest, fine)) = values().min_by(|a, b| ceiling(a.1).total_cmp(&ceiling(b.1))) else {
+        return true;
+    };
+    let (mut high, mut low, mut coarse_ceiling) = (0.0, 0.0, f64::INFINITY);
+    for (_, value) in values().filter(|&(index, _)| index != finest) {
+        high += value.max(0.0);
+        low += value.min(0.0);
+        coarse_ceiling = coarse_ceiling.min(ceiling(value));
+    }
+    f64::max(high, -low) <= coarse_ceiling && f64::max(fine + high, -(fine + low)) <= ceiling(fine)
+}

@@ -1,0 +1,44 @@
+//! Ops that create or convert a tensor.
+
+use super::{Inputs, Var};
+use crate::diagnostic::Result;
+use crate::numeric::Tensor;
+use crate::{Placement, Reduction};
+
+pub(crate) fn created<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
+    let mesh = inputs.checker.mesh();
+    if inputs.get("at").is_none() || !asks_for_a_sum(inputs) {
+        let data = inputs.created(inputs.result.shape.clone(), inputs.result.dtype);
+        return Ok(inputs.tape.constant(Tensor::stored(&data)));
+    }
+    // The target is handed these very parts.
+    let local = inputs.local_data(mesh)?;
+    let observed = local
+        .layout
+        .assemble(mesh, &local.shape, &local.parts)
+        .expect("a layout assembles what it split");
+    Ok(inputs.tape.constant(observed.tensor()))
+}
+
+/// Also every op that only changes the shape, or the history.
+pub(crate) fn same<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
+    Ok(inputs.var("input"))
+}
+
+pub(crate) fn to<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
+    Ok(inputs.var("input").cast(inputs.result.dtype))
+}
+
+pub(crate) fn redistribute<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
+    Ok(inputs.var("input").redistribute(asks_for_a_sum(inputs)))
+}
+
+fn asks_for_a_sum(inputs: &Inputs<'_>) -> bool {
+    let mesh = inputs.checker.mesh();
+    let sums = |placement| matches!(placement, Placement::Partial(Reduction::Sum | Reduction::Avg));
+    inputs
+        .written_placements(mesh)
+        .into_iter()
+        .zip(&mesh.axes)
+        .any(|(placement, axis)| sums(placement) && axis.size > 1)
+}

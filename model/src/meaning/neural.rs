@@ -1,0 +1,231 @@
+//! Products, normalizations and losses. The composed ones work in float32 and round once at the end.
+
+use super::{Inputs, Var};
+use crate::DType;
+use crate::diagnostic::{Result, require};
+use crate::numeric::{Ball, Tensor};
+use crate::ops::infer::reduce::selected;
+use crate::shape::{broadcast, numel};
+
+impl Var<'_> {
+    fn widened(&self) -> Self {
+        self.cast(DType::Float32)
+    }
+
+    /// As a batch of matrices, `[batches, rows, columns]`.
+    fn batched(&self) -> Self {
+        let (batch, matrix) = self.shape.split_at(self.shape.len() - 2);
+        self.reshape(&[numel(batch), matrix[0], matrix[1]])
+    }
+
+    pub(super) fn linear(&self, weight: &Self, bias: Option<&Self>) -> Self {
+        let (batch, inputs) = self.shape.split_at(self.shape.len() - 1);
+        let product = self.reshape(&[1, numel(batch), inputs[0]]).dot_rows(&weight.batched());
+        let product = product.reshape(&[batch, &weight.shape[..1]].concat());
+        bias.map_or(product.clone(), |bias| product.add(bias))
+    }
+
+    /// The rows of this table at `indices`.
+    pub(super) fn embedding(&self, indices: &Tensor) -> Result<Self> {
+        let (rows, width) = (self.shape[0], self.shape[1]);
+        let mut sources = Vec::with_capacity(indices.data.len() * width);
+        for &index in indices.data.iter() {
+            let row = position(index, rows)?;
+            sources.extend(row * width..(row + 1) * width);
+        }
+        let mut found = self
+            .unknown_unless_exact(indices)
+            .gather(&[&indices.shape[..], &[width]].concat(), &sources);
+        // Ranks that hold other rows of the table contribute zeros.
+        found.tensor.pending = self.machine().is_distributed();
+        Ok(found)
+    }
+
+    /// Indices in doubt leave nothing to check, in the result or in the gradient.
+    fn unknown_unless_exact(&self, indices: &Tensor) -> Self {
+        let exact = indices.data.iter().all(|index| index.radius == 0.0);
+        if exact {
+            self.clone()
+        } else {
+            self.mul(&self.tape.scalar(Ball::unknown(1.0), self.dtype))
+        }
+    }
+
+    /// Each row less a constant near the largest of its first `visible(row)` elements, so that no exponential overflows.
+    fn shifted(&self, visible: impl Fn(usize) -> usize) -> Self {
+        let top = |(index, row): (usize, &[Ball])| {
+            Ball::exact(
+                row.iter()
+                    .take(visible(index))
+                    .map(|ball| ball.value)
+                    .reduce(f64::max)
+                    .unwrap_or(0.0),
+            )
+        };
+        self.sub(&self.tape.constant(Tensor::new(
+            &[self.shape[0], 1],
+            self.dtype,
+            self.rows().enumerate().map(top),
+        )))
+    }
+
+    fn normalized_rows(&self) -> Self {
+        self.div(&self.sum_rows())
+    }
+
+    fn softmax_rows(&self) -> Self {
+        self.shifted(|_| usize::MAX).exp().normalized_rows()
+    }
+
+    fn log_softmax_rows(&self) -> Self {
+        let shifted = self.shifted(|_| usize::MAX);
+        shifted.sub(&shifted.exp().sum_rows().log())
+    }
+
+    /// Over the last `dims` dimensions.
+    pub(super) fn layer_norm(
+        &self,
+        dims: usize,
+        weight: Option<&Self>,
+        bias: Option<&Self>,
+        eps: f64,
+    ) -> Self {
+        let (outer, inner) = self.shape.split_at(self.shape.len() - dims);
+        let centered = self.widened().reshape(&[numel(outer), numel(inner)]).centered();
+        let deviation = centered.mul(&centered).mean_rows().add(&centered.number(eps)).sqrt();
+        let mut result = centered.div(&deviation).reshape(&self.shape);
+        if let Some(weight) = weight {
+            result = result.mul(&weight.widened());
+        }
+        if let Some(bias) = bias {
+            result = result.add(&bias.widened());
+        }
+        result.cast(self.dtype)
+    }
+
+    /// With this as the query. Under `causal`, query `i` sees the keys up to `i`.
+    pub(super) fn attention(
+        &self,
+        key: &Self,
+        value: &Self,
+        causal: bool,
+        scale: Option<f64>,
+    ) -> Self {
+        let shape =
+            [&self.shape[..self.shape.len() - 1], &value.shape[value.shape.len() - 1..]].concat();
+        let [query, key, value] = [self, key, value].map(|each| each.widened().batched());
+        let scale = query.number(scale.unwrap_or((query.shape[2] as f64).sqrt().recip()));
+        let scores = query.dot_rows(&key).mul(&scale);
+        let (square, queries) = (scores.shape.clone(), scores.shape[1]);
+        let rows = scores.reshape(&[square[0] * queries, square[2]]);
+        let weights = if causal {
+            let masked = |matrix: Self| matrix.reshape(&square).tril(0).reshape(&rows.shape);
+            masked(masked(rows.shifted(|row| row % queries + 1)).exp()).normalized_rows()
+        } else {
+            rows.softmax_rows()
+        };
+        weights
+            .reshape(&square)
+            .dot_rows(&value.permute(&[0, 2, 1]))
+            .reshape(&shape)
+            .cast(self.dtype)
+    }
+}
+
+fn position(index: Ball, count: usize) -> Result<usize> {
+    require!(
+        (0.0..count as f64).contains(&index.value),
+        Index,
+        "index {} is out of range for {count}",
+        index.value
+    );
+    Ok(index.value as usize)
+}
+
+pub(crate) fn matmul<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
+    let [mut left, mut right] = ["input", "other"].map(|param| inputs.var(param));
+    if let [length] = left.shape[..] {
+        left = left.reshape(&[1, length]);
+    }
+    if let [length] = right.shape[..] {
+        right = right.reshape(&[length, 1]);
+    }
+    let split = |factor: &Var<'_>| factor.shape.len() - 2;
+    let batch = broadcast(&left.shape[..split(&left)], &right.shape[..split(&right)])?;
+    let [left, right] = [left, right]
+        .map(|factor| factor.expand(&[&batch, &factor.shape[split(&factor)..]].concat()).batched());
+    Ok(left.dot_rows(&right.permute(&[0, 2, 1])))
+}
+
+pub(crate) fn linear<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
+    Ok(inputs.var("input").linear(&inputs.var("weight"), inputs.opt_var("bias").as_ref()))
+}
+
+pub(crate) fn embedding<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
+    inputs.var("weight").embedding(&inputs.var("input"))
+}
+
+fn along_dim<'a>(inputs: &Inputs<'a>, function: fn(&Var<'a>) -> Var<'a>) -> Result<Var<'a>> {
+    let dtype = inputs.result.dtype;
+    Ok(inputs.var("input").cast(dtype).widened().along(&selected(inputs)?, function).cast(dtype))
+}
+
+pub(crate) fn softmax<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
+    along_dim(inputs, Var::softmax_rows)
+}
+
+pub(crate) fn log_softmax<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
+    along_dim(inputs, Var::log_softmax_rows)
+}
+
+pub(crate) fn layer_norm<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
+    let [weight, bias] = ["weight", "bias"].map(|param| inputs.opt_var(param));
+    let dims = inputs.ints("normalized_shape").len();
+    Ok(inputs.var("input").layer_norm(dims, weight.as_ref(), bias.as_ref(), inputs.float("eps")))
+}
+
+pub(crate) fn attention<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
+    let [query, key, value] = ["query", "key", "value"].map(|param| inputs.var(param));
+    Ok(query.attention(&key, &value, inputs.flag("is_causal"), inputs.opt_float("scale")))
+}
+
+/// Applies `reduction=`. A mean divides by `count`.
+fn reduced<'a>(inputs: &Inputs<'a>, losses: Var<'a>, count: &Var<'a>) -> Var<'a> {
+    let loss = match inputs.string("reduction") {
+        "mean" => losses.sum_all().div(count),
+        "sum" => losses.sum_all(),
+        _ => losses,
+    };
+    loss.cast(inputs.result.dtype)
+}
+
+pub(crate) fn cross_entropy<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
+    let (logits, target) = (inputs.var("input").widened(), inputs.var("target"));
+    let class_dim = usize::from(logits.shape.len() > 1);
+    let classes = logits.shape[class_dim];
+    let class_weights = inputs.opt_var("weight").map(|weight| weight.widened());
+    let (mut picks, mut weights) = (Vec::new(), Vec::new());
+    for (row, &class) in target.data.iter().enumerate() {
+        let ignored = class.value == inputs.int("ignore_index") as f64;
+        let class = if ignored { 0 } else { position(class, classes)? };
+        let weight = class_weights.as_ref().map_or(Ball::ONE, |weights| weights.data[class]);
+        picks.push(row * classes + class);
+        weights.push(if ignored { Ball::ZERO } else { weight });
+    }
+    let pending = class_weights.is_some_and(|weights| weights.pending);
+    let weights = inputs
+        .tape
+        .constant(Tensor::new(&target.shape, DType::Float32, weights).pending_if(pending));
+    let rows =
+        logits.lanes(&(0..logits.shape.len()).map(|dim| dim == class_dim).collect::<Vec<_>>());
+    let picked =
+        rows.unknown_unless_exact(&target).log_softmax_rows().gather(&target.shape, &picks);
+    // Picking may be a sum over the classes, of which all terms but one are zero.
+    let losses = picked.redistribute(true).neg().mul(&weights);
+    Ok(reduced(inputs, losses, &weights.sum_all()))
+}
+
+pub(crate) fn mse_loss<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
+    let errors = inputs.var("input").widened().sub(&inputs.var("target").widened());
+    Ok(reduced(inputs, errors.mul(&errors), &errors.number(errors.data.len() as f64)))
+}

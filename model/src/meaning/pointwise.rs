@@ -1,0 +1,298 @@
+//! Pointwise ops. An in-place op is its pointwise twin, cast to the target's dtype.
+
+use super::primitives::Arithmetic::{Exact, Linear, Rounded, Selection};
+use super::primitives::pointwise;
+use super::{Inputs, Var};
+use crate::diagnostic::Result;
+use crate::numeric::{Ball, SMALLEST_NORMAL, Tensor, functions, unit};
+use crate::{DType, Op, Operand};
+
+const ONE: Ball = Ball::ONE;
+const ZERO: Ball = Ball::ZERO;
+
+impl Var<'_> {
+    /// A number as an operand beside this tensor.
+    pub(super) fn number(&self, value: f64) -> Self {
+        self.tape.scalar(Ball::exact(value).maybe_cast(self.dtype), self.dtype)
+    }
+
+    pub(super) fn add(&self, other: &Self) -> Self {
+        pointwise([self, other], Linear, |[a, b]| a + b, |_, _, _| ONE)
+    }
+
+    pub(super) fn neg(&self) -> Self {
+        self.gives(self.map(|x| -x), || |gradient| gradient.map(|x| -x))
+    }
+
+    pub(super) fn sub(&self, other: &Self) -> Self {
+        self.add(&other.neg())
+    }
+
+    pub(super) fn mul(&self, other: &Self) -> Self {
+        pointwise([self, other], Linear, |[a, b]| a * b, |operand, factors, _| factors[1 - operand])
+    }
+
+    pub(super) fn div(&self, other: &Self) -> Self {
+        // A kernel may multiply by the reciprocal, and either that or the first quotient may underflow.
+        let reciprocal = |b: Ball| b.recip().widened(SMALLEST_NORMAL);
+        let slope = move |operand, [_, b]: [Ball; 2], quotient: Ball| match operand {
+            0 => reciprocal(b),
+            _ => storable(-quotient * reciprocal(b)),
+        };
+        pointwise([self, other], Linear, |[a, b]| a * storable(reciprocal(b)), slope)
+    }
+
+    pub(super) fn abs(&self) -> Self {
+        pointwise([self], Exact, |[x]| x.abs(), |_, [x], _| x.compare(ZERO, [-1.0, 0.0, 1.0]))
+    }
+
+    pub(super) fn relu(&self) -> Self {
+        pointwise([self], Exact, |[x]| x.max(ZERO), |_, [x], _| x.compare(ZERO, [0.0, 0.0, 1.0]))
+    }
+
+    pub(super) fn exp(&self) -> Self {
+        pointwise([self], Rounded, |[x]| functions::exp(x), |_, _, y| y)
+    }
+
+    pub(super) fn log(&self) -> Self {
+        pointwise(
+            [self],
+            Rounded,
+            |[x]| functions::log(x),
+            |_, [x], _| x.recip().widened(SMALLEST_NORMAL),
+        )
+    }
+
+    pub(super) fn sqrt(&self) -> Self {
+        pointwise([self], Rounded, |[x]| functions::sqrt(x), |_, _, y| (y + y).recip())
+    }
+
+    /// The root of a sum of powers. Its gradient is 0 at 0.
+    pub(super) fn root(&self, order: f64) -> Self {
+        let slope = move |_, [x]: [Ball; 1], y: Ball| {
+            if x.is_exactly(0.0) { ZERO } else { storable(y * (x * Ball::exact(order)).recip()) }
+        };
+        pointwise([self], Rounded, |[x]| functions::root(x, order), slope)
+    }
+
+    pub(super) fn tanh(&self) -> Self {
+        let cancellation = 2.0 * unit(self.dtype);
+        pointwise(
+            [self],
+            Rounded,
+            |[x]| functions::tanh(x),
+            move |_, _, y| (ONE - y * y).settled().widened(cancellation),
+        )
+    }
+
+    pub(super) fn sigmoid(&self) -> Self {
+        let cancellation = unit(self.dtype);
+        let slope = move |_, _, y: Ball| (y * (ONE - y)).settled().widened(cancellation);
+        pointwise([self], Rounded, |[x]| functions::sigmoid(x), slope)
+    }
+
+    pub(super) fn silu(&self) -> Self {
+        let slope = |_, [x]: [Ball; 1], _| {
+            let gate = functions::sigmoid(x);
+            (gate * (ONE + x * (ONE - gate))).settled().widened(4.0 * unit(DType::Float32))
+        };
+        pointwise([self], Rounded, |[x]| x * functions::sigmoid(x), slope)
+    }
+
+    pub(super) fn gelu(&self, tanh: bool) -> Self {
+        pointwise(
+            [self],
+            Rounded,
+            |[x]| functions::gelu(x, tanh),
+            move |_, [x], _| functions::gelu_slope(x, tanh),
+        )
+    }
+
+    pub(super) fn pow(&self, exponent: &Self) -> Self {
+        let dtype = self.dtype;
+        let power = if dtype.is_float() { functions::pow } else { functions::integer_pow };
+        let slope = move |operand, [base, exponent]: [Ball; 2], y: Ball| match operand {
+            0 if exponent.is_exactly(0.0) && base.is_known() => ZERO,
+            0 => storable(
+                exponent * storable(functions::pow(base, (exponent - ONE).maybe_cast(dtype))),
+            ),
+            _ => storable(y * functions::log(base)),
+        };
+        // Zero times anything is zero, so an underflow to zero needs its own allowance.
+        let underflow = move |base: Ball| {
+            if dtype.is_float() && !base.is_exactly(0.0) { SMALLEST_NORMAL } else { 0.0 }
+        };
+        pointwise(
+            [self, exponent],
+            Rounded,
+            |[base, exponent]| power(base, exponent).widened(underflow(base)),
+            slope,
+        )
+    }
+
+    /// `tie` is this operand's share of the gradient when both are equal.
+    fn maximum(&self, other: &Self, tie: f64) -> Self {
+        let shares = [[0.0, tie, 1.0], [1.0, 1.0 - tie, 0.0]];
+        pointwise(
+            [self, other],
+            Exact,
+            |[a, b]| a.max(b),
+            move |operand, [a, b], _| a.compare(b, shares[operand]),
+        )
+    }
+
+    fn minimum(&self, other: &Self, tie: f64) -> Self {
+        self.neg().maximum(&other.neg(), tie).neg()
+    }
+
+    /// This where `condition` is 1, and `other` where it is 0.
+    fn unless(&self, condition: &Self, other: &Self) -> Self {
+        let choose = |[condition, a, b]: [Ball; 3]| {
+            let (chosen, rest) = if condition.value == 0.0 { (b, a) } else { (a, b) };
+            let doubt = (a - b).reach();
+            if condition.radius == 0.0 {
+                chosen
+            } else {
+                Ball { mass: chosen.mass.max(rest.mass), ..chosen }.widened(doubt)
+            }
+        };
+        let slope = |operand, [condition, ..]: [Ball; 3], _| {
+            if operand == 1 { condition } else { (ONE - condition).settled() }
+        };
+        pointwise([condition, self, other], Selection, choose, slope)
+    }
+}
+
+/// A factor of a gradient, which a kernel may hold in float32 before it multiplies.
+fn storable(ball: Ball) -> Ball {
+    if ball.mass + ball.radius < 3e38 {
+        ball.widened(SMALLEST_NORMAL)
+    } else {
+        Ball::unknown(ball.value)
+    }
+}
+
+impl<'a> Inputs<'a> {
+    /// An operand of arithmetic in `dtype`.
+    fn term(&self, param: &str, dtype: DType) -> Var<'a> {
+        match self.operand(param) {
+            Operand::Tensor(name) => self.var_named(name).maybe_cast(dtype),
+            Operand::Number(number) => {
+                self.tape.scalar(Ball::exact(number.to_f64()).maybe_cast(dtype), dtype)
+            }
+        }
+    }
+
+    /// An operand that is compared or copied, and so is rounded to `dtype` for certain.
+    fn rounded(&self, param: &str, dtype: DType) -> Var<'a> {
+        match self.operand(param) {
+            Operand::Tensor(name) => self.var_named(name).cast(dtype),
+            Operand::Number(number) => {
+                self.tape.scalar(Ball::exact(number.to_f64()).cast(dtype), dtype)
+            }
+        }
+    }
+
+    fn compared(&self) -> [Var<'a>; 2] {
+        ["input", "other"].map(|param| self.rounded(param, self.promoted_dtype()))
+    }
+
+    /// The result of arithmetic, in which `True + True` is `True`.
+    fn stored(&self, result: &Var<'a>) -> Result<Var<'a>> {
+        if result.dtype == DType::Bool {
+            return Ok(self
+                .tape
+                .constant(result.map(|ball| ball.cast(DType::Bool)))
+                .cast(self.result.dtype));
+        }
+        // In place, the target keeps its placements, so a pending one is spread into parts again.
+        let respread =
+            self.op.family() == crate::Family::InPlace && self.tensors[self.name("input")].pending;
+        let cast = result.cast(self.result.dtype);
+        Ok(if respread { cast.redistribute(true) } else { cast })
+    }
+}
+
+macro_rules! unary {
+    ($($name:ident),*) => {$(
+        pub(crate) fn $name<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
+            Ok(inputs.term("input", inputs.result.dtype).$name())
+        }
+    )*};
+}
+
+unary!(neg, abs, relu, silu, tanh, sigmoid, exp, log, sqrt);
+
+pub(crate) fn gelu<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
+    Ok(inputs.var("input").gelu(inputs.string("approximate") == "tanh"))
+}
+
+pub(crate) fn pow<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
+    Ok(inputs.term("input", inputs.result.dtype).pow(&inputs.term("exponent", inputs.result.dtype)))
+}
+
+/// `add`, `add_` and `sub`.
+pub(crate) fn add<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
+    let [input, mut other] =
+        ["input", "other"].map(|param| inputs.term(param, inputs.promoted_dtype()));
+    if inputs.float("alpha") != 1.0 {
+        other = other.mul(&other.number(inputs.float("alpha")));
+    }
+    inputs.stored(&if inputs.op == Op::Sub { input.sub(&other) } else { input.add(&other) })
+}
+
+pub(crate) fn mul<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
+    let [input, other] =
+        ["input", "other"].map(|param| inputs.term(param, inputs.promoted_dtype()));
+    inputs.stored(&input.mul(&other))
+}
+
+pub(crate) fn div<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
+    let [input, other] = ["input", "other"].map(|param| inputs.term(param, inputs.result.dtype));
+    Ok(input.div(&other))
+}
+
+pub(crate) fn maximum<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
+    let [input, other] = inputs.compared();
+    Ok(input.maximum(&other, 0.5))
+}
+
+pub(crate) fn minimum<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
+    let [input, other] = inputs.compared();
+    Ok(input.minimum(&other, 0.5))
+}
+
+pub(crate) fn clamp<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
+    let dtype = inputs.promoted_dtype();
+    let bound = |param, open| {
+        inputs.opt_float(param).filter(|&bound| bound != open).map(|_| inputs.rounded(param, dtype))
+    };
+    let mut result = inputs.rounded("input", dtype);
+    if let Some(min) = bound("min", f64::NEG_INFINITY) {
+        result = result.maximum(&min, 1.0);
+    }
+    if let Some(max) = bound("max", f64::INFINITY) {
+        result = result.minimum(&max, 1.0);
+    }
+    inputs.stored(&result)
+}
+
+pub(crate) fn choose<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
+    let [input, other] = inputs.compared();
+    Ok(input.unless(&inputs.var("condition"), &other))
+}
+
+/// `gt`, `lt` and `eq`.
+pub(crate) fn compare<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
+    let outcomes = [Op::Lt, Op::Eq, Op::Gt].map(|op| f64::from(op == inputs.op));
+    let [input, other] = inputs.compared();
+    let truth = pointwise([&input, &other], Exact, |[a, b]| a.compare(b, outcomes), |_, _, _| ZERO);
+    Ok(inputs.tape.constant(Tensor { dtype: DType::Bool, ..truth.tensor }))
+}
+
+/// `fill_` and `copy_`. What the target was before gets a gradient of zero.
+pub(crate) fn overwrite<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
+    let source =
+        inputs.rounded(if inputs.op == Op::Fill { "value" } else { "src" }, inputs.result.dtype);
+    Ok(source.unless(&inputs.tape.scalar(ONE, DType::Bool), &inputs.var("input")))
+}

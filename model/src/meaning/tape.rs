@@ -1,0 +1,151 @@
+//! Reverse-mode differentiation of one statement.
+
+use std::cell::RefCell;
+use std::ops::Deref;
+
+use crate::check::graph::NodeId;
+use crate::numeric::{Ball, Machine, Tensor};
+use crate::{DType, NetId};
+
+/// Where a gradient leaves a statement.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Source {
+    /// An earlier statement's result, or a leaf.
+    Node(NodeId),
+    Parameter(NetId, usize),
+}
+
+/// From the gradient of a result to the gradient of one operand.
+type Pullback = Box<dyn Fn(&Tensor) -> Tensor>;
+
+enum Entry {
+    Input(Source),
+    Computed(Vec<(usize, Pullback)>),
+}
+
+/// The primitives of a statement that gradients flow through, in the order in which they ran.
+pub(crate) struct Tape {
+    pub machine: Machine,
+    entries: RefCell<Vec<Entry>>,
+}
+
+/// A tensor in a computation.
+#[derive(Clone)]
+pub(crate) struct Var<'t> {
+    pub tensor: Tensor,
+    pub tape: &'t Tape,
+    /// Its place on the tape, if it requires grad.
+    entry: Option<usize>,
+}
+
+/// A finished tape, which ends at its result.
+pub(crate) struct Recording {
+    entries: Vec<Entry>,
+    machine: Machine,
+}
+
+impl Deref for Var<'_> {
+    type Target = Tensor;
+
+    fn deref(&self) -> &Tensor {
+        &self.tensor
+    }
+}
+
+impl Tape {
+    pub fn new(machine: Machine) -> Self {
+        Self { machine, entries: RefCell::default() }
+    }
+
+    pub fn input(&self, tensor: Tensor, source: Option<Source>) -> Var<'_> {
+        Var { tensor, tape: self, entry: source.map(|source| self.push(Entry::Input(source))) }
+    }
+
+    pub fn constant(&self, tensor: Tensor) -> Var<'_> {
+        self.input(tensor, None)
+    }
+
+    pub fn scalar(&self, ball: Ball, dtype: DType) -> Var<'_> {
+        self.constant(Tensor::new(&[], dtype, [ball]))
+    }
+
+    /// The result of a primitive. `pullback` is asked once for each operand that requires grad.
+    pub fn record<'t, P: Fn(&Tensor) -> Tensor + 'static>(
+        &'t self,
+        tensor: Tensor,
+        operands: &[&Var<'t>],
+        pullback: impl Fn(usize) -> P,
+    ) -> Var<'t> {
+        let entries =
+            operands.iter().map(|operand| operand.entry.filter(|_| tensor.dtype.is_float()));
+        let edge = |(index, entry): (usize, Option<usize>)| {
+            Some((entry?, Box::new(pullback(index)) as Pullback))
+        };
+        let edges: Vec<_> = entries.enumerate().filter_map(edge).collect();
+        Var {
+            tensor,
+            tape: self,
+            entry: (!edges.is_empty()).then(|| self.push(Entry::Computed(edges))),
+        }
+    }
+
+    fn push(&self, entry: Entry) -> usize {
+        let mut entries = self.entries.borrow_mut();
+        entries.push(entry);
+        entries.len() - 1
+    }
+}
+
+impl<'t> Var<'t> {
+    /// The result of a primitive with one operand.
+    pub fn gives<P: Fn(&Tensor) -> Tensor + 'static>(
+        &self,
+        tensor: Tensor,
+        pullback: impl Fn() -> P,
+    ) -> Self {
+        self.tape.record(tensor, &[self], |_| pullback())
+    }
+
+    pub fn machine(&self) -> Machine {
+        self.tape.machine
+    }
+
+    /// Ends the statement with this result.
+    pub fn finish(self) -> (Tensor, Option<Recording>) {
+        let recording = self.entry.map(|last| {
+            let mut entries = self.tape.entries.take();
+            entries.truncate(last + 1);
+            Recording { entries, machine: self.tape.machine }
+        });
+        (self.tensor, recording)
+    }
+}
+
+impl Recording {
+    /// Hands each source its share of the result's gradient.
+    pub fn backward(&self, gradient: Tensor, mut deliver: impl FnMut(Source, Tensor)) {
+        let estimated = gradient.estimated || self.machine.estimates;
+        let mut gradients = vec![None; self.entries.len() - 1];
+        gradients.push(Some(gradient));
+        for entry in self.entries.iter().rev() {
+            let Some(gradient) = gradients.pop().flatten() else { continue };
+            match entry {
+                Entry::Input(source) => {
+                    deliver(
+                        *source,
+                        Tensor { estimated, ..gradient }.pending_if(self.machine.is_distributed()),
+                    );
+                }
+                Entry::Computed(edges) => {
+                    for (operand, pullback) in edges {
+                        Tensor::accumulate(
+                            &mut gradients[*operand],
+                            pullback(&gradient),
+                            self.machine,
+                        );
+                    }
+                }
+            }
+        }
+    }
+}

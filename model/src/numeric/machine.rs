@@ -1,0 +1,136 @@
+//! What a target's finite arithmetic may cost.
+
+use super::Ball;
+use super::ball::INTEGER_LIMIT;
+use crate::{DType, Mesh};
+
+/// Below this, float32 and bfloat16 may be flushed to zero.
+pub(crate) const SMALLEST_NORMAL: f64 = f32::MIN_POSITIVE as f64;
+
+/// The charge for one float32 operation: four roundings, so that a kernel may take a few where the
+/// model writes one.
+pub(crate) const FLOAT32_UNIT: f64 = 4.0 / (1 << 24) as f64;
+
+/// The charge for one operation whose result has this dtype, relative to the result.
+pub(crate) fn unit(dtype: DType) -> f64 {
+    match dtype {
+        DType::Float32 => FLOAT32_UNIT,
+        DType::BFloat16 => FLOAT32_UNIT + 1.0 / (1 << 8) as f64,
+        DType::Int64 | DType::Bool => 0.0,
+    }
+}
+
+/// What the bounds assume of the target.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Machine {
+    pub ranks: usize,
+    /// Whether the errors of a sum's terms count as independent, rather than as all pointing one way.
+    pub estimates: bool,
+}
+
+/// The charge for storing the results of one operation.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Rounding {
+    relative: f64,
+    absolute: f64,
+    largest: f64,
+    pending: bool,
+}
+
+impl Machine {
+    pub fn new(mesh: &Mesh) -> Self {
+        Self { ranks: mesh.ranks(), estimates: false }
+    }
+
+    /// Whether a sum can be left pending at all.
+    pub fn is_distributed(self) -> bool {
+        self.ranks > 1
+    }
+
+    /// One rounding. A pending result is rounded part by part, and pays now for the collective that
+    /// will add the parts up.
+    pub fn rounding(self, dtype: DType, pending: bool) -> Rounding {
+        self.roundings(dtype, pending, 1)
+    }
+
+    /// One step of a backward, whose formula may take several roundings. Any gradient may be pending.
+    pub fn gradient_rounding(self, dtype: DType) -> Rounding {
+        self.roundings(dtype, true, 4)
+    }
+
+    fn roundings(self, dtype: DType, pending: bool, count: usize) -> Rounding {
+        let pending = pending && self.is_distributed();
+        let parts = if pending { self.ranks } else { 0 };
+        let mut count = (count + parts) as f64;
+        // float32's unit leaves room for errors that happen to line up. bfloat16's does not.
+        if self.estimates && dtype == DType::BFloat16 {
+            count = 3.0 * count.sqrt();
+        }
+        let (absolute, largest) = match dtype {
+            // The parts of a pending mean are as many times larger as there are ranks.
+            DType::Float32 | DType::BFloat16 => {
+                (count * SMALLEST_NORMAL, 3e38 / (1 + parts) as f64)
+            }
+            DType::Int64 | DType::Bool => (0.0, INTEGER_LIMIT - 1.0),
+        };
+        Rounding { relative: count * unit(dtype), absolute, largest, pending }
+    }
+
+    /// The charge for adding up `terms` terms in float32, in any order and on any ranks.
+    pub fn summation(self, dtype: DType, terms: usize) -> Summation {
+        let root = (terms as f64).sqrt();
+        let additions =
+            if self.estimates { 1.0 + root / 2.0 } else { (terms as f64).min(4.0 * root) };
+        let charged = f64::from(dtype.is_float());
+        let rounding = self.rounding(dtype, true);
+        let accumulation = Rounding {
+            relative: charged * additions * FLOAT32_UNIT,
+            absolute: charged * terms as f64 * SMALLEST_NORMAL,
+            pending: true,
+            ..rounding
+        };
+        Summation { accumulation, rounding }
+    }
+
+    /// The sum of `terms`, stored as `dtype`.
+    pub fn sum(self, dtype: DType, terms: &[Ball]) -> Ball {
+        let mut total = terms.iter().fold(Ball::ZERO, |total, &term| total + term);
+        if self.estimates && total.is_known() {
+            let root_sum_square = |part: fn(&Ball) -> f64| {
+                terms.iter().map(|term| part(term).powi(2)).sum::<f64>().sqrt()
+            };
+            // Errors in proportion to the values, as from a common factor, add up as the values do.
+            let aligned: f64 = terms.iter().map(|term| term.radius.copysign(term.value)).sum();
+            total.radius = root_sum_square(|term| term.radius).max(aligned.abs());
+            total.mass = root_sum_square(|term| term.mass).max(total.value.abs());
+        }
+        self.summation(dtype, terms.len()).apply(total)
+    }
+}
+
+impl Rounding {
+    pub fn apply(self, ball: Ball) -> Ball {
+        let ball = if self.pending { ball } else { ball.settled() };
+        let reach = ball.mass + ball.radius;
+        if reach == 0.0 {
+            ball
+        } else if reach <= self.largest {
+            ball.widened(self.relative * reach + self.absolute)
+        } else {
+            Ball::unknown(ball.value)
+        }
+    }
+}
+
+/// The charge for accumulating a sum and then storing it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Summation {
+    accumulation: Rounding,
+    rounding: Rounding,
+}
+
+impl Summation {
+    pub fn apply(self, total: Ball) -> Ball {
+        self.rounding.apply(self.accumulation.apply(total))
+    }
+}

@@ -1,0 +1,11 @@
+//! Numbers that know how far a correct target may be from them. `docs/model.md` derives the bounds.
+
+mod ball;
+pub(crate) mod functions;
+mod machine;
+mod product;
+mod tensor;
+
+pub(crate) use ball::Ball;
+pub(crate) use machine::{FLOAT32_UNIT, Machine, SMALLEST_NORMAL, unit};
+pub(crate) use tensor::Tensor;

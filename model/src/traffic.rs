@@ -1,0 +1,179 @@
+//! FSDP's groups, and the collectives that they owe.
+
+use std::collections::BTreeMap;
+
+use crate::check::graph::Pass;
+use crate::{Checker, DType, Fsdp, Instruction, Mesh, Net, NetId, Op};
+
+/// What a collective does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum CollectiveKind {
+    /// Gathers a group's parameters.
+    AllGather,
+    /// Sums a group's gradients and leaves each rank its shard.
+    ReduceScatter,
+    /// Sums those shards over HSDP's replicas.
+    AllReduce,
+}
+
+/// One collective of an FSDP group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Collective {
+    /// What it does.
+    pub kind: CollectiveKind,
+    /// The mesh axis along which it runs.
+    pub axis: usize,
+    /// The size of its larger buffer.
+    pub bytes: usize,
+}
+
+/// Parameters that are gathered and reduced together.
+pub(crate) struct Group {
+    /// `None` for the root.
+    layer: Option<usize>,
+    pub parameters: Vec<usize>,
+    pub reshards: bool,
+}
+
+impl Net {
+    /// The groups that have parameters; none without FSDP.
+    fn groups(&self) -> Vec<Group> {
+        let Some(fsdp) = self.fsdp else { return Vec::new() };
+        let tied: Vec<usize> =
+            self.parameters.iter().filter_map(|parameter| parameter.tied_to).collect();
+        let mut members = BTreeMap::<_, Vec<usize>>::new();
+        for (index, parameter) in self.distinct() {
+            members
+                .entry((fsdp.per_layer && !tied.contains(&index)).then_some(parameter.layer))
+                .or_default()
+                .push(index);
+        }
+        let group = |(layer, parameters): (Option<usize>, _)| Group {
+            layer,
+            parameters,
+            reshards: fsdp.reshard_after_forward.unwrap_or(layer.is_some()),
+        };
+        members.into_iter().map(group).collect()
+    }
+
+    /// The groups that a forward through the given layers calls.
+    pub(crate) fn groups_called(&self, layers: &[usize]) -> impl Iterator<Item = Group> {
+        self.groups()
+            .into_iter()
+            .filter(|group| group.layer.is_none_or(|layer| layers.binary_search(&layer).is_ok()))
+    }
+
+    /// The elements of a rank's shard of a parameter, padded to the size of the largest shard.
+    pub(crate) fn shard_elements(&self, mesh: &Mesh, index: usize, rank: usize) -> usize {
+        let shape = self.parallel_layout(mesh, index).local_shape(
+            mesh,
+            &self.parameters[index].spec.shape,
+            rank,
+        );
+        let ranks = self.fsdp.map_or(1, |fsdp| mesh.axes[fsdp.shard_axis].size);
+        shape[0].div_ceil(ranks) * shape[1..].iter().product::<usize>()
+    }
+}
+
+/// The collectives of one rank.
+struct Ledger<'a> {
+    mesh: &'a Mesh,
+    rank: usize,
+    owed: Vec<Collective>,
+}
+
+impl Ledger<'_> {
+    fn owe(&mut self, kind: CollectiveKind, net: &Net, parameters: &[usize]) {
+        let Some(Fsdp { shard_axis, replicate_axis, .. }) = net.fsdp else { return };
+        let ranks = self.mesh.axes[shard_axis].size;
+        let (axis, bytes_per_element) = match kind {
+            CollectiveKind::AllGather => {
+                (Some(shard_axis), ranks * net.compute_dtype().size_bytes())
+            }
+            CollectiveKind::ReduceScatter => {
+                (Some(shard_axis), ranks * DType::Float32.size_bytes())
+            }
+            CollectiveKind::AllReduce => (replicate_axis, DType::Float32.size_bytes()),
+        };
+        if let Some(axis) = axis.filter(|&axis| self.mesh.axes[axis].size > 1) {
+            let elements: usize = parameters
+                .iter()
+                .map(|&index| net.shard_elements(self.mesh, index, self.rank))
+                .sum();
+            self.owed.push(Collective { kind, axis, bytes: elements * bytes_per_element });
+        }
+    }
+
+    /// Reduces those of a group's gradients that are waiting.
+    fn reduce(&mut self, net: &Net, group: &Group, waiting: &mut [bool]) {
+        let reduced: Vec<usize> = group
+            .parameters
+            .iter()
+            .copied()
+            .filter(|&index| std::mem::take(&mut waiting[index]))
+            .collect();
+        if !reduced.is_empty() {
+            self.owe(CollectiveKind::ReduceScatter, net, &reduced);
+            self.owe(CollectiveKind::AllReduce, net, &reduced);
+        }
+    }
+
+    /// `waiting` says which parameters have an unsynchronized gradient.
+    fn backward(&mut self, net: &Net, pass: &Pass, waiting: &mut [bool], sync: bool) {
+        let mut produced = vec![false; net.parameters.len()];
+        for index in pass.layers.iter().flat_map(|&layer| net.used_by(layer)) {
+            produced[index] = !net.parameters[index].frozen;
+        }
+        let first_trained = pass.layers.iter().copied().find(|&layer| net.trains(layer));
+        for group in net.groups_called(&pass.layers) {
+            let after_trained =
+                group.layer.is_none_or(|layer| first_trained.is_some_and(|first| first <= layer));
+            if group.reshards && (pass.input_requires_grad || after_trained) {
+                self.owe(CollectiveKind::AllGather, net, &group.parameters);
+            }
+            if sync && group.parameters.iter().any(|&index| produced[index]) {
+                group.parameters.iter().for_each(|&index| waiting[index] |= produced[index]);
+                self.reduce(net, &group, waiting);
+            }
+        }
+    }
+}
+
+impl Checker {
+    /// The collectives that FSDP's groups owe on `rank` for an instruction that is about to be applied, sorted.
+    pub fn owed_traffic(&self, instruction: &Instruction, rank: usize) -> Vec<Collective> {
+        let sharded = || self.nets.iter().filter(|(_, net)| net.fsdp.is_some());
+        let relevant =
+            matches!(instruction.op, Op::Forward | Op::Backward) && sharded().next().is_some();
+        if !relevant || self.preview(instruction).is_err() {
+            return Vec::new();
+        }
+        let mut ledger = Ledger { mesh: self.mesh(), rank, owed: Vec::new() };
+        if let Some(net) = instruction.names_read().find_map(|name| self.net(name)) {
+            for group in
+                net.groups_called(&net.layers_except(instruction.ints("skip")).unwrap_or_default())
+            {
+                ledger.owe(CollectiveKind::AllGather, net, &group.parameters);
+            }
+        } else if let Some(root) = self.tensor(instruction.name("input")).and_then(|info| info.node)
+        {
+            let (reached, sync) = (self.graph.reached_from(root), instruction.flag("sync"));
+            let passes = |id: NetId| {
+                let all =
+                    reached.iter().filter_map(|&node| self.graph[node].history()?.pass.as_ref());
+                all.filter(move |pass| pass.net == id)
+            };
+            for (&id, net) in sharded() {
+                let mut waiting: Vec<bool> =
+                    net.parameters.iter().map(|each| each.has_unsynchronized_grad).collect();
+                passes(id).for_each(|pass| ledger.backward(net, pass, &mut waiting, sync));
+                net.groups()
+                    .iter()
+                    .filter(|_| sync)
+                    .for_each(|group| ledger.reduce(net, group, &mut waiting));
+            }
+        }
+        ledger.owed.sort_unstable();
+        ledger.owed
+    }
+}
