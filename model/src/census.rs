@@ -5,10 +5,10 @@ use std::ops::Add;
 
 use crate::check::graph::Node;
 use crate::ops::infer::Call;
-use crate::shape::numel;
+use crate::shape::{broadcast, numel};
 use crate::{
-    Checker, DType, Entity, Family, Layer, Net, Op, Optimizer, OptimizerKind, Role, RuntimeLimits,
-    TensorInfo,
+    Checker, DType, Entity, Family, Layer, Net, Op, Optimizer, OptimizerKind, Parameter, Role,
+    RuntimeLimits, TensorInfo,
 };
 
 const DEFAULT_CACHE_ENTRIES: usize = 1024;
@@ -69,7 +69,7 @@ pub(crate) struct Holding {
     references: usize,
     nodes: usize,
     buffers: usize,
-    bytes: usize,
+    pub bytes: usize,
 }
 
 impl Holding {
@@ -122,16 +122,26 @@ pub(crate) fn largest_buffer(call: &Call<'_>, result: &TensorInfo) -> usize {
         tensor.buffer_bytes.max(numel(&tensor.shape) * DType::Int64.size_bytes())
     };
     let operands = call.tensors().chain([result]).map(bytes);
-    let inner = match call.op {
+    operands.fold(inner_elements(call, result) * FLOAT32_BYTES, usize::max)
+}
+
+/// The elements of an intermediate result that may be larger than the op's operands and result.
+pub(crate) fn inner_elements(call: &Call<'_>, result: &TensorInfo) -> usize {
+    let leading =
+        |shape: &[usize], without: usize| numel(&shape[..shape.len().saturating_sub(without)]);
+    let trailing = |shape: &[usize]| numel(&shape[shape.len().saturating_sub(2)..]);
+    match call.op {
         Op::Attention => {
-            numel(&call.info("query").shape)
-                * call.info("key").shape.iter().rev().nth(1).unwrap_or(&1)
+            leading(&result.shape, 1) * call.info("key").shape.iter().rev().nth(1).unwrap_or(&1)
         }
-        Op::Matmul => numel(&result.shape) * call.input().shape.last().unwrap_or(&1),
-        Op::MseLoss => numel(&call.input().shape) * numel(&call.info("target").shape),
+        Op::Matmul => {
+            leading(&result.shape, 2)
+                * call.tensors().map(|each| trailing(&each.shape)).max().unwrap_or(0)
+        }
+        Op::MseLoss => broadcast(&call.input().shape, &call.info("target").shape)
+            .map_or(0, |shape| numel(&shape)),
         _ => 0,
-    };
-    operands.fold(inner * FLOAT32_BYTES, usize::max)
+    }
 }
 
 /// What the graph of one op holds until its backward.
@@ -253,7 +263,7 @@ impl Checker {
     }
 
     fn net_holding(&self, net: &Net) -> Holding {
-        let holding = |(index, parameter): (usize, &crate::Parameter)| {
+        let holding = |(index, parameter): (usize, &Parameter)| {
             let mut holding = Holding::LEAF
                 + Holding::tensor(FLOAT32_BYTES * net.shard_elements(self.mesh(), index, 0));
             if parameter.has_grad {

@@ -21,6 +21,7 @@
 mod bind;
 mod census;
 mod check;
+mod cost;
 mod dense;
 mod diagnostic;
 mod eval;

@@ -20,3 +20,7 @@ pub const MAX_NET_ELEMENTS: usize = 1 << 25;
 pub const MAX_SLOTS: usize = 16;
 /// Loop steps that one autograd graph may span, so that no graph grows with the step count.
 pub const MAX_GRAPH_STEPS: u64 = 32;
+/// Elements that the model may hold at one time when it computes values. Each takes 24 bytes.
+pub const MAX_HELD_ELEMENTS: usize = 1 << 24;
+/// Element operations that computing a whole program's values may take.
+pub const MAX_WORK: u64 = 1 << 40;

@@ -1,8 +1,9 @@
 //! Checking a whole program before it runs.
 
+use crate::cost::Cost;
 use crate::diagnostic::{Position, Result};
 use crate::limits::MAX_GRAPH_STEPS;
-use crate::{Cause, Checker, Program, Statement, Step};
+use crate::{Cause, Checker, Instruction, Program, Statement, Step};
 
 /// The most instructions of a loop that validation follows, beyond the steps that show a growing graph.
 const FOLLOWED_INSTRUCTIONS: u64 = 1 << 16;
@@ -13,21 +14,49 @@ impl Program {
     /// Of a long loop it follows the first steps and tries the last. A mistake that only a step
     /// between them makes, such as dividing by `i - 100000`, is reported when that step runs.
     pub fn validate(&self) -> Result<()> {
+        self.walk(|checker, instruction, _| checker.apply(instruction))
+    }
+
+    /// As [`validate`](Self::validate), and also that an [`Evaluator`](crate::Evaluator) can afford the
+    /// program in memory and time.
+    pub fn validate_for_evaluation(&self) -> Result<()> {
+        let mut cost = Cost::default();
+        self.walk(|checker, instruction, repeats| cost.apply(checker, instruction, repeats))
+    }
+
+    /// Hands instructions to `apply`, each with the number of steps that it stands for.
+    fn walk(
+        &self,
+        mut apply: impl FnMut(&mut Checker, &Instruction, u64) -> Result<()>,
+    ) -> Result<()> {
         self.mesh.validate().map_err(|error| error.at(Position { line: 1, column: 1 }))?;
         let mut checker = Checker::new(&self.mesh);
-        checker.follow(&self.before, None)?;
+        let mut follow = |statements: &[Statement], step: Option<Step<'_>>, repeats: u64| {
+            statements.iter().try_for_each(|statement| {
+                let mut instruction = statement.bind(step, 0)?;
+                // No graph spans the steps that were skipped.
+                if repeats > 1 {
+                    instruction.step = None;
+                }
+                apply(&mut checker, &instruction, repeats).map_err(|mut error| {
+                    if repeats > 1 {
+                        error.message.push_str(" (by the last step)");
+                    }
+                    error
+                })
+            })
+        };
+        follow(&self.before, None, 1)?;
         let affordable =
             (FOLLOWED_INSTRUCTIONS / self.body().len().max(1) as u64).max(MAX_GRAPH_STEPS + 1);
         let followed = self.steps().min(affordable);
-        for index in 0..followed {
-            checker.follow(self.body(), self.step(index))?;
-        }
+        (0..followed).try_for_each(|index| follow(self.body(), self.step(index), 1))?;
         if followed == self.steps() {
-            return checker.follow(&self.after, None);
+            return follow(&self.after, None, 1);
         }
         // The state is now that of an earlier step, so only mistakes that do not depend on it count.
-        let last = checker.follow_as(self.body(), self.step(self.steps() - 1), Some(followed));
-        match last.and_then(|()| checker.follow(&self.after, None)) {
+        let last = follow(self.body(), self.step(self.steps() - 1), self.steps() - followed);
+        match last.and_then(|()| follow(&self.after, None, 1)) {
             Err(error) if matches!(error.cause, Cause::Limit | Cause::Argument | Cause::Name) => {
                 Err(error)
             }
@@ -43,20 +72,5 @@ impl Checker {
         step: Option<Step<'_>>,
     ) -> Result<()> {
         statements.iter().try_for_each(|statement| self.apply(&statement.bind(step, 0)?))
-    }
-
-    /// Follows the statements of one step as if they came at another, so that no graph seems to span the gap.
-    fn follow_as(
-        &mut self,
-        statements: &[Statement],
-        step: Option<Step<'_>>,
-        seen_as: Option<u64>,
-    ) -> Result<()> {
-        statements.iter().try_for_each(|statement| {
-            let mut instruction = statement.bind(step, 0)?;
-            let real = instruction.clone();
-            instruction.step = seen_as;
-            self.apply(&instruction).map_err(|error| self.preview(&real).err().unwrap_or(error))
-        })
     }
 }

@@ -1,6 +1,8 @@
 //! The evaluator: a program's values, one instruction at a time.
 
 mod compare;
+#[cfg(test)]
+mod finite_differences;
 mod optimize;
 mod subjects;
 mod training;

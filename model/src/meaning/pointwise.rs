@@ -5,7 +5,7 @@ use super::primitives::pointwise;
 use super::{Inputs, Var};
 use crate::diagnostic::Result;
 use crate::numeric::{Ball, SMALLEST_NORMAL, Tensor, functions, unit};
-use crate::{DType, Op, Operand};
+use crate::{DType, Family, Op, Operand};
 
 const ONE: Ball = Ball::ONE;
 const ZERO: Ball = Ball::ZERO;
@@ -207,7 +207,7 @@ impl<'a> Inputs<'a> {
         }
         // In place, the target keeps its placements, so a pending one is spread into parts again.
         let respread =
-            self.op.family() == crate::Family::InPlace && self.tensors[self.name("input")].pending;
+            self.op.family() == Family::InPlace && self.tensors[self.name("input")].pending;
         let cast = result.cast(self.result.dtype);
         Ok(if respread { cast.redistribute(true) } else { cast })
     }

@@ -35,6 +35,8 @@ pub(crate) struct Rounding {
     absolute: f64,
     largest: f64,
     pending: bool,
+    /// Estimates charge for the parts once, since parts grow as the signal does, not as their bound.
+    forgets_mass: bool,
 }
 
 impl Machine {
@@ -73,7 +75,13 @@ impl Machine {
             }
             DType::Int64 | DType::Bool => (0.0, INTEGER_LIMIT - 1.0),
         };
-        Rounding { relative: count * unit(dtype), absolute, largest, pending }
+        Rounding {
+            relative: count * unit(dtype),
+            absolute,
+            largest,
+            pending,
+            forgets_mass: self.estimates,
+        }
     }
 
     /// The charge for adding up `terms` terms in float32, in any order and on any ranks.
@@ -87,6 +95,7 @@ impl Machine {
             relative: charged * additions * FLOAT32_UNIT,
             absolute: charged * terms as f64 * SMALLEST_NORMAL,
             pending: true,
+            forgets_mass: false,
             ..rounding
         };
         Summation { accumulation, rounding }
@@ -99,9 +108,7 @@ impl Machine {
             let root_sum_square = |part: fn(&Ball) -> f64| {
                 terms.iter().map(|term| part(term).powi(2)).sum::<f64>().sqrt()
             };
-            // Errors in proportion to the values, as from a common factor, add up as the values do.
-            let aligned: f64 = terms.iter().map(|term| term.radius.copysign(term.value)).sum();
-            total.radius = root_sum_square(|term| term.radius).max(aligned.abs());
+            total.radius = root_sum_square(|term| term.radius);
             total.mass = root_sum_square(|term| term.mass).max(total.value.abs());
         }
         self.summation(dtype, terms.len()).apply(total)
@@ -115,6 +122,7 @@ impl Rounding {
         if reach == 0.0 {
             ball
         } else if reach <= self.largest {
+            let ball = if self.forgets_mass { ball.settled() } else { ball };
             ball.widened(self.relative * reach + self.absolute)
         } else {
             Ball::unknown(ball.value)
