@@ -18,7 +18,7 @@ use crate::meaning::{Inputs, Recording, Tape, layers};
 use crate::numeric::{Machine, Tensor};
 use crate::ops::Rule;
 use crate::ops::infer::Call;
-use crate::{Checker, Dense, Instruction, Mesh, Name, NetId, Op, TensorInfo};
+use crate::{Checker, DType, Dense, Family, Instruction, Mesh, Name, NetId, Op, TensorInfo};
 
 /// The values behind a [`Net`](crate::Net), by parameter.
 struct Weights {
@@ -142,6 +142,10 @@ impl Evaluator {
     ) -> Result<(Tensor, Option<Recording>)> {
         let call = Call { instruction, checker: &self.checker };
         let mut machine = self.machine;
+        let has_steps = matches!(instruction.op.family(), Family::Neural | Family::InPlace)
+            || matches!(instruction.op, Op::Forward | Op::Pow);
+        machine.narrows = has_steps
+            && call.tensors().chain([result]).any(|tensor| tensor.dtype == DType::BFloat16);
         let mut ran = Vec::new();
         if instruction.op == Op::Forward {
             let net = call.net("net").1;

@@ -119,8 +119,10 @@ impl Var<'_> {
         let (square, queries) = (scores.shape.clone(), scores.shape[1]);
         let rows = scores.reshape(&[square[0] * queries, square[2]]);
         let weights = if causal {
-            let masked = |matrix: Self| matrix.reshape(&square).tril(0).reshape(&rows.shape);
-            masked(masked(rows.shifted(|row| row % queries + 1)).exp()).normalized_rows()
+            // A product rather than a choice: a target may add minus infinity, which does not stop a NaN.
+            let ones = Tensor::new(&square, DType::Float32, vec![Ball::ONE; scores.data.len()]);
+            let mask = self.tape.constant(ones).tril(0).reshape(&rows.shape);
+            rows.shifted(|row| row % queries + 1).mul(&mask).exp().mul(&mask).normalized_rows()
         } else {
             rows.softmax_rows()
         };

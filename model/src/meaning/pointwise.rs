@@ -109,7 +109,7 @@ impl Var<'_> {
     }
 
     pub(super) fn pow(&self, exponent: &Self) -> Self {
-        let dtype = self.dtype;
+        let dtype = if self.machine().narrows { DType::BFloat16 } else { self.dtype };
         let power = if dtype.is_float() { functions::pow } else { functions::integer_pow };
         let slope = move |operand, [base, exponent]: [Ball; 2], y: Ball| match operand {
             0 if exponent.is_exactly(0.0) && base.is_known() => ZERO,
@@ -118,16 +118,14 @@ impl Var<'_> {
             ),
             _ => storable(y * functions::log(base)),
         };
-        // Zero times anything is zero, so an underflow to zero needs its own allowance.
-        let underflow = move |base: Ball| {
-            if dtype.is_float() && !base.is_exactly(0.0) { SMALLEST_NORMAL } else { 0.0 }
+        // A small whole power may be multiplied out, and each product may round or underflow.
+        let computed = |[base, exponent]: [Ball; 2]| {
+            let result = power(base, exponent);
+            let underflow =
+                if dtype.is_float() && !base.is_exactly(0.0) { SMALLEST_NORMAL } else { 0.0 };
+            result.widened(unit(self.dtype) * result.reach() + underflow)
         };
-        pointwise(
-            [self, exponent],
-            Rounded,
-            |[base, exponent]| power(base, exponent).widened(underflow(base)),
-            slope,
-        )
+        pointwise([self, exponent], Rounded, computed, slope)
     }
 
     /// `tie` is this operand's share of the gradient when both are equal.

@@ -111,7 +111,7 @@ fn multiplied(product: Ball, row: &[Ball], dtype: DType, machine: Machine) -> Ba
     let steps = (row.len() + machine.ranks) as f64;
     let growth: f64 = row.iter().map(|factor| factor.reach().max(1.0)).product();
     let relative = (1.0 + unit(dtype)).powf(steps) - 1.0;
-    let error = if growth < 1e38 {
+    let error = if growth < 1e38 && row.iter().all(|factor| factor.is_known()) {
         relative * product.reach() + steps * SMALLEST_NORMAL * growth
     } else {
         f64::INFINITY

@@ -26,6 +26,8 @@ pub(crate) struct Machine {
     pub ranks: usize,
     /// Whether the errors of a sum's terms count as independent, rather than as all pointing one way.
     pub estimates: bool,
+    /// Whether float32 intermediates may be kept as bfloat16, as PyTorch does.
+    pub narrows: bool,
 }
 
 /// The charge for storing the results of one operation.
@@ -41,7 +43,7 @@ pub(crate) struct Rounding {
 
 impl Machine {
     pub fn new(mesh: &Mesh) -> Self {
-        Self { ranks: mesh.ranks(), estimates: false }
+        Self { ranks: mesh.ranks(), estimates: false, narrows: false }
     }
 
     /// Whether a sum can be left pending at all.
@@ -61,13 +63,13 @@ impl Machine {
     }
 
     fn roundings(self, dtype: DType, pending: bool, count: usize) -> Rounding {
-        let pending = pending && self.is_distributed();
-        let parts = if pending { self.ranks } else { 0 };
-        let mut count = (count + parts) as f64;
+        let parts = if pending && self.is_distributed() { self.ranks } else { 0 };
         // float32's unit leaves room for errors that happen to line up. bfloat16's does not.
-        if self.estimates && dtype == DType::BFloat16 {
-            count = 3.0 * count.sqrt();
-        }
+        let bfloat16_units = |count: f64| if self.estimates { 3.0 * count.sqrt() } else { count };
+        let count = (count + parts) as f64;
+        let count = if dtype == DType::BFloat16 { bfloat16_units(count) } else { count };
+        let narrowed =
+            if self.narrows && dtype == DType::Float32 { bfloat16_units(1.0) } else { 0.0 };
         let (absolute, largest) = match dtype {
             // The parts of a pending mean are as many times larger as there are ranks.
             DType::Float32 | DType::BFloat16 => {
@@ -76,7 +78,7 @@ impl Machine {
             DType::Int64 | DType::Bool => (0.0, INTEGER_LIMIT - 1.0),
         };
         Rounding {
-            relative: count * unit(dtype),
+            relative: count * unit(dtype) + narrowed * unit(DType::BFloat16),
             absolute,
             largest,
             pending,

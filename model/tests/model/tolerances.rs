@@ -116,3 +116,31 @@ fn what_leaves_the_range_is_counted_as_unchecked() {
     }
     assert!(observe(&mut evaluate(&program("y = tensor(1.0)")), &y(), |_| f64::NAN).is_err());
 }
+
+/// Each figure is what PyTorch 2.10 gives on the CPU.
+#[test]
+fn pytorchs_bfloat16_intermediates_are_accepted() {
+    let gradient = Subject::LeafGradient("w".into());
+    let leaf = |value| format!("w = tensor({value}, requires_grad=True)");
+    let cases = [
+        ("a = half([-2.0]); b = half([0.4820847]); y = mse_loss(a, b)".to_owned(), y(), 6.1875),
+        ("a = half([-11.5554]); y = pow(a, 3)".to_owned(), y(), -1552.0),
+        (
+            format!("{}; a = half(-0.590078); y = pow(w, a); backward(y)", leaf(0.36206853)),
+            gradient.clone(),
+            -2.9779277,
+        ),
+        (
+            format!(
+                "{}; y = half(-0.117403); mul_(y, w); g = half(-2.15583); backward(y, g)",
+                leaf(-0.6929436)
+            ),
+            gradient,
+            0.25195313,
+        ),
+    ];
+    for (text, subject, seen) in cases {
+        let text = text.replace("half(", "tensor(dtype=bfloat16, data=");
+        assert_eq!(observe(&mut evaluate(&program(&text)), &subject, |_| seen), Ok(()), "{text}");
+    }
+}

@@ -80,6 +80,8 @@ pub(crate) fn embedding(call: &Call<'_>) -> Result<Meta> {
 
 pub(crate) fn softmax(call: &Call<'_>) -> Result<Meta> {
     wrap(call.int("dim"), call.input().shape.len())?;
+    let empty = call.input().shape.contains(&0);
+    require!(!empty || call.cast_dtype().is_float(), Language, "it takes float32 or bfloat16");
     meta(&*call.input().shape, floating(call.cast_dtype())?)
 }
 
@@ -132,6 +134,8 @@ pub(crate) fn attention(call: &Call<'_>) -> Result<Meta> {
         DType,
         "query, key and value differ in dtype"
     );
+    let empty = query.shape.contains(&0) || value.shape.contains(&0);
+    require!(!empty || query.dtype.is_float(), Language, "it takes float32 or bfloat16");
     within_limits(&[batch, &[*queries, *keys]].concat())?;
     meta([batch, &[*queries, *outputs]].concat(), floating(query.dtype)?)
 }
