@@ -1,0 +1,247 @@
+//! Which ops met which placements, on even, uneven and empty shards.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use shardcheck_model::{Kind, Mesh, Op, Placement, Reduction};
+
+const PLACEMENTS: [&str; 6] =
+    ["Replicate", "Shard", "Partial(sum)", "Partial(avg)", "Partial(max)", "Partial(min)"];
+
+/// How a tensor's elements are spread over the ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Split {
+    /// Every rank holds as many as any other.
+    Even,
+    /// Some rank holds fewer.
+    Uneven,
+    /// Some rank holds none.
+    Empty,
+}
+
+impl Split {
+    const ALL: [Self; 3] = [Self::Even, Self::Uneven, Self::Empty];
+
+    fn of(placements: &[Placement], shape: &[usize], mesh: &Mesh) -> Self {
+        let mut split = Self::Even;
+        for (dim, &size) in shape.iter().enumerate() {
+            // The first rank holds the longest chunk, and the last the shortest.
+            let (mut longest, mut shortest) = (size, size);
+            for (placement, axis) in placements.iter().zip(&mesh.axes) {
+                if *placement == Placement::Shard(dim) {
+                    longest = longest.div_ceil(axis.size);
+                    shortest =
+                        shortest.saturating_sub(shortest.div_ceil(axis.size) * (axis.size - 1));
+                }
+            }
+            if shortest == 0 {
+                return Self::Empty;
+            }
+            if shortest < longest {
+                split = Self::Uneven;
+            }
+        }
+        split
+    }
+}
+
+impl fmt::Display for Split {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Even => "even",
+            Self::Uneven => "uneven",
+            Self::Empty => "empty",
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+struct Counts {
+    seen: bool,
+    cells: [[u64; Split::ALL.len()]; PLACEMENTS.len()],
+}
+
+/// Counts of op × kind of placement × [`Split`]. Recording never allocates.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Coverage {
+    /// In the order of [`Op::ALL`].
+    ops: Vec<Counts>,
+}
+
+impl Default for Coverage {
+    fn default() -> Self {
+        Self { ops: vec![Counts::default(); Op::ALL.len()] }
+    }
+}
+
+impl Coverage {
+    /// Notes one distributed input of `op`, or the result of an op that creates one.
+    pub fn record(&mut self, op: Op, placements: &[Placement], shape: &[usize], mesh: &Mesh) {
+        self.record_op(op);
+        let split = Split::of(placements, shape, mesh);
+        let mut met = [false; PLACEMENTS.len()];
+        for (&placement, axis) in placements.iter().zip(&mesh.axes) {
+            // Along an axis of one rank, every placement is a replica.
+            met[row(if axis.size == 1 { Placement::Replicate } else { placement })] = true;
+        }
+        for (cells, met) in self.ops[op as usize].cells.iter_mut().zip(met) {
+            cells[split as usize] += u64::from(met);
+        }
+    }
+
+    /// Notes that `op` ran. That is all there is to cover of one that takes no distributed tensor.
+    pub fn record_op(&mut self, op: Op) {
+        self.ops[op as usize].seen = true;
+    }
+
+    /// Adds the counts of another worker or run.
+    pub fn merge(&mut self, other: &Self) {
+        for (own, other) in self.ops.iter_mut().zip(&other.ops) {
+            own.seen |= other.seen;
+            for (own, other) in
+                own.cells.as_flattened_mut().iter_mut().zip(other.cells.as_flattened())
+            {
+                *own += other;
+            }
+        }
+    }
+
+    /// What was reached, and what could have been but was not.
+    pub fn summary(&self) -> Summary {
+        let mut summary = Summary::default();
+        for (&op, counts) in Op::ALL.iter().zip(&self.ops) {
+            if !has_placements(op) {
+                summary.count(counts.seen, || op.name().to_owned());
+                continue;
+            }
+            for (placement, cells) in PLACEMENTS.into_iter().zip(counts.cells) {
+                for (split, count) in Split::ALL.into_iter().zip(cells) {
+                    summary.count(count > 0, || format!("{} on {placement}, {split}", op.name()));
+                    if count > 0 {
+                        let (op, placement) = (op.name().to_owned(), placement.to_owned());
+                        summary.cells.push(Cell { op, placement, split, count });
+                    }
+                }
+            }
+        }
+        summary
+    }
+}
+
+fn row(placement: Placement) -> usize {
+    match placement {
+        Placement::Replicate => 0,
+        Placement::Shard(_) => 1,
+        Placement::Partial(Reduction::Sum) => 2,
+        Placement::Partial(Reduction::Avg) => 3,
+        Placement::Partial(Reduction::Max) => 4,
+        Placement::Partial(Reduction::Min) => 5,
+    }
+}
+
+/// Such an op can reach every cell: on a mesh of two axes, one has the placement and the other the split.
+fn has_placements(op: Op) -> bool {
+    op.spec().params.iter().any(|param| {
+        matches!(param.kind, Kind::Tensor | Kind::Tensors | Kind::Operand | Kind::Placements)
+    })
+}
+
+/// A [`Coverage`] for reports.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Summary {
+    /// The combinations that were met. An op without distributed inputs counts as one.
+    pub reached: usize,
+    /// The combinations that a program can meet.
+    pub reachable: usize,
+    /// The count of each combination of op, placement and split that was met.
+    pub cells: Vec<Cell>,
+    /// The other combinations, such as `tril on Partial(min), uneven`.
+    pub never_reached: Vec<String>,
+}
+
+impl Summary {
+    fn count(&mut self, reached: bool, describe: impl FnOnce() -> String) {
+        self.reachable += 1;
+        if reached {
+            self.reached += 1;
+        } else {
+            self.never_reached.push(describe());
+        }
+    }
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const NAMED: usize = 3;
+        write!(
+            f,
+            "{} of {} combinations of op, placement and split",
+            self.reached, self.reachable
+        )?;
+        let (named, others) = self.never_reached.split_at(self.never_reached.len().min(NAMED));
+        if !named.is_empty() {
+            write!(f, "; never reached: {}", named.join("; "))?;
+        }
+        if !others.is_empty() {
+            write!(f, "; and {} more", others.len())?;
+        }
+        Ok(())
+    }
+}
+
+/// How often an op met one kind of placement with one split.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Cell {
+    /// The op's name.
+    pub op: String,
+    /// `Replicate`, `Shard`, or `Partial` with its reduction.
+    pub placement: String,
+    /// The split of the whole tensor.
+    pub split: Split,
+    /// The inputs that had both.
+    pub count: u64,
+}
+
+#[cfg(test)]
+mod tests {
+    use shardcheck_model::Layout;
+
+    use super::*;
+
+    #[test]
+    fn the_split_agrees_with_the_models_layout() {
+        let placements = [Placement::Shard(0); 2];
+        for (outer, inner) in [(1, 1), (2, 1), (2, 2), (3, 2), (2, 4)] {
+            let mesh = Mesh::new([("a", outer), ("b", inner)]);
+            for size in 0..20 {
+                let layout = Layout::new(placements.to_vec());
+                let parts: Vec<_> = (0..mesh.ranks())
+                    .map(|rank| layout.local_shape(&mesh, &[size], rank)[0])
+                    .collect();
+                let expected = match parts.iter().min() {
+                    Some(0) => Split::Empty,
+                    shortest if shortest < parts.iter().max() => Split::Uneven,
+                    _ => Split::Even,
+                };
+                assert_eq!(Split::of(&placements, &[size], &mesh), expected, "{parts:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn merged_counts_leave_the_list_of_what_was_never_reached() {
+        let mut one = Coverage::default();
+        one.record(Op::Sum, &[Placement::Shard(0)], &[3], &Mesh::new([("dp", 2)]));
+        one.record_op(Op::Step);
+        let mut both = one.clone();
+        both.merge(&one);
+        let summary = both.summary();
+        assert_eq!((summary.reached, summary.cells[0].count), (2, 2));
+        assert_eq!(summary.never_reached.len(), summary.reachable - 2);
+        assert!(summary.never_reached.contains(&"sum on Shard, even".to_owned()));
+        assert!(!summary.never_reached.contains(&"sum on Shard, uneven".to_owned()));
+    }
+}

@@ -1,0 +1,223 @@
+//! Nets: their layers, and how they are tied, frozen, sharded and optimized.
+
+use shardcheck_model::{Absent, Argument, DType, Expr, Layer, LayerKind, Name, Op, Statement};
+
+use super::builder::Builder;
+
+/// What two nets share when one can load the other's checkpoint.
+pub(super) struct Design {
+    layers: Vec<Expr>,
+    repeat: usize,
+    tied: bool,
+    /// The rows of the embedding that comes first, if one does.
+    pub tokens: Option<usize>,
+    /// The last size of the input, if it is not tokens.
+    pub width: usize,
+    /// Whether the input must be `[batch, time, width]`.
+    pub attends: bool,
+    /// Whether any layer can be skipped.
+    pub uniform: bool,
+    optimizer: Op,
+}
+
+impl Design {
+    pub fn depth(&self) -> usize {
+        self.layers.len() * self.repeat
+    }
+}
+
+fn positional(sizes: &[usize]) -> Vec<Argument> {
+    sizes.iter().map(|&size| Argument::positional(size)).collect()
+}
+
+impl Builder<'_, '_> {
+    fn width(&mut self) -> usize {
+        self.draw.pick(&self.style.sizes).clamp(1, 9)
+    }
+
+    pub fn design(&mut self) -> Design {
+        let tiny = self.style.tiny;
+        let tokens = self.draw.one_in(5).then(|| self.width() + 1);
+        let (width, uniform) = (self.width(), self.draw.one_in(2));
+        let attends = !tiny && self.draw.one_in(10);
+        let mut layers = Vec::new();
+        let mut current = width;
+        if let Some(rows) = tokens {
+            layers.push(Expr::Layer(LayerKind::Embedding, positional(&[rows, width])));
+        }
+        let depth = if tiny { 1 } else { self.draw.weighted(&[(2, 1), (4, 2), (3, 3), (1, 4)]) };
+        let attention_at = attends.then(|| self.draw.below(depth));
+        for position in 0..depth {
+            let kind = match self.draw.below(8) {
+                _ if attention_at == Some(position) => {
+                    self.draw.pick(&[LayerKind::CausalSelfAttention, LayerKind::TransformerBlock])
+                }
+                5 => LayerKind::LayerNorm,
+                6 | 7 if depth > 1 => self.activation(),
+                _ => LayerKind::Linear,
+            };
+            let outputs = match tokens {
+                Some(rows) if position + 1 == depth => rows,
+                _ if uniform => width,
+                _ => self.width(),
+            };
+            layers.push(self.layer(kind, current, outputs));
+            if kind == LayerKind::Linear {
+                current = outputs;
+            }
+        }
+        let repeats = tokens.is_none() && current == width && depth <= 2 && !tiny && !attends;
+        Design {
+            layers,
+            repeat: if repeats && self.draw.one_in(4) { self.draw.within(2..=3) } else { 1 },
+            tied: self.draw.one_in(4),
+            tokens,
+            width,
+            attends,
+            uniform: uniform && tokens.is_none(),
+            optimizer: self.draw.weighted(&[(2, Op::AdamW), (1, Op::Sgd)]),
+        }
+    }
+
+    /// A layer that needs no sizes.
+    fn activation(&mut self) -> LayerKind {
+        let sizeless =
+            |kind: &LayerKind| kind.params().iter().all(|param| param.absent != Absent::Required);
+        self.draw.pick(&LayerKind::ALL.iter().copied().filter(sizeless).collect::<Vec<_>>())
+    }
+
+    fn layer(&mut self, kind: LayerKind, inputs: usize, outputs: usize) -> Expr {
+        let divisors: Vec<_> = (1..=inputs).filter(|&heads| inputs.is_multiple_of(heads)).collect();
+        let mut arguments = match kind {
+            LayerKind::Linear => positional(&[inputs, outputs]),
+            LayerKind::LayerNorm => positional(&[inputs]),
+            LayerKind::CausalSelfAttention => positional(&[inputs, self.draw.pick(&divisors)]),
+            LayerKind::TransformerBlock => {
+                positional(&[inputs, self.draw.pick(&divisors), outputs])
+            }
+            _ => Vec::new(),
+        };
+        if self.draw.one_in(3) {
+            arguments.extend(match kind {
+                LayerKind::Linear => Some(Argument::keyword("bias", false)),
+                LayerKind::LayerNorm => Some(Argument::keyword("eps", 0.01)),
+                LayerKind::GELU => Some(Argument::keyword("approximate", Expr::string("tanh"))),
+                _ => None,
+            });
+        }
+        Expr::Layer(kind, arguments)
+    }
+
+    /// A net of this design, with its own weights and its own sharding.
+    pub fn net(&mut self, design: &Design) -> Option<Name> {
+        let mut statement =
+            design.layers.iter().cloned().fold(Statement::new(Op::Sequential), Statement::arg);
+        if design.repeat > 1 {
+            statement = statement.keyword("repeat", design.repeat);
+        }
+        let seed = self.seed();
+        let net = self.define("net", statement.keyword("seed", seed))?;
+        let depth = design.depth();
+        if design.tied {
+            // The outermost pair that fits, so that every net of the design gets the same.
+            let mut pairs = (0..depth)
+                .flat_map(|first| (first + 1..depth).rev().map(move |second| (first, second)));
+            pairs.any(|(first, second)| {
+                self.emit(Statement::new(Op::Tie).arg(&net).arg(first).arg(second))
+            });
+        }
+        if depth > 1 && self.draw.one_in(5) {
+            let frozen = self.draw.below(depth);
+            self.emit(Statement::new(Op::Freeze).arg(&net).arg(frozen));
+        }
+        let all = &self.checker.mesh().axes;
+        let order = self.draw.order(all.len());
+        let mut axes: Vec<Name> = order.into_iter().map(|axis| all[axis].name.clone()).collect();
+        if self.draw.one_in(if axes.len() > 1 { 2 } else { 8 }) {
+            self.parallelize(&net, axes.pop()?)?;
+        }
+        if !axes.is_empty() && !self.draw.one_in(12) {
+            self.fully_shard(&net, &axes);
+        }
+        Some(net)
+    }
+
+    fn parallelize(&mut self, name: &Name, axis: Name) -> Option<bool> {
+        let net = self.checker.net(name)?;
+        let (mut colwise, mut rowwise, mut blocks) = (Vec::new(), Vec::new(), Vec::new());
+        for (position, layer) in net.layers.iter().enumerate() {
+            if net.declared_by(position).any(|index| net.is_tied(index)) || self.draw.one_in(6) {
+                continue;
+            }
+            // Column then row is the usual order, and any other must work too.
+            let by_row = (colwise.len() > rowwise.len()) != self.draw.one_in(4);
+            match layer {
+                Layer::Linear { .. } if by_row => rowwise.push(position),
+                Layer::Linear { .. } => colwise.push(position),
+                Layer::CausalSelfAttention { .. } | Layer::TransformerBlock { .. } => {
+                    blocks.push(position)
+                }
+                _ => {}
+            }
+        }
+        let mut statement =
+            Statement::new(Op::Parallelize).arg(name).keyword("axis", Expr::Str(axis));
+        for (style, positions) in [("colwise", colwise), ("rowwise", rowwise), ("blocks", blocks)] {
+            if !positions.is_empty() {
+                statement = statement.keyword(style, Expr::list(positions));
+            }
+        }
+        Some(self.emit(statement))
+    }
+
+    fn fully_shard(&mut self, net: &Name, axes: &[Name]) {
+        let mut statement = Statement::new(Op::FullyShard).arg(net);
+        if axes[0] != self.checker.mesh().axes[0].name {
+            statement = statement.keyword("shard", Expr::string(axes[0].clone()));
+        }
+        if axes.len() > 1 && !self.draw.one_in(4) {
+            statement = statement.keyword("replicate", Expr::string(axes[1].clone()));
+        }
+        if !self.draw.one_in(3) {
+            statement = statement.keyword("per_layer", true);
+        }
+        if self.draw.one_in(2) {
+            statement = statement.keyword("reshard_after_forward", self.draw.one_in(2));
+        }
+        if self.draw.one_in(5) {
+            let dtype = self.draw.weighted(&[(5, DType::BFloat16), (1, DType::Float32)]);
+            statement = statement.keyword("param_dtype", dtype);
+        }
+        self.emit(statement);
+    }
+
+    /// Rates are large, so that one step moves the weights by far more than any tolerance.
+    pub fn optimizer(&mut self, design: &Design, net: &Name) -> Option<Name> {
+        let mut statement =
+            Statement::new(design.optimizer).arg(net).keyword("lr", self.learning_rate());
+        let mut options: Vec<(&str, Expr)> =
+            vec![("weight_decay", self.draw.pick(&[0.1, 0.0]).into())];
+        if design.optimizer == Op::Sgd {
+            options.push(("momentum", self.draw.pick(&[0.9, 0.5]).into()));
+        } else {
+            options.push((
+                "betas",
+                Expr::list(self.draw.pick(&[[0.5, 0.9], [0.0, 0.99], [0.8, 0.5]])),
+            ));
+            options.push(("eps", self.draw.pick(&[1e-3, 1e-6, 0.1]).into()));
+            if let Some(variant) = self.draw.pick(&[Some("fused"), Some("foreach"), None]) {
+                statement = statement.keyword(variant, true);
+            }
+        }
+        for (keyword, value) in options {
+            if self.draw.one_in(if keyword == "momentum" { 2 } else { 3 }) {
+                statement = statement.keyword(keyword, value);
+            }
+        }
+        self.define("opt", statement)
+    }
+
+    pub fn learning_rate(&mut self) -> Expr {
+        self.rate(if self.style.tiny { &[1e-3] } else { &[0.1, 0.01, 0.03] })
+    }
+}

@@ -1,0 +1,222 @@
+//! Programs that train a net: batches, losses, accumulation, evaluation and checkpoints.
+
+use shardcheck_model::{DType, Expr, Name, Op, Statement};
+
+use super::builder::{Builder, Held, STAND_IN, Values, step_modulo};
+use super::net::Design;
+
+/// Checkpoints touch the disk. With these odds, about one case in a hundred has one.
+const CHECKPOINT_ODDS: usize = 28;
+
+struct Trainer<'a> {
+    design: &'a Design,
+    net: Name,
+    /// A net without parameters has none.
+    optimizer: Option<Name>,
+}
+
+impl Builder<'_, '_> {
+    pub fn training(&mut self) {
+        let design = self.design();
+        let Some(trainer) = self.trainer(&design) else { return };
+        for _ in 0..self.draw.weighted(&[(2, 1), (2, 2)]) {
+            self.round(&trainer);
+        }
+        self.wind_up(&trainer);
+    }
+
+    pub fn training_loop(&mut self, steps: u64) {
+        let design = self.design();
+        if !self.style.tiny && self.draw.one_in(12) {
+            // Whole nets come and go.
+            return self.repeat(steps, |this| {
+                if let Some(trainer) = this.trainer(&design) {
+                    this.round(&trainer);
+                }
+            });
+        }
+        let Some(trainer) = self.trainer(&design) else { return };
+        self.repeat(steps, |this| match this.draw.below(8) {
+            6 => this.evaluate(&trainer),
+            7 => this.accumulate(&trainer, Some(step_modulo(2))),
+            _ => this.round(&trainer),
+        });
+        self.wind_up(&trainer);
+    }
+
+    fn trainer<'a>(&mut self, design: &'a Design) -> Option<Trainer<'a>> {
+        let net = self.net(design)?;
+        Some(Trainer { design, optimizer: self.optimizer(design, &net), net })
+    }
+
+    fn wind_up(&mut self, trainer: &Trainer<'_>) {
+        if self.draw.one_in(CHECKPOINT_ODDS) {
+            self.checkpoint(trainer);
+        } else if self.draw.one_in(3) {
+            self.evaluate(trainer);
+        }
+        self.release_some();
+    }
+
+    /// One step of the optimizer, with all that leads up to it.
+    fn round(&mut self, trainer: &Trainer<'_>) {
+        let rich = !self.style.tiny;
+        if rich && self.draw.one_in(5) {
+            let sync = self.draw.one_in(3);
+            self.accumulate(trainer, Some(sync.into()));
+            if self.draw.one_in(8) {
+                self.instruct(Op::ZeroGrad, trainer);
+            }
+        }
+        self.accumulate(trainer, None);
+        if rich && self.draw.one_in(4) {
+            let clip = Statement::new(Op::ClipGradNorm).arg(&trainer.net);
+            let limit = self.rate(&[0.1, 1.0, 100.0]);
+            self.define("norm", clip.arg(limit));
+        }
+        if let Some(optimizer) = &trainer.optimizer
+            && self.draw.one_in(if self.in_loop { 2 } else { 6 })
+        {
+            let rate = self.learning_rate();
+            self.emit(Statement::new(Op::SetLr).arg(optimizer).arg(rate));
+        }
+        self.instruct(Op::Step, trainer);
+        if !self.draw.one_in(5) {
+            self.instruct(Op::ZeroGrad, trainer);
+        }
+        if rich && self.draw.one_in(8) {
+            self.evaluate(trainer);
+        }
+    }
+
+    fn instruct(&mut self, op: Op, trainer: &Trainer<'_>) {
+        if let Some(optimizer) = &trainer.optimizer {
+            self.emit(Statement::new(op).arg(optimizer));
+        }
+    }
+
+    /// A forward and its backward, at times with another forward between them.
+    fn accumulate(&mut self, trainer: &Trainer<'_>, sync: Option<Expr>) {
+        let Some(output) = self.forward(trainer, None) else { return };
+        if self.draw.one_in(2) {
+            self.mistake();
+        }
+        let mut roots = Vec::from_iter(self.loss(output));
+        match self.draw.below(16) {
+            _ if self.style.tiny => {}
+            13 => self.evaluate(trainer),
+            14 | 15 => {
+                roots.extend(self.forward(trainer, None).and_then(|output| self.loss(output)))
+            }
+            _ => {}
+        }
+        // Two calls of the net are in one graph, or in two that go backward in either order.
+        if let [first, second] = &roots[..]
+            && self.draw.one_in(2)
+            && let Some(both) =
+                self.define("t", Statement::new(Op::Add).arg(&first.name).arg(&second.name))
+        {
+            roots = Vec::from_iter(self.hold(both, Values::default()));
+        }
+        for index in self.draw.order(roots.len()) {
+            self.backward(&roots[index], sync.clone());
+        }
+    }
+
+    /// A forward that no backward follows.
+    fn evaluate(&mut self, trainer: &Trainer<'_>) {
+        let grad = match self.draw.below(4) {
+            0 | 1 => Some(false.into()),
+            2 if self.in_loop => Some(step_modulo(2)),
+            _ => None,
+        };
+        if let Some(output) = self.forward(trainer, grad) {
+            self.forget(&output.name);
+        }
+    }
+
+    fn forward(&mut self, trainer: &Trainer<'_>, grad: Option<Expr>) -> Option<Held> {
+        let input = self.batch(trainer)?;
+        let mut statement = Statement::new(Op::Forward).arg(&trainer.net).arg(input);
+        if let Some(grad) = grad {
+            statement = statement.keyword("grad", grad);
+        }
+        let depth = trainer.design.depth();
+        let mut output = None;
+        if depth > 1 && self.draw.one_in(4) {
+            let moves = trainer.design.uniform && self.follows_step(2);
+            let unused = if moves { step_modulo(depth) } else { self.draw.below(depth).into() };
+            output = self.define("y", statement.clone().keyword("skip", Expr::list([unused])));
+        }
+        let output = output.or_else(|| self.define("y", statement))?;
+        self.hold(output, Values::default())
+    }
+
+    fn batch(&mut self, trainer: &Trainer<'_>) -> Option<Name> {
+        let design = trainer.design;
+        let leading =
+            if design.attends { 2 } else { self.draw.weighted(&[(6, 1), (1, 2), (1, 0)]) };
+        let mut shape: Vec<usize> = (0..leading).map(|_| self.size()).collect();
+        for size in shape.iter_mut().filter(|size| **size != STAND_IN) {
+            *size = (*size).clamp(usize::from(design.attends), if leading == 1 { 9 } else { 4 });
+        }
+        if let Some(rows) = design.tokens {
+            return self.indices(&shape, 0..rows as i64);
+        }
+        shape.push(design.width);
+        let casts =
+            self.checker.net(&trainer.net)?.fsdp.is_some_and(|fsdp| fsdp.param_dtype.is_some());
+        let dtype = if casts && self.draw.one_in(3) { DType::BFloat16 } else { DType::Float32 };
+        let requires_grad = self.draw.one_in(4);
+        Some(self.create(&shape, dtype, Values::default(), requires_grad)?.name)
+    }
+
+    /// Something to call backward on, which may be the output itself.
+    fn loss(&mut self, output: Held) -> Option<Held> {
+        let op = match self.draw.below(8) {
+            _ if self.style.tiny => Op::Sum,
+            0..=2 => return Some(output),
+            3 => Op::Sum,
+            4 => Op::Mean,
+            5 => Op::MseLoss,
+            6 => Op::CrossEntropy,
+            _ => self.draw.pick(&[Op::Tanh, Op::Mul, Op::Redistribute, Op::LogSoftmax, Op::Var]),
+        };
+        let loss = if matches!(op, Op::Sum | Op::Mean) {
+            let name = self.define("loss", Statement::new(op).arg(&output.name))?;
+            self.hold(name, Values::default())
+        } else {
+            self.operate_on(op, output.clone())
+        };
+        loss.filter(|loss| loss.requires_grad).or(Some(output))
+    }
+
+    /// Saves, and loads either into the same net after it has moved on, or into one sharded differently.
+    fn checkpoint(&mut self, trainer: &Trainer<'_>) -> Option<()> {
+        let (slot, with_state) = (self.draw.below(2), !self.draw.one_in(4));
+        let statement = |op, trainer: &Trainer<'_>, with_state: bool| {
+            let optimizer = trainer.optimizer.iter().filter(|_| with_state);
+            optimizer
+                .fold(Statement::new(op).arg(&trainer.net), Statement::arg)
+                .keyword("slot", slot)
+        };
+        self.emit(statement(Op::Save, trainer, with_state));
+        let other;
+        let loader = if self.draw.one_in(2) {
+            self.round(trainer);
+            if self.draw.one_in(4) {
+                self.emit(statement(Op::Save, trainer, with_state));
+            }
+            trainer
+        } else {
+            other = self.trainer(trainer.design)?;
+            &other
+        };
+        // Another optimizer may keep other state, and then only the weights are loaded.
+        if !self.emit(statement(Op::Load, loader, with_state)) {
+            self.emit(statement(Op::Load, loader, false));
+        }
+        self.round(loader);
+        Some(())
+    }
+}
