@@ -25,9 +25,9 @@ impl Cost {
         instruction: &Instruction,
         repeats: u64,
     ) -> Result<()> {
-        let result = checker.preview(instruction)?;
-        let (work, scratch) = demands(&Call { instruction, checker }, result.as_ref());
-        checker.apply(instruction)?;
+        let plan = checker.plan(instruction)?;
+        let (work, scratch) = demands(&Call { instruction, checker }, plan.result());
+        checker.commit(instruction, plan);
         self.work = self.work.saturating_add(work.saturating_add(OVERHEAD).saturating_mul(repeats));
         let held = held_elements(checker) + scratch;
         let error = if held > MAX_HELD_ELEMENTS {

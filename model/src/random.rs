@@ -65,7 +65,10 @@ impl Instruction {
 
     /// The same tensor, split as `at=` asks. Every rank holds all of a plain tensor.
     pub fn local_data(&self, mesh: &Mesh) -> Result<LocalData> {
-        let whole = self.data(mesh)?;
+        self.split(mesh, self.data(mesh)?)
+    }
+
+    pub(crate) fn split(&self, mesh: &Mesh, whole: Dense) -> Result<LocalData> {
         let layout = match self.get("at") {
             Some(_) => Layout::new(self.placements(mesh, whole.shape.len())?),
             None => Layout::replicated(mesh),

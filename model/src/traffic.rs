@@ -1,5 +1,6 @@
 //! FSDP's groups, and the collectives that they owe.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use crate::check::graph::Pass;
@@ -65,11 +66,15 @@ impl Net {
 
     /// The elements of a rank's shard of a parameter, padded to the size of the largest shard.
     pub(crate) fn shard_elements(&self, mesh: &Mesh, index: usize, rank: usize) -> usize {
-        let shape = self.parallel_layout(mesh, index).local_shape(
-            mesh,
-            &self.parameters[index].spec.shape,
-            rank,
-        );
+        let parameter = &self.parameters[index];
+        let shape = match parameter.parallel_dim {
+            Some(_) => Cow::Owned(self.parallel_layout(mesh, index).local_shape(
+                mesh,
+                &parameter.spec.shape,
+                rank,
+            )),
+            None => Cow::Borrowed(&parameter.spec.shape),
+        };
         let ranks = self.fsdp.map_or(1, |fsdp| mesh.axes[fsdp.shard_axis].size);
         shape[0].div_ceil(ranks) * shape[1..].iter().product::<usize>()
     }

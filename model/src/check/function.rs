@@ -10,7 +10,7 @@ use crate::shape::{numel, within_limits};
 use crate::{DType, Family, Instruction, Op, census};
 
 /// A tensor that is about to exist, and its node in the graph.
-pub(super) struct Outcome {
+pub(crate) struct Outcome {
     pub info: TensorInfo,
     node: Option<Node>,
 }

@@ -86,11 +86,18 @@ pub struct Checker {
     pub(crate) widest_primitive: usize,
 }
 
-enum Plan {
+/// What an accepted instruction will change.
+pub(crate) enum Plan {
     Tensor(Outcome),
     Training(Training),
     Release,
     Nothing,
+}
+
+impl Plan {
+    pub fn result(&self) -> Option<&TensorInfo> {
+        if let Self::Tensor(outcome) = self { Some(&outcome.info) } else { None }
+    }
 }
 
 impl Checker {
@@ -109,15 +116,18 @@ impl Checker {
 
     /// Whether [`apply`](Self::apply) would accept the instruction, and the tensor that it would give or change.
     pub fn preview(&self, instruction: &Instruction) -> Result<Option<TensorInfo>> {
-        Ok(match self.plan(instruction)? {
-            Plan::Tensor(outcome) => Some(outcome.info),
-            _ => None,
-        })
+        Ok(self.plan(instruction)?.result().cloned())
     }
 
     /// Goes on by one instruction. After an error, nothing has changed.
     pub fn apply(&mut self, instruction: &Instruction) -> Result<()> {
-        match self.plan(instruction)? {
+        let plan = self.plan(instruction)?;
+        self.commit(instruction, plan);
+        Ok(())
+    }
+
+    pub(crate) fn commit(&mut self, instruction: &Instruction, plan: Plan) {
+        match plan {
             Plan::Tensor(outcome) => self.commit_tensor(instruction, outcome),
             Plan::Training(training) => self.commit_training(instruction, training),
             Plan::Release => {
@@ -128,7 +138,6 @@ impl Checker {
         }
         self.drop_unheld_nets();
         self.serial += 1;
-        Ok(())
     }
 
     /// The mesh.
@@ -183,7 +192,7 @@ impl Checker {
         if let Entity::Optimizer(optimizer) = self.get(name)? { Some(optimizer) } else { None }
     }
 
-    fn plan(&self, instruction: &Instruction) -> Result<Plan> {
+    pub(crate) fn plan(&self, instruction: &Instruction) -> Result<Plan> {
         let call = Call { instruction, checker: self };
         let plan = self.check_names(instruction).and_then(|()| {
             match (instruction.op, instruction.op.spec().rule) {

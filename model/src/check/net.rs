@@ -100,7 +100,7 @@ pub struct Optimizer {
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Checkpoint {
+pub(crate) struct Checkpoint {
     pub layers: Vec<Layer>,
     pub ties: Vec<Option<usize>>,
     pub optimizer: Option<Optimizer>,

@@ -12,7 +12,7 @@ use crate::{Instruction, Layer, Op};
 const NAMES_ARE_CHECKED: &str = "names are checked before planning";
 
 /// The change that a training statement makes.
-pub(super) enum Training {
+pub(crate) enum Training {
     NewNet(Net),
     ChangedNet(Net),
     NewOptimizer(Optimizer),

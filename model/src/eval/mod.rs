@@ -106,9 +106,10 @@ impl Evaluator {
         let locate = |error: Diagnostic| {
             error.at(instruction.position).within(instruction.op.name(), instruction.step)
         };
-        let result = self.checker.preview(instruction)?;
-        let computed = result
-            .as_ref()
+        let plan = self.checker.plan(instruction)?;
+        let node = plan.result().and_then(|info| info.node);
+        let computed = plan
+            .result()
             .map(|info| self.compute(instruction, info))
             .transpose()
             .map_err(locate)?;
@@ -119,14 +120,14 @@ impl Evaluator {
         };
         let frees = replaced.is_none_or(|name| self.checker.get(name).is_some());
         let created = self.train(instruction).map_err(locate)?;
-        self.checker.apply(instruction)?;
+        self.checker.commit(instruction, plan);
         if let Some(name) = replaced {
             self.tensors.remove(name);
             self.optimizers.remove(name);
             self.store(name, created);
-            if let (Some((tensor, recording)), Some(info)) = (computed, result) {
+            if let Some((tensor, recording)) = computed {
                 self.tensors.insert(name.clone(), tensor);
-                self.recordings.extend(info.node.zip(recording));
+                self.recordings.extend(node.zip(recording));
             }
         }
         if frees {

@@ -3,16 +3,16 @@
 use super::{Inputs, Var};
 use crate::diagnostic::Result;
 use crate::numeric::Tensor;
-use crate::{Placement, Reduction};
+use crate::{Placement, Reduction, Value};
 
 pub(crate) fn created<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
     let mesh = inputs.checker.mesh();
-    if inputs.get("at").is_none() || !asks_for_a_sum(inputs) {
-        let data = inputs.created(inputs.result.shape.clone(), inputs.result.dtype);
+    let data = inputs.created(inputs.result.shape.clone(), inputs.result.dtype);
+    if !asks_for_a_sum(inputs) {
         return Ok(inputs.tape.constant(Tensor::stored(&data)));
     }
     // The target is handed these very parts.
-    let local = inputs.local_data(mesh)?;
+    let local = inputs.split(mesh, data)?;
     let observed = local
         .layout
         .assemble(mesh, &local.shape, &local.parts)
@@ -36,9 +36,10 @@ pub(crate) fn redistribute<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
 fn asks_for_a_sum(inputs: &Inputs<'_>) -> bool {
     let mesh = inputs.checker.mesh();
     let sums = |placement| matches!(placement, Placement::Partial(Reduction::Sum | Reduction::Avg));
-    inputs
-        .written_placements(mesh)
-        .into_iter()
+    let Some(Value::Placements(placements)) = inputs.get("at") else { return false };
+    placements
+        .iter()
+        .copied()
         .zip(&mesh.axes)
         .any(|(placement, axis)| sums(placement) && axis.size > 1)
 }
