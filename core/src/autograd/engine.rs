@@ -1,0 +1,180 @@
+//! The backward pass.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use super::graph::Body;
+use super::{Edge, Gradients, Node, Source};
+use crate::error::ensure;
+use crate::layout::{Form, Layout};
+use crate::{Placement, Result, Scalar, Tensor};
+
+/// The settings of [`Tensor::backward_with`].
+#[derive(Clone, Debug, Default)]
+pub struct BackwardOptions {
+    gradient: Option<Tensor>,
+    skips_sync: bool,
+}
+
+impl BackwardOptions {
+    /// The gradient to start from. A tensor of more than one element needs it.
+    #[must_use]
+    pub fn gradient(self, gradient: &Tensor) -> Self {
+        Self { gradient: Some(gradient.detach()), ..self }
+    }
+
+    /// With `false`, FSDP keeps each rank's unsharded gradients and reduces nothing. The next
+    /// backward that does synchronize adds them in.
+    #[must_use]
+    pub fn sync(self, sync: bool) -> Self {
+        Self { skips_sync: !sync, ..self }
+    }
+}
+
+/// One backward pass, as its nodes see it.
+pub(crate) struct Pass {
+    pub sync: bool,
+    /// What to do once the reduction in flight has had time to run beside the nodes after it.
+    pub unfinished: Option<Box<dyn FnOnce() -> Result<()>>>,
+}
+
+impl Pass {
+    pub fn finish_reduction(&mut self) -> Result<()> {
+        self.unfinished.take().map_or(Ok(()), |finish| finish())
+    }
+}
+
+struct Task {
+    sequence: u64,
+    body: Body,
+    outputs: Gradients,
+}
+
+/// Takes every node behind `root` out of the graph, oldest first.
+fn take_graph(root: &Source) -> Result<Vec<Task>> {
+    let mut nodes = BTreeMap::<u64, Rc<Node>>::new();
+    let mut unseen = vec![root.clone()];
+    while let Some(source) = unseen.pop() {
+        if let Source::Node(node, _) = source
+            && nodes.insert(node.sequence, Rc::clone(&node)).is_none()
+        {
+            let body = node.body.borrow();
+            ensure!(body.is_some(), "backward", "an earlier backward has used part of this graph");
+            let edges = body.iter().flat_map(|body| &body.inputs).flatten();
+            unseen.extend(edges.map(|edge| edge.source.clone()));
+        }
+    }
+    let task = |(sequence, node): (u64, Rc<Node>)| {
+        Some(Task { sequence, body: node.body.take()?, outputs: Gradients::new() })
+    };
+    Ok(nodes.into_iter().filter_map(task).collect())
+}
+
+/// Gives `grad` the shape and dtype of the tensor it belongs to, and drops the elements that this
+/// rank does not hold of that tensor where that takes no communication.
+fn conform(mut grad: Tensor, form: &Form) -> Result<Tensor> {
+    if grad.shape() != form.shape() {
+        grad = grad.sum_to(form.shape())?;
+    }
+    let grad = grad.to(form.dtype())?;
+    match (grad.spec(), form.spec()) {
+        (Some(own), Some(spec)) => {
+            let mut layout = own.layout;
+            for axis in spec.layout.split_order() {
+                if let (Placement::Replicate, shard @ Placement::Shard(_)) =
+                    (layout.placements[axis], spec.layout.placements[axis])
+                {
+                    layout = layout.with(axis, shard);
+                }
+            }
+            if layout == own.layout { Ok(grad) } else { grad.moved_to(layout) }
+        }
+        (Some(_), None) => grad.moved_to(Layout::REPLICATED)?.to_local(),
+        (None, _) => Ok(grad),
+    }
+}
+
+fn deliver(grad: Tensor, edge: &Edge, tasks: &mut [Task]) -> Result<()> {
+    let grad = conform(grad, &edge.form)?;
+    match &edge.source {
+        Source::Leaf(leaf) => leaf.accumulate(match edge.form.spec() {
+            Some(spec) => grad.stored_at(spec.layout.resolved())?,
+            None => grad,
+        }),
+        Source::Node(node, output) => {
+            let task = tasks.partition_point(|task| task.sequence < node.sequence);
+            let outputs = &mut tasks[task].outputs;
+            outputs.resize(outputs.len().max(output + 1), None);
+            outputs[*output] = Some(match outputs[*output].take() {
+                Some(earlier) => earlier.add(&grad)?,
+                None => grad,
+            });
+            Ok(())
+        }
+    }
+}
+
+fn run(mut tasks: Vec<Task>, pass: &mut Pass) -> Result<()> {
+    while let Some(Task { mut body, outputs, .. }) = tasks.pop() {
+        if body.backward.prefetch()? {
+            for next in tasks.iter_mut().rev() {
+                if next.body.backward.prefetch()? {
+                    break;
+                }
+            }
+        }
+        let gradients = body.backward.run(outputs, &body.inputs, pass)?;
+        for pair in gradients.into_iter().zip(&body.inputs) {
+            if let (Some(grad), Some(edge)) = pair {
+                deliver(grad, edge, &mut tasks)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+impl Tensor {
+    /// Adds the gradient of this one-element tensor to every leaf behind it, and frees the graph.
+    pub fn backward(&self) -> Result<()> {
+        self.backward_with(BackwardOptions::default())
+    }
+
+    /// As [`Tensor::backward`], with options.
+    pub fn backward_with(&self, options: BackwardOptions) -> Result<()> {
+        let edge =
+            self.edge().ok_or_else(|| self.refuse("backward", "it does not require grad"))?;
+        let grad = match options.gradient {
+            Some(grad) if grad.shape() == self.shape() && grad.is_beside(self) => grad,
+            Some(grad) => {
+                return Err(self.refuse("backward", format!("{grad:?} cannot be its gradient")));
+            }
+            None if self.numel() == 1 => {
+                self.full_beside(self.shape(), Scalar::Int(1), self.dtype())?
+            }
+            None => {
+                return Err(self.refuse("backward", "it needs a gradient, or exactly one element"));
+            }
+        };
+        let mut tasks = take_graph(&edge.source)?;
+        let tape = &self.rank().0.tape;
+        let mut pass = Pass { sync: !options.skips_sync, unfinished: None };
+        tape.paused(|| {
+            deliver(grad, &edge, &mut tasks)?;
+            run(tasks, &mut pass)?;
+            if pass.sync {
+                let postponed = tape.postponed.take();
+                let mut alive = postponed.iter().filter_map(std::rc::Weak::upgrade);
+                alive.try_for_each(|work| work.catch_up(&mut pass))?;
+            }
+            pass.finish_reduction()
+        })
+    }
+
+    /// Whether both are plain, or on one mesh.
+    fn is_beside(&self, other: &Self) -> bool {
+        match (self.spec(), other.spec()) {
+            (Some(own), Some(other)) => own.shares_mesh(other),
+            (own, other) => own.is_none() && other.is_none(),
+        }
+    }
+}

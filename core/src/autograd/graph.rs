@@ -1,0 +1,148 @@
+//! The nodes and leaves of a graph.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+
+use smallvec::SmallVec;
+
+use super::{Pass, Tape};
+use crate::layout::Form;
+use crate::{Result, Tensor};
+
+/// A gradient, or none, for each input or each output of a node.
+pub(crate) type Gradients = SmallVec<[Option<Tensor>; 2]>;
+
+pub(crate) type Edges = SmallVec<[Option<Edge>; 2]>;
+
+/// What a node does in a backward pass.
+pub(crate) trait Backward {
+    /// Turns gradients of the outputs into gradients for the inputs that have an edge. Those may
+    /// still have a broadcast shape or another dtype. `outputs` ends with the last that has one.
+    fn run(
+        self: Box<Self>,
+        outputs: Gradients,
+        inputs: &[Option<Edge>],
+        pass: &mut Pass,
+    ) -> Result<Gradients>;
+
+    /// Starts communication that `run` will need, and says whether there is any.
+    fn prefetch(&mut self) -> Result<bool> {
+        Ok(false)
+    }
+}
+
+/// Where the gradient of a tensor goes.
+#[derive(Clone)]
+pub(crate) enum Source {
+    Leaf(Rc<Leaf>),
+    /// To a node, as that of its output with this index.
+    Node(Rc<Node>, usize),
+}
+
+/// An input that needs a gradient.
+pub(crate) struct Edge {
+    pub source: Source,
+    pub form: Form,
+}
+
+#[derive(Default)]
+pub(crate) struct Leaf {
+    pub grad: RefCell<Option<Tensor>>,
+}
+
+impl Leaf {
+    /// Adds a gradient that already has the leaf's layout.
+    pub fn accumulate(&self, grad: Tensor) -> Result<()> {
+        let total = match &*self.grad.borrow() {
+            Some(earlier) => earlier.add(&grad)?,
+            None => grad,
+        };
+        self.grad.replace(Some(total));
+        Ok(())
+    }
+}
+
+pub(super) struct Body {
+    pub inputs: Edges,
+    pub backward: Box<dyn Backward>,
+}
+
+pub(crate) struct Node {
+    /// Rises with each node, so falling order is a topological one, and the same on every rank.
+    pub(super) sequence: u64,
+    /// Gone once a backward has used the node.
+    pub(super) body: RefCell<Option<Body>>,
+    alive: Rc<Cell<usize>>,
+}
+
+impl Node {
+    pub fn new(tape: &Tape, inputs: Edges, backward: impl Backward + 'static) -> Rc<Self> {
+        let sequence = tape.nodes_created.replace(tape.nodes_created.get() + 1);
+        tape.nodes_alive.set(tape.nodes_alive.get() + 1);
+        let body = RefCell::new(Some(Body { inputs, backward: Box::new(backward) }));
+        Rc::new(Self { sequence, body, alive: Rc::clone(&tape.nodes_alive) })
+    }
+
+    fn take_inputs(&mut self) -> impl Iterator<Item = Rc<Self>> + use<> {
+        let edges = self.body.get_mut().take().into_iter().flat_map(|body| body.inputs).flatten();
+        edges.filter_map(|edge| match edge.source {
+            Source::Node(node, _) => Some(node),
+            Source::Leaf(_) => None,
+        })
+    }
+}
+
+impl Drop for Node {
+    /// Frees the nodes behind this one in a loop, since a long chain would overflow the stack.
+    fn drop(&mut self) {
+        self.alive.set(self.alive.get() - 1);
+        let mut orphans: SmallVec<[_; 8]> = self.take_inputs().collect();
+        while let Some(node) = orphans.pop() {
+            if let Some(mut node) = Rc::into_inner(node) {
+                orphans.extend(node.take_inputs());
+            }
+        }
+    }
+}
+
+impl Tensor {
+    /// A new leaf with these values, which collects a gradient in each backward.
+    pub fn requiring_grad(&self) -> Result<Self> {
+        if !self.dtype().is_float() {
+            return Err(self.refuse("requiring_grad", "only floating-point tensors have gradients"));
+        }
+        Ok(self.detach().with_source(Source::Leaf(Rc::default())))
+    }
+
+    /// Whether a backward would compute a gradient for this tensor.
+    pub fn requires_grad(&self) -> bool {
+        self.0.source.borrow().is_some()
+    }
+
+    /// The gradient that this leaf has collected. It has the leaf's placements, with `Partial`
+    /// resolved.
+    pub fn grad(&self) -> Option<Self> {
+        self.leaf()?.grad.borrow().as_ref().map(Self::detach)
+    }
+
+    /// Forgets the gradient that this leaf has collected.
+    pub fn clear_grad(&self) {
+        self.leaf().inspect(|leaf| _ = leaf.grad.take());
+    }
+
+    pub(crate) fn leaf(&self) -> Option<Rc<Leaf>> {
+        match self.0.source.borrow().as_ref()? {
+            Source::Leaf(leaf) => Some(Rc::clone(leaf)),
+            Source::Node(..) => None,
+        }
+    }
+
+    pub(crate) fn edge(&self) -> Option<Edge> {
+        Some(Edge { source: self.0.source.borrow().clone()?, form: self.0.form.clone() })
+    }
+
+    pub(crate) fn with_source(self, source: Source) -> Self {
+        self.0.source.replace(Some(source));
+        self
+    }
+}

@@ -1,0 +1,101 @@
+//! Gives the result of an op its history.
+
+use smallvec::SmallVec;
+
+use super::{Backward, Edge, Gradients, Node, Pass, Source};
+use crate::fault::Fault;
+use crate::{Operand, Result, Scalar, Tensor};
+
+/// What a backward formula reads besides the gradient.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Keep {
+    Nothing,
+    Inputs,
+    Output,
+    Both,
+}
+
+enum Saved {
+    Tensor(Tensor),
+    Number(Scalar),
+}
+
+/// The question put to a backward formula: given `grad`, what is the gradient of input `index`?
+pub(crate) struct At<'a> {
+    pub grad: &'a Tensor,
+    pub index: usize,
+    /// The shape of that input.
+    pub shape: &'a [usize],
+    /// The inputs, then the output, as far as they are kept.
+    saved: &'a [Saved],
+}
+
+impl At<'_> {
+    pub fn operand(&self, index: usize) -> Operand<'_> {
+        match &self.saved[index] {
+            Saved::Tensor(tensor) => Operand::Tensor(tensor),
+            Saved::Number(number) => Operand::Number(*number),
+        }
+    }
+
+    pub fn input(&self, index: usize) -> &Tensor {
+        self.operand(index).tensor().expect("the op takes a tensor there")
+    }
+
+    pub fn output(&self) -> &Tensor {
+        self.input(self.saved.len() - 1)
+    }
+}
+
+struct Formula<F> {
+    saved: SmallVec<[Saved; 3]>,
+    formula: F,
+}
+
+impl<F: Fn(&At<'_>) -> Result<Tensor>> Backward for Formula<F> {
+    fn run(
+        self: Box<Self>,
+        outputs: Gradients,
+        inputs: &[Option<Edge>],
+        _: &mut Pass,
+    ) -> Result<Gradients> {
+        let Some(Some(grad)) = outputs.first() else { return Ok(Gradients::new()) };
+        let gradient = |index, edge: &Edge| {
+            (self.formula)(&At { grad, index, shape: edge.form.shape(), saved: &self.saved })
+        };
+        let each = inputs.iter().enumerate();
+        each.map(|(index, edge)| edge.as_ref().map(|edge| gradient(index, edge)).transpose())
+            .collect()
+    }
+}
+
+impl Tensor {
+    /// Makes this new tensor the result of an op on `inputs`, if any of them needs a gradient.
+    pub(crate) fn record<'a, I: Into<Operand<'a>>>(
+        self,
+        inputs: impl IntoIterator<Item = I, IntoIter: Clone>,
+        keep: Keep,
+        formula: impl Fn(&At<'_>) -> Result<Self> + 'static,
+    ) -> Self {
+        let context = &self.rank().0;
+        let inputs = inputs.into_iter().map(Into::into);
+        let is_needed = inputs.clone().filter_map(Operand::tensor).any(Self::requires_grad);
+        if !(is_needed && context.tape.is_recording() && self.dtype().is_float()) {
+            return self;
+        }
+        let mut saved = SmallVec::new();
+        if matches!(keep, Keep::Inputs | Keep::Both) {
+            saved.extend(inputs.clone().map(|input| match input {
+                Operand::Tensor(tensor) => Saved::Tensor(tensor.detach()),
+                Operand::Number(number) => Saved::Number(number),
+            }));
+        }
+        if matches!(keep, Keep::Output | Keep::Both) {
+            let is_cycle = context.faults.has(Fault::AutogradCycle);
+            saved.push(Saved::Tensor(if is_cycle { self.clone() } else { self.detach() }));
+        }
+        let edges = inputs.map(|input| input.tensor()?.edge()).collect();
+        let node = Node::new(&context.tape, edges, Formula { saved, formula });
+        self.with_source(Source::Node(node, 0))
+    }
+}

@@ -1,0 +1,215 @@
+//! Collectives among the ranks of one process, on any device: each rank copies or reduces straight
+//! from its peers' buffers, with events to order their streams.
+
+use std::cell::{Cell, RefCell};
+use std::fmt;
+use std::sync::Arc;
+
+use super::rendezvous::{Failure, Purpose, Rendezvous};
+use super::sync::Waiter;
+use super::{CollectiveKind, Communicator, ReduceOp, Signature};
+use crate::device::kernel::{Kernel, Map, MapOp, Source, View};
+use crate::device::{Address, Device, Event, Stream};
+use crate::fault::{Fault, Faults};
+use crate::{Error, Result, Scalar};
+
+#[derive(Clone, PartialEq)]
+enum Meeting {
+    Collective(Signature),
+    Host { world_size: usize },
+}
+
+impl Purpose for Meeting {
+    fn members(&self) -> impl Iterator<Item = usize> + Clone {
+        let (first, stride, size) = match self {
+            Self::Collective(Signature { peers, .. }) => (peers.first, peers.stride, peers.size),
+            Self::Host { world_size } => (0, 1, *world_size),
+        };
+        (first..).step_by(stride).take(size)
+    }
+}
+
+impl fmt::Display for Meeting {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Collective(signature) => signature.fmt(f),
+            Self::Host { .. } => f.write_str("a barrier"),
+        }
+    }
+}
+
+#[derive(Clone, Default)]
+struct Message {
+    buffer: Address,
+    /// In an offer, when the buffer is ready. In a receipt, when its sender has read all buffers.
+    event: Event,
+    host_bytes: Option<Arc<[u8]>>,
+}
+
+/// What the ranks of one process share.
+#[derive(Clone)]
+pub(crate) struct World {
+    rendezvous: Arc<Rendezvous<Meeting, Message>>,
+    size: usize,
+}
+
+impl World {
+    pub fn new(size: usize) -> Self {
+        Self { rendezvous: Arc::new(Rendezvous::new(size)), size }
+    }
+
+    /// Tells the others that `rank` is done, or why it failed.
+    pub fn leave(&self, rank: usize, error: Option<&Error>) {
+        self.rendezvous.leave(rank, error.map(Error::to_string));
+    }
+}
+
+pub(crate) struct InProcess {
+    world: World,
+    rank: usize,
+    faults: Faults,
+    /// Set only during [`InProcess::attend`], which is what its lifetime really is.
+    waiter: Cell<Option<Waiter<'static>>>,
+}
+
+impl InProcess {
+    pub fn new(world: World, rank: usize, faults: Faults) -> Self {
+        Self { world, rank, faults, waiter: Cell::new(None) }
+    }
+
+    /// Runs `body`, during which this rank blocks by `waiter`.
+    pub fn attend<T>(&self, waiter: Waiter<'_>, body: impl FnOnce() -> T) -> T {
+        struct Detach<'a>(&'a InProcess);
+        impl Drop for Detach<'_> {
+            fn drop(&mut self) {
+                self.0.waiter.set(None);
+            }
+        }
+        let _detach = Detach(self);
+        // SAFETY: only the lifetime changes, and `Detach` removes the waiter before it ends.
+        self.waiter
+            .set(Some(unsafe { std::mem::transmute::<Waiter<'_>, Waiter<'static>>(waiter) }));
+        body()
+    }
+
+    fn meet<R>(
+        &self,
+        meeting: &Meeting,
+        offer: Message,
+        read: impl FnOnce(&[Message]) -> Message,
+        finish: impl FnOnce(&[Message]) -> Result<R>,
+    ) -> Result<R> {
+        // Taking the waiter keeps another coroutine that got hold of this rank from suspending it.
+        let waiter = self.waiter.take().ok_or_else(|| {
+            Error::invalid("collective", format!("rank {} is used outside its launch", self.rank))
+        })?;
+        let met = self.world.rendezvous.meet((self.rank, waiter), meeting, offer, read, finish);
+        self.waiter.set(Some(waiter));
+        met.map_err(|failure| match failure {
+            Failure::Diverged(reason) => Error::Divergence(reason),
+            Failure::RankFailed { rank, reason } => Error::PeerFailed { rank, reason },
+        })?
+    }
+
+    /// Queues this rank's reads of the `offers`.
+    ///
+    /// # Safety
+    /// `receive` and each offered buffer are as [`Communicator::run`] requires for `signature`.
+    unsafe fn read(
+        &self,
+        (device, stream): (&dyn Device, Stream),
+        signature: &Signature,
+        offers: &[Message],
+        receive: Address,
+    ) -> Result<()> {
+        let Signature { kind, peers, block_len, dtype, .. } = *signature;
+        if block_len == 0 {
+            return Ok(());
+        }
+        let block = |base: Address, index: usize| {
+            View::flat(base.offset(index * block_len * dtype.size_bytes()), dtype)
+        };
+        let own = if signature.send_len() > block_len { peers.position(self.rank) } else { 0 };
+        let sent = |member: usize| Source::View(block(offers[member].buffer, own));
+        let launch = |op, out, inputs: &[Source]| {
+            let map = Kernel::Map(Map { op, shape: &[block_len], out, inputs });
+            // SAFETY: every view is one block of a buffer that the caller vouches for.
+            unsafe { device.launch(stream, &map) }
+        };
+        offers.iter().try_for_each(|offer| device.wait(stream, &offer.event))?;
+        let out = block(receive, 0);
+        let op = match kind {
+            CollectiveKind::AllGather | CollectiveKind::AllToAll => {
+                let copy = |member| launch(MapOp::Copy, block(receive, member), &[sent(member)]);
+                return (0..peers.size).try_for_each(copy);
+            }
+            CollectiveKind::Broadcast => return launch(MapOp::Copy, out, &[sent(0)]),
+            CollectiveKind::ReduceScatter(op) | CollectiveKind::AllReduce(op) => op,
+        };
+        // Every member combines in the same order, so replicas get the same bits.
+        for member in 1..peers.size {
+            let total = if member == 1 { sent(0) } else { Source::View(out) };
+            let inputs = [total, sent(member), Source::Number(Scalar::Int(1))];
+            match op {
+                ReduceOp::Sum | ReduceOp::Avg => launch(MapOp::AddScaled, out, &inputs)?,
+                ReduceOp::Max => launch(MapOp::Maximum, out, &inputs[..2])?,
+                ReduceOp::Min => launch(MapOp::Minimum, out, &inputs[..2])?,
+            }
+        }
+        let forgets = self.faults.has(Fault::MissingGradientDivision)
+            && matches!(kind, CollectiveKind::ReduceScatter(_));
+        if op == ReduceOp::Avg && !forgets {
+            let size = Source::Number(Scalar::Int(peers.size as i64));
+            launch(MapOp::Div, out, &[Source::View(out), size])?;
+        }
+        Ok(())
+    }
+}
+
+impl Communicator for InProcess {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn world_size(&self) -> usize {
+        self.world.size
+    }
+
+    unsafe fn run(
+        &self,
+        device: &dyn Device,
+        stream: Stream,
+        signature: &Signature,
+        send: Address,
+        receive: Address,
+    ) -> Result<()> {
+        let offer = Message { buffer: send, event: device.record(stream)?, host_bytes: None };
+        let mut outcome = Ok(());
+        let read = |offers: &[Message]| {
+            // SAFETY: the signatures are equal, so every peer's caller promised as much as ours, and
+            // the meeting holds the peers until this rank's reads are queued.
+            let queued = unsafe { self.read((device, stream), signature, offers, receive) };
+            let done = device.record(stream);
+            let event = done.clone().unwrap_or_default();
+            outcome = queued.and(done.map(drop));
+            Message { event, ..Message::default() }
+        };
+        let finish = |receipts: &[Message]| {
+            receipts.iter().try_for_each(|receipt| device.wait(stream, &receipt.event))
+        };
+        self.meet(&Meeting::Collective(signature.clone()), offer, read, finish)?;
+        outcome
+    }
+
+    fn exchange(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        let host_bytes = (!bytes.is_empty()).then(|| bytes.into());
+        let all = RefCell::new(Vec::new());
+        let read = |offers: &[Message]| {
+            let copy = |offer: &Message| offer.host_bytes.as_deref().unwrap_or_default().to_vec();
+            all.replace(offers.iter().map(copy).collect());
+            Message::default()
+        };
+        let meeting = Meeting::Host { world_size: self.world.size };
+        self.meet(&meeting, Message { host_bytes, ..Message::default() }, read, |_| Ok(all.take()))
+    }
+}

@@ -1,0 +1,150 @@
+//! Collectives on arrays: the safe face of a communicator, and the record of its traffic.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::{CollectiveKind, Communicator, Owner, Peers, Signature};
+use crate::Result;
+use crate::device::{Array, Dims, Event, Stream};
+
+/// A collective that a rank took part in. See [`Rank::trace`](crate::Rank::trace).
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Collective {
+    /// What it did.
+    pub kind: CollectiveKind,
+    /// The mesh axis along which it ran.
+    pub axis: usize,
+    /// The size of the larger of its two buffers.
+    pub bytes: usize,
+    /// The FSDP group that it served, if any.
+    pub group: Option<Arc<str>>,
+}
+
+pub(crate) struct Link {
+    pub communicator: Rc<dyn Communicator>,
+    /// The collectives so far, while someone asks for them.
+    pub trace: RefCell<Option<Vec<Collective>>>,
+    pending: Rc<Cell<usize>>,
+}
+
+/// A collective that runs beside the compute stream. It holds both buffers until that stream has
+/// waited for it, so neither can be read too early or reused too soon.
+pub(crate) struct Pending {
+    result: Array,
+    in_flight: Option<InFlight>,
+}
+
+struct InFlight {
+    /// Everything that the side stream reads or writes.
+    buffers: Vec<Array>,
+    stream: Stream,
+    done: Event,
+    count: Rc<Cell<usize>>,
+}
+
+impl InFlight {
+    fn join(&self) -> Result<()> {
+        self.buffers[0].pool().device.wait(Stream::Compute, &self.done)
+    }
+}
+
+impl Drop for InFlight {
+    fn drop(&mut self) {
+        // A failure to wait is the device's, and its next call reports it.
+        _ = self.join();
+        self.count.set(self.count.get() - 1);
+    }
+}
+
+impl Pending {
+    /// The result, ready for work on the compute stream.
+    pub fn finish(self) -> Array {
+        drop(self.in_flight);
+        self.result
+    }
+}
+
+impl Link {
+    pub fn new(communicator: Rc<dyn Communicator>) -> Self {
+        Self { communicator, trace: RefCell::new(None), pending: Rc::default() }
+    }
+
+    /// Collectives in flight. Each holds one event.
+    pub fn pending(&self) -> usize {
+        self.pending.get()
+    }
+
+    /// Runs a collective on the compute stream. Where a member sends or receives a block per
+    /// member, the first dimension counts them.
+    pub fn run(&self, kind: CollectiveKind, peers: Peers, send: &Array) -> Result<Array> {
+        let pending = Pending { result: send.contiguous()?, in_flight: None };
+        Ok(self.then(pending, Stream::Compute, kind, peers, None)?.result)
+    }
+
+    /// Starts a collective of an FSDP group on a side stream.
+    pub fn start(
+        &self,
+        send: &Array,
+        stream: Stream,
+        kind: CollectiveKind,
+        peers: Peers,
+        owner: &Owner,
+    ) -> Result<Pending> {
+        let pending = Pending { result: send.contiguous()?, in_flight: None };
+        self.then(pending, stream, kind, peers, Some(owner))
+    }
+
+    /// Starts a collective on the result of `earlier`, on the same stream.
+    pub fn then(
+        &self,
+        earlier: Pending,
+        stream: Stream,
+        kind: CollectiveKind,
+        peers: Peers,
+        owner: Option<&Owner>,
+    ) -> Result<Pending> {
+        let Pending { result: send, mut in_flight } = earlier;
+        let mut shape: Dims = send.shape().iter().copied().collect();
+        if matches!(kind, CollectiveKind::ReduceScatter(_) | CollectiveKind::AllToAll) {
+            assert_eq!(shape.remove(0), peers.size);
+        }
+        let (block_len, dtype) = (shape.iter().product(), send.dtype());
+        if matches!(kind, CollectiveKind::AllGather | CollectiveKind::AllToAll) {
+            shape.insert(0, peers.size);
+        }
+        if peers.size == 1 {
+            return Ok(Pending { result: send.reshape(&shape)?, in_flight });
+        }
+
+        let signature = Signature { kind, peers, block_len, dtype, owner: owner.cloned() };
+        let result = Array::empty(send.pool(), &shape, dtype)?;
+        assert!(send.len() == signature.send_len() && result.len() == signature.receive_len());
+        if let Some(trace) = self.trace.borrow_mut().as_mut() {
+            let bytes = send.len().max(result.len()) * dtype.size_bytes();
+            let group = owner.map(|owner| Arc::clone(&owner.name));
+            trace.push(Collective { kind, axis: peers.axis, bytes, group });
+        }
+        let device = &*send.pool().device;
+        let (from, to) = (send.address()?, result.address()?);
+        if stream != Stream::Compute {
+            // The input comes from the compute stream, which also was the last to use `result`.
+            device.wait(stream, &device.record(Stream::Compute)?)?;
+        }
+        // SAFETY: the sizes were checked and `result` is fresh. On the compute stream a freed buffer
+        // is reused only by later work; on a side stream `InFlight` holds both.
+        let queued = unsafe { self.communicator.run(device, stream, &signature, from, to) };
+        if stream != Stream::Compute {
+            let flight = in_flight.get_or_insert_with(|| {
+                self.pending.set(self.pending.get() + 1);
+                let count = Rc::clone(&self.pending);
+                InFlight { buffers: vec![send.clone()], stream, done: Event::default(), count }
+            });
+            assert_eq!(flight.stream, stream);
+            flight.buffers.push(result.clone());
+            flight.done = device.record(stream)?;
+        }
+        queued.map(|()| Pending { result, in_flight })
+    }
+}

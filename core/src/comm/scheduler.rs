@@ -1,0 +1,57 @@
+//! Runs ranks as coroutines on one thread, in an order that a seed decides.
+
+use corosensei::stack::DefaultStack;
+use corosensei::{Coroutine, CoroutineResult};
+
+use super::sync::Waiter;
+use crate::device::kernel::random_bits;
+use crate::{Error, Result};
+
+const STACK_BYTES: usize = 2 << 20;
+
+/// The stacks of [`Launcher::run_scheduled`](crate::Launcher::run_scheduled). Keep one for many
+/// runs: mapping a stack costs more than a small program does.
+#[derive(Default)]
+pub struct Scheduler {
+    stacks: Vec<DefaultStack>,
+}
+
+impl Scheduler {
+    /// A scheduler that has no stacks yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Runs `body` once per rank, switching wherever a rank waits.
+    pub(crate) fn run<T>(
+        &mut self,
+        world_size: usize,
+        seed: u64,
+        body: impl Fn(usize, Waiter<'_>) -> T,
+    ) -> Result<Vec<T>> {
+        while self.stacks.len() < world_size {
+            let stack = DefaultStack::new(STACK_BYTES);
+            self.stacks.push(stack.map_err(|_| Error::OutOfMemory { bytes: STACK_BYTES })?);
+        }
+        let results: Vec<_> = (0..world_size).map(|_| std::cell::Cell::new(None)).collect();
+        let mut running = Vec::with_capacity(world_size);
+        for (rank, stack) in self.stacks.drain(..world_size).enumerate() {
+            let (body, result) = (&body, &results[rank]);
+            // SAFETY: the coroutine borrows `body` and `results`, and `running` drops it first.
+            running.push(unsafe {
+                Coroutine::<(), (), (), _>::with_stack_unchecked(stack, move |yielder, ()| {
+                    result.set(Some(body(rank, Waiter::Coroutine(&|| yielder.suspend(())))));
+                })
+            });
+        }
+        let mut turn = 0;
+        while !running.is_empty() {
+            let pick = (random_bits(seed, turn) % running.len() as u64) as usize;
+            turn += 1;
+            if let CoroutineResult::Return(()) = running[pick].resume(()) {
+                self.stacks.push(running.swap_remove(pick).into_stack());
+            }
+        }
+        Ok(results.iter().filter_map(std::cell::Cell::take).collect())
+    }
+}

@@ -1,0 +1,295 @@
+//! Safe kernel launches on arrays. Each checks what its kernel's contract needs.
+
+use std::rc::Rc;
+
+use arrayvec::ArrayVec;
+
+use super::kernel::{
+    AdamWItem, AdamWSettings, Fold, Generate, Kernel, Lanes, Map, MapOp, Matmul, Matrices, Pattern,
+    Source, Table, View,
+};
+use super::{Address, Array, Dims, Pool, Stream};
+use crate::{DType, Result, Scalar};
+
+/// An input of a pointwise kernel. Arrays are broadcast.
+#[derive(Clone, Copy)]
+pub(crate) enum Input<'a> {
+    Array(&'a Array),
+    Number(Scalar),
+}
+
+/// Merges neighbouring dimensions that every view walks in one stride, and drops those of size 1.
+fn coalesce(shape: &[usize], views: &mut [&mut View]) -> Dims {
+    let mut merged = Dims::new();
+    for (dim, &size) in shape.iter().enumerate().filter(|(_, size)| **size != 1) {
+        let continues = |last: usize| {
+            views.iter().all(|view| view.strides[last] == view.strides[dim] * size as isize)
+        };
+        match merged.len().checked_sub(1) {
+            Some(last) if continues(last) => merged[last] *= size,
+            _ => merged.push(size),
+        }
+        views.iter_mut().for_each(|view| view.strides[merged.len() - 1] = view.strides[dim]);
+    }
+    if merged.is_empty() {
+        merged.push(1);
+        views.iter_mut().for_each(|view| view.strides[0] = 1);
+    }
+    merged
+}
+
+impl Array {
+    /// Launches a kernel that writes this array, unless it is empty.
+    ///
+    /// # Safety
+    /// As for [`Device::launch`](super::Device::launch).
+    unsafe fn write(&self, kernel: &Kernel<'_>) -> Result<()> {
+        if self.len() == 0 {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.pool().device.launch(Stream::Compute, kernel) }
+    }
+
+    pub fn upload(pool: &Rc<Pool>, shape: &[usize], dtype: DType, bytes: &[u8]) -> Result<Self> {
+        let array = Self::empty(pool, shape, dtype)?;
+        assert_eq!(bytes.len(), array.len() * dtype.size_bytes());
+        if !bytes.is_empty() {
+            // SAFETY: the array is contiguous and exactly as long as `bytes`.
+            unsafe { pool.device.upload(array.address()?, bytes)? };
+        }
+        Ok(array)
+    }
+
+    /// The elements in row-major order. Waits for the device.
+    pub fn download(&self) -> Result<Vec<u8>> {
+        let dense = self.contiguous()?;
+        let mut bytes = vec![0; self.len() * self.dtype().size_bytes()];
+        // SAFETY: `dense` is contiguous and exactly as long as `bytes`.
+        unsafe { self.pool().device.download(dense.address()?, &mut bytes)? };
+        Ok(bytes)
+    }
+
+    /// Overwrites this array's elements, which no input may share.
+    pub fn assign(&self, op: MapOp, inputs: &[Input<'_>]) -> Result<()> {
+        let mut out = self.view_as(self.shape())?;
+        let mut sources = ArrayVec::<Source, 3>::new();
+        for input in inputs {
+            sources.push(match input {
+                Input::Array(array) => {
+                    assert!(!array.shares_buffer(self));
+                    Source::View(array.view_as(self.shape())?)
+                }
+                Input::Number(number) => Source::Number(*number),
+            });
+        }
+        let views = sources.iter_mut().filter_map(|source| match source {
+            Source::View(view) => Some(view),
+            Source::Number(_) => None,
+        });
+        let shape =
+            coalesce(self.shape(), &mut views.chain([&mut out]).collect::<ArrayVec<_, 4>>());
+        // SAFETY: the views cover the arrays' own elements, and the output shares no buffer.
+        unsafe { self.write(&Kernel::Map(Map { op, shape: &shape, out, inputs: &sources })) }
+    }
+
+    pub fn copy_from(&self, source: &Self) -> Result<()> {
+        self.assign(MapOp::Copy, &[Input::Array(source)])
+    }
+
+    pub fn fill(&self, value: Scalar) -> Result<()> {
+        self.assign(MapOp::Copy, &[Input::Number(value.rounded_to(self.dtype()))])
+    }
+
+    pub fn full(pool: &Rc<Pool>, shape: &[usize], dtype: DType, value: Scalar) -> Result<Self> {
+        let array = Self::empty(pool, shape, dtype)?;
+        array.fill(value)?;
+        Ok(array)
+    }
+
+    pub fn zeros(pool: &Rc<Pool>, shape: &[usize], dtype: DType) -> Result<Self> {
+        Self::full(pool, shape, dtype, Scalar::Int(0))
+    }
+
+    /// A contiguous copy in `dtype`.
+    pub fn copy_as(&self, dtype: DType) -> Result<Self> {
+        let copy = Self::empty(self.pool(), self.shape(), dtype)?;
+        copy.copy_from(self)?;
+        Ok(copy)
+    }
+
+    pub fn contiguous(&self) -> Result<Self> {
+        if self.is_contiguous() { Ok(self.clone()) } else { self.copy_as(self.dtype()) }
+    }
+
+    /// The same values, keeping no more memory alive than they need.
+    pub fn compact(self) -> Result<Self> {
+        if self.is_compact() { Ok(self) } else { self.copy_as(self.dtype()) }
+    }
+
+    /// This array at `start` along `dim`, among zeros that make up `len`.
+    pub fn pad(&self, dim: usize, start: usize, len: usize) -> Result<Self> {
+        let mut shape: Dims = self.shape().iter().copied().collect();
+        let own = std::mem::replace(&mut shape[dim], len);
+        if own == len {
+            return Ok(self.clone());
+        }
+        let padded = Self::zeros(self.pool(), &shape, self.dtype())?;
+        padded.narrow(dim, start, own).copy_from(self)?;
+        Ok(padded)
+    }
+
+    /// Fills this contiguous array as the block at `offsets` of a tensor of `whole`.
+    pub fn generate(&self, pattern: Pattern, whole: &[usize], offsets: &[usize]) -> Result<()> {
+        assert!(self.is_contiguous() && whole.len() == self.shape().len());
+        let strides: Dims = (0..whole.len()).map(|dim| whole[dim + 1..].iter().product()).collect();
+        let first = offsets.iter().zip(&strides).map(|(offset, stride)| offset * stride).sum();
+        let (out, dtype, shape) = (self.address()?, self.dtype(), self.shape());
+        let generate = Generate { pattern, out, dtype, shape, first, strides: &strides };
+        // SAFETY: the kernel writes this contiguous array and reads nothing.
+        unsafe { self.write(&Kernel::Generate(generate)) }
+    }
+
+    /// Describes this contiguous array with `dims` as the middle one of three dimensions.
+    fn lanes(&self, dims: std::ops::Range<usize>, out: &Self) -> Result<Lanes> {
+        Ok(Lanes {
+            input: self.address()?,
+            out: out.address()?,
+            dtype: self.dtype(),
+            outer: self.shape()[..dims.start].iter().product(),
+            inner: self.shape()[dims.end..].iter().product(),
+            len: self.shape()[dims].iter().product(),
+        })
+    }
+
+    /// Reduces the rising `dims` and removes them.
+    pub fn reduce(&self, fold: Fold, dims: &[usize]) -> Result<Self> {
+        let kept: Dims = (0..self.shape().len()).filter(|dim| !dims.contains(dim)).collect();
+        let shape: Dims = kept.iter().map(|&dim| self.shape()[dim]).collect();
+        let first = dims.first().copied().unwrap_or(0);
+        let order = kept[..first].iter().chain(dims).chain(&kept[first..]);
+        let input = self.permute(&order.copied().collect::<Dims>()).contiguous()?;
+        let dtype = if fold == Fold::ArgMax { DType::I64 } else { self.dtype() };
+        let out = Self::empty(self.pool(), &shape, dtype)?;
+        // SAFETY: `input` is contiguous, and the fresh `out` has its shape less the reduced run.
+        unsafe { out.write(&Kernel::Reduce(fold, input.lanes(first..first + dims.len(), &out)?))? };
+        Ok(out)
+    }
+
+    pub fn cumsum(&self, dim: usize) -> Result<Self> {
+        let input = self.contiguous()?;
+        let out = Self::empty(self.pool(), self.shape(), self.dtype())?;
+        // SAFETY: both are contiguous and of one shape, and `out` is fresh.
+        unsafe { out.write(&Kernel::Cumsum(input.lanes(dim..dim + 1, &out)?))? };
+        Ok(out)
+    }
+
+    /// Describes `[..., rows, columns]` as a batch of matrices. The array returned owns the data.
+    fn matrices(&self) -> Result<(Self, Matrices)> {
+        let dims = self.shape().len() - 2;
+        let (batch, [rows, columns]) = (&self.shape()[..dims], [dims, dims + 1]);
+        let leading = |major: usize, minor: usize| {
+            let extent = self.shape()[minor] as isize;
+            let leading = if self.shape()[major] == 1 { extent } else { self.strides()[major] };
+            let is_dense = extent == 1 || self.strides()[minor] == 1;
+            (is_dense && leading >= extent).then_some(leading as usize)
+        };
+        let mut view = self.view_as(self.shape())?;
+        let batch_stride = match coalesce(batch, &mut [&mut view])[..] {
+            [1] => Some(0),
+            [_] => usize::try_from(view.strides[0]).ok(),
+            _ => None,
+        };
+        let order = (leading(rows, columns).map(|leading| (leading, false)))
+            .or(leading(columns, rows).map(|leading| (leading, true)));
+        match batch_stride.zip(order) {
+            Some((batch_stride, (leading, transposed))) => {
+                let matrices =
+                    Matrices { address: view.address, batch_stride, leading, transposed };
+                Ok((self.clone(), matrices))
+            }
+            None => self.copy_as(self.dtype())?.matrices(),
+        }
+    }
+
+    /// `[..., m, k] · [..., k, n]`, with equal batch dimensions.
+    pub fn matmul(&self, rhs: &Self) -> Result<Self> {
+        let dims = self.shape().len() - 2;
+        let (batch, m, k) = (&self.shape()[..dims], self.shape()[dims], self.shape()[dims + 1]);
+        assert!(rhs.shape().len() == dims + 2 && rhs.shape()[..dims] == *batch);
+        assert!(rhs.shape()[dims] == k && rhs.dtype() == self.dtype());
+        let (n, dtype) = (rhs.shape()[dims + 1], self.dtype());
+        let shape: Dims = batch.iter().copied().chain([m, n]).collect();
+        if k == 0 || shape.contains(&0) {
+            return Self::zeros(self.pool(), &shape, dtype);
+        }
+        let result = Self::empty(self.pool(), &shape, dtype)?;
+        let ((_lhs_data, lhs), (_rhs_data, rhs)) = (self.matrices()?, rhs.matrices()?);
+        let (batch, out) = (batch.iter().product(), result.address()?);
+        // SAFETY: `matrices` describes only elements of the arrays held above; `result` is fresh.
+        unsafe { result.write(&Kernel::Matmul(Matmul { dtype, batch, m, n, k, lhs, rhs, out }))? };
+        Ok(result)
+    }
+
+    /// Describes this table, `indices` and `rows`, after checking that they fit each other.
+    fn table(&self, indices: &Self, rows: &Self, first_row: usize, total: usize) -> Result<Table> {
+        let &[local_rows, width] = self.shape() else { panic!("a table has two dimensions") };
+        assert!([self, indices, rows].iter().all(|array| array.is_contiguous()));
+        assert!(indices.dtype() == DType::I64 && rows.dtype() == self.dtype());
+        assert_eq!(rows.len(), indices.len() * width);
+        Ok(Table {
+            table: self.address()?,
+            indices: indices.address()?,
+            rows: rows.address()?,
+            dtype: self.dtype(),
+            count: indices.len(),
+            width,
+            first_row,
+            local_rows,
+            total_rows: total,
+        })
+    }
+
+    /// The rows at `indices` of a table of `total` rows, of which this is the part from `first_row`.
+    pub fn lookup(&self, indices: &Self, first_row: usize, total: usize) -> Result<Self> {
+        let (table, indices) = (self.contiguous()?, indices.contiguous()?);
+        let shape: Dims = indices.shape().iter().copied().chain([self.shape()[1]]).collect();
+        let rows = Self::empty(self.pool(), &shape, self.dtype())?;
+        // SAFETY: `table` checked the sizes, the kernel checks the indices, and `rows` is fresh.
+        unsafe { rows.write(&Kernel::Lookup(table.table(&indices, &rows, first_row, total)?))? };
+        Ok(rows)
+    }
+
+    /// The gradient of [`Array::lookup`]: these rows summed into a table of `total` rows.
+    pub fn scatter_add(&self, indices: &Self, total: usize) -> Result<Self> {
+        let (rows, indices) = (self.copy_as(DType::F32)?, indices.contiguous()?);
+        let shape = [total, self.shape()[self.shape().len() - 1]];
+        let sums = Self::zeros(self.pool(), &shape, DType::F32)?;
+        if rows.len() > 0 {
+            let table = sums.table(&indices, &rows, 0, total)?;
+            // SAFETY: `table` checked the sizes, the kernel checks the indices, and `sums` is fresh.
+            unsafe { sums.write(&Kernel::ScatterAdd(table))? };
+        }
+        if self.dtype() == DType::F32 { Ok(sums) } else { sums.copy_as(self.dtype()) }
+    }
+
+    /// Updates, in one launch, each `[value, gradient, mean, square, step]` in place.
+    pub fn adamw(settings: AdamWSettings, groups: &[[Self; 5]]) -> Result<()> {
+        let Some([first, ..]) = groups.first() else { return Ok(()) };
+        let mut items = Vec::with_capacity(groups.len());
+        for group in groups {
+            let len = group[0].len();
+            let mut addresses = [Address(0); 5];
+            for (at, array) in group.iter().enumerate() {
+                assert!(array.dtype() == DType::F32 && array.is_contiguous());
+                assert!(array.len() == if at == 4 { 1 } else { len });
+                assert!(!group[..at].iter().any(|other| other.shares_buffer(array)));
+                addresses[at] = array.address()?;
+            }
+            let [value, gradient, mean, square, step] = addresses;
+            items.push(AdamWItem { value, gradient, mean, square, step, len });
+        }
+        // SAFETY: each item's arrays are contiguous, disjoint `f32`s of the stated lengths.
+        unsafe { first.pool().device.launch(Stream::Compute, &Kernel::AdamW(settings, &items)) }
+    }
+}

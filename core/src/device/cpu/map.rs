@@ -1,0 +1,246 @@
+//! The pointwise kernel. It loads a block of each input into the type computed in, applies the op to
+//! plain slices and stores the block, so ops and dtypes add up rather than multiply.
+
+use std::mem::MaybeUninit;
+
+use super::elements::{Stored, with_stored};
+use super::{math, pointer};
+use crate::device::MAX_DIMS;
+use crate::device::kernel::{Map, MapOp, Source, View};
+use crate::fault::{Fault, Faults};
+use crate::{DType, Scalar};
+
+/// Small enough that four blocks stay in the first-level cache.
+const BLOCK: usize = 512;
+
+trait Computed: Copy {
+    const DTYPE: DType;
+    fn load(stored: impl Stored) -> Self;
+    fn store<T: Stored>(self) -> T;
+    fn from_number(number: Scalar) -> Self;
+    fn apply(op: MapOp, out: &mut [MaybeUninit<Self>], inputs: [&[Self]; 3], faults: Faults);
+}
+
+/// Writes `$value` to each element of `$out`, with the names bound to the elements of the inputs.
+macro_rules! each {
+    ($out:ident, $($input:ident),+ => $value:expr) => {{
+        $(let $input = &$input[..$out.len()];)+
+        for (at, out) in $out.iter_mut().enumerate() {
+            $(let $input = $input[at];)+
+            out.write($value);
+        }
+    }};
+}
+
+impl Computed for f32 {
+    const DTYPE: DType = DType::F32;
+
+    #[inline(always)]
+    fn load(stored: impl Stored) -> Self {
+        stored.to_f32()
+    }
+
+    #[inline(always)]
+    fn store<T: Stored>(self) -> T {
+        T::from_f32(self)
+    }
+
+    fn from_number(number: Scalar) -> Self {
+        number.to_f32()
+    }
+
+    #[inline(always)]
+    fn apply(op: MapOp, out: &mut [MaybeUninit<Self>], [a, b, c]: [&[Self]; 3], faults: Faults) {
+        match op {
+            MapOp::Copy => each!(out, a => a),
+            MapOp::Neg => each!(out, a => -a),
+            MapOp::Abs => each!(out, a => a.abs()),
+            MapOp::Sign => each!(out, a => f32::from(a > 0.0) - f32::from(a < 0.0)),
+            MapOp::Relu => each!(out, a => math::maximum(a, 0.0)),
+            MapOp::AddScaled => each!(out, a, b, c => a + b * c),
+            MapOp::Mul => each!(out, a, b => a * b),
+            MapOp::Pow => each!(out, a, b => a.powf(b)),
+            MapOp::Maximum => each!(out, a, b => math::maximum(a, b)),
+            MapOp::Minimum => each!(out, a, b => math::minimum(a, b)),
+            MapOp::Greater => each!(out, a, b => f32::from(a > b)),
+            MapOp::Equal => each!(out, a, b => f32::from(a == b)),
+            MapOp::Select => each!(out, a, b, c => if a != 0.0 { b } else { c }),
+            MapOp::Div => each!(out, a, b => a / b),
+            MapOp::Exp => each!(out, a => a.exp()),
+            MapOp::Log => each!(out, a => a.ln()),
+            MapOp::Sqrt => each!(out, a => a.sqrt()),
+            MapOp::Tanh if faults.has(Fault::KernelError) => each!(out, a => a.tanh() * 1.001),
+            MapOp::Tanh => each!(out, a => a.tanh()),
+            MapOp::Sigmoid => each!(out, a => math::sigmoid(a)),
+            MapOp::Silu => each!(out, a => a * math::sigmoid(a)),
+            MapOp::Gelu => each!(out, a => math::gelu(a)),
+            MapOp::GeluTanh => each!(out, a => math::gelu_tanh(a)),
+            MapOp::SiluSlope => each!(out, a => math::silu_slope(a)),
+            MapOp::GeluSlope => each!(out, a => math::gelu_slope(a)),
+            MapOp::GeluTanhSlope => each!(out, a => math::gelu_tanh_slope(a)),
+        }
+    }
+}
+
+impl Computed for i64 {
+    const DTYPE: DType = DType::I64;
+
+    #[inline(always)]
+    fn load(stored: impl Stored) -> Self {
+        stored.to_i64()
+    }
+
+    #[inline(always)]
+    fn store<T: Stored>(self) -> T {
+        T::from_i64(self)
+    }
+
+    fn from_number(number: Scalar) -> Self {
+        number.to_i64()
+    }
+
+    #[inline(always)]
+    fn apply(op: MapOp, out: &mut [MaybeUninit<Self>], [a, b, c]: [&[Self]; 3], _: Faults) {
+        match op {
+            MapOp::Copy => each!(out, a => a),
+            MapOp::Neg => each!(out, a => a.wrapping_neg()),
+            MapOp::Abs => each!(out, a => a.wrapping_abs()),
+            MapOp::Sign => each!(out, a => a.signum()),
+            MapOp::Relu => each!(out, a => a.max(0)),
+            MapOp::AddScaled => each!(out, a, b, c => a.wrapping_add(b.wrapping_mul(c))),
+            MapOp::Mul => each!(out, a, b => a.wrapping_mul(b)),
+            MapOp::Pow => each!(out, a, b => math::integer_power(a, b)),
+            MapOp::Maximum => each!(out, a, b => a.max(b)),
+            MapOp::Minimum => each!(out, a, b => a.min(b)),
+            MapOp::Greater => each!(out, a, b => i64::from(a > b)),
+            MapOp::Equal => each!(out, a, b => i64::from(a == b)),
+            MapOp::Select => each!(out, a, b, c => if a != 0 { b } else { c }),
+            _ => unreachable!("{op:?} has no integer meaning"),
+        }
+    }
+}
+
+/// A run of elements of a view, along the last dimension.
+struct Run {
+    first: *mut u8,
+    dtype: DType,
+    stride: isize,
+}
+
+impl Run {
+    #[inline(always)]
+    fn at(view: &View, index: &[usize]) -> Self {
+        let offset: isize = index.iter().zip(view.strides).map(|(&i, by)| i as isize * by).sum();
+        let bytes = offset * view.dtype.size_bytes() as isize;
+        let first = pointer::<u8>(view.address).wrapping_offset(bytes);
+        Self { first, dtype: view.dtype, stride: view.strides[index.len() - 1] }
+    }
+
+    #[inline(always)]
+    fn is_slice_of<C: Computed>(&self) -> bool {
+        self.dtype == C::DTYPE && self.stride == 1
+    }
+
+    /// # Safety
+    /// The run has `block.len()` elements.
+    #[inline(always)]
+    unsafe fn load<C: Computed>(&self, block: &mut [MaybeUninit<C>]) {
+        with_stored!(self.dtype, T => {
+            // SAFETY: the caller's promise.
+            let read = |offset: isize| C::load(unsafe { self.first.cast::<T>().offset(offset).read() });
+            match self.stride {
+                0 => block.fill(MaybeUninit::new(read(0))),
+                1 => (0..block.len()).for_each(|at| _ = block[at].write(read(at as isize))),
+                by => (0..block.len()).for_each(|at| _ = block[at].write(read(at as isize * by))),
+            }
+        });
+    }
+
+    /// # Safety
+    /// The run has `block.len()` elements, which nothing borrows.
+    #[inline(always)]
+    unsafe fn store<C: Computed>(&self, block: &[C]) {
+        with_stored!(self.dtype, T => {
+            // SAFETY: the caller's promise.
+            let write = |at, value: C| unsafe { self.first.cast::<T>().offset(at).write(value.store()) };
+            match self.stride {
+                1 => block.iter().zip(0..).for_each(|(&value, at)| write(at, value)),
+                by => block.iter().zip(0..).for_each(|(&value, at)| write(at * by, value)),
+            }
+        });
+    }
+}
+
+/// Steps `index` to the next block. Returns `false` after the last.
+#[inline(always)]
+fn advance(index: &mut [usize], shape: &[usize]) -> bool {
+    let mut step = BLOCK;
+    for (position, &size) in index.iter_mut().zip(shape).rev() {
+        *position += std::mem::replace(&mut step, 1);
+        if *position < size {
+            return true;
+        }
+        *position = 0;
+    }
+    false
+}
+
+/// # Safety
+/// As for [`Device::launch`](crate::device::Device::launch).
+#[inline(always)]
+unsafe fn run_as<C: Computed>(map: &Map<'_>, faults: Faults) {
+    let mut blocks = [[MaybeUninit::<C>::uninit(); BLOCK]; 3];
+    let mut result = [MaybeUninit::<C>::uninit(); BLOCK];
+    let last = map.shape.len() - 1;
+    let index = &mut [0; MAX_DIMS][..=last];
+    for (source, block) in map.inputs.iter().zip(&mut blocks) {
+        if let Source::Number(number) = source {
+            block[..BLOCK.min(map.shape[last])].fill(MaybeUninit::new(C::from_number(*number)));
+        }
+    }
+    loop {
+        let len = BLOCK.min(map.shape[last] - index[last]);
+        let out = Run::at(&map.out, index);
+        let mut inputs: [&[C]; 3] = [&[]; 3];
+        // SAFETY: every run has `len` elements from `index`. An input that is also the output is
+        // copied to its block, so the output is never borrowed twice. Blocks are read only as far
+        // as they were written.
+        unsafe {
+            for ((source, block), input) in map.inputs.iter().zip(&mut blocks).zip(&mut inputs) {
+                if let Source::View(view) = source {
+                    let run = Run::at(view, index);
+                    if run.is_slice_of::<C>() && run.first != out.first {
+                        *input = std::slice::from_raw_parts(run.first.cast(), len);
+                        continue;
+                    }
+                    run.load(&mut block[..len]);
+                }
+                *input = block[..len].assume_init_ref();
+            }
+            let is_direct = out.is_slice_of::<C>();
+            let to = if is_direct { out.first.cast() } else { result.as_mut_ptr() };
+            C::apply(map.op, std::slice::from_raw_parts_mut(to, len), inputs, faults);
+            if !is_direct {
+                out.store(result[..len].assume_init_ref());
+            }
+        }
+        if !advance(index, map.shape) {
+            return;
+        }
+    }
+}
+
+/// # Safety
+/// As for [`Device::launch`](crate::device::Device::launch).
+pub(super) unsafe fn run(arch: pulp::Arch, map: &Map<'_>, faults: Faults) {
+    if map.is_float() {
+        arch.dispatch(
+            #[inline(always)]
+            // SAFETY: the caller's promise.
+            || unsafe { run_as::<f32>(map, faults) },
+        );
+    } else {
+        // SAFETY: the caller's promise.
+        unsafe { run_as::<i64>(map, faults) }
+    }
+}

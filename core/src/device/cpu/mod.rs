@@ -1,0 +1,111 @@
+//! The host as a device. Kernels run at once on the calling thread, so streams and events are empty.
+
+mod adamw;
+mod elements;
+mod generate;
+mod map;
+mod math;
+mod matmul;
+mod reduce;
+mod table;
+
+use std::alloc::Layout;
+use std::cell::Cell;
+
+use super::kernel::Kernel;
+use super::{Address, Device, Event, Stream};
+use crate::fault::Faults;
+use crate::{Error, Result};
+
+const ALIGNMENT: usize = 64;
+
+pub(crate) struct Cpu {
+    /// The widest instruction set of this processor, chosen at run time.
+    arch: pulp::Arch,
+    index_out_of_range: Cell<bool>,
+    faults: Faults,
+}
+
+impl Cpu {
+    pub fn new(faults: Faults) -> Self {
+        matmul::reserve_scratch();
+        Self { arch: pulp::Arch::new(), index_out_of_range: Cell::new(false), faults }
+    }
+}
+
+fn pointer<T>(address: Address) -> *mut T {
+    std::ptr::with_exposed_provenance_mut(address.0 as usize)
+}
+
+/// # Safety
+/// `len` elements at `address` lie in a live allocation that nothing writes during `'a`.
+unsafe fn slice<'a, T>(address: Address, len: usize) -> &'a [T] {
+    // SAFETY: the caller's promise. An empty buffer's address is null, so it is not used.
+    if len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(pointer(address), len) } }
+}
+
+/// # Safety
+/// `len` elements at `address` lie in a live allocation that nothing else uses during `'a`.
+unsafe fn slice_mut<'a, T>(address: Address, len: usize) -> &'a mut [T] {
+    if len == 0 {
+        return &mut [];
+    }
+    // SAFETY: the caller's promise.
+    unsafe { std::slice::from_raw_parts_mut(pointer(address), len) }
+}
+
+impl Device for Cpu {
+    fn allocate(&self, bytes: usize) -> Result<Address> {
+        let layout = Layout::from_size_align(bytes, ALIGNMENT).ok().filter(|_| bytes > 0);
+        // SAFETY: the size is not zero. Zeroing makes every later read one of initialized memory.
+        let memory = layout.map(|layout| unsafe { std::alloc::alloc_zeroed(layout) });
+        let memory = memory.filter(|memory| !memory.is_null());
+        Ok(Address(memory.ok_or(Error::OutOfMemory { bytes })?.expose_provenance() as u64))
+    }
+
+    unsafe fn free(&self, address: Address, bytes: usize) {
+        // SAFETY: `allocate` made this allocation with this layout, which it found valid.
+        unsafe {
+            let layout = Layout::from_size_align_unchecked(bytes, ALIGNMENT);
+            std::alloc::dealloc(pointer(address), layout);
+        }
+    }
+
+    unsafe fn upload(&self, to: Address, from: &[u8]) -> Result<()> {
+        // SAFETY: the caller's promise; device memory is never lent to the host as a slice.
+        unsafe { slice_mut(to, from.len()) }.copy_from_slice(from);
+        Ok(())
+    }
+
+    unsafe fn download(&self, from: Address, to: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller's promise; no kernel runs meanwhile.
+        to.copy_from_slice(unsafe { slice(from, to.len()) });
+        if self.index_out_of_range.take() { Err(Error::IndexOutOfRange) } else { Ok(()) }
+    }
+
+    unsafe fn launch(&self, _: Stream, kernel: &Kernel<'_>) -> Result<()> {
+        let flag = &self.index_out_of_range;
+        // SAFETY: each kernel needs just what the caller promises.
+        unsafe {
+            match kernel {
+                Kernel::Map(map) => map::run(self.arch, map, self.faults),
+                Kernel::Reduce(fold, lanes) => reduce::fold(self.arch, *fold, lanes),
+                Kernel::Cumsum(lanes) => reduce::cumsum(lanes),
+                Kernel::Matmul(product) => matmul::run(product),
+                Kernel::Lookup(table) => table::lookup(table, flag),
+                Kernel::ScatterAdd(table) => table::scatter_add(table, flag),
+                Kernel::Generate(generate) => generate::run(generate),
+                Kernel::AdamW(settings, items) => adamw::run(self.arch, settings, items),
+            }
+        }
+        Ok(())
+    }
+
+    fn record(&self, _: Stream) -> Result<Event> {
+        Ok(Event(None))
+    }
+
+    fn wait(&self, _: Stream, _: &Event) -> Result<()> {
+        Ok(())
+    }
+}

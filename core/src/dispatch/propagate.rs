@@ -1,0 +1,120 @@
+//! Derives placements from a rule. For each mesh axis it weighs what the inputs suggest against
+//! replicating, which always works, and takes what moves the least data.
+
+use smallvec::SmallVec;
+
+use super::rule::{Labels, Linear, Rule};
+use crate::ReduceOp;
+use crate::layout::{Layout, MAX_AXES, Placement, Spec};
+
+/// The fixed cost of a collective, in elements moved.
+const LATENCY: u128 = 1024;
+
+/// How an op runs along one mesh axis.
+#[derive(Clone, Copy)]
+enum Strategy {
+    Replicate,
+    /// Shards the dimensions with this label.
+    Shard(usize),
+    /// Keeps the reduction that this input has pending.
+    Defer(ReduceOp, usize),
+}
+
+impl Strategy {
+    /// The strategy that leaves input `index` as it is, if the rule has one.
+    fn keeping(rule: &Rule, index: usize, placement: Placement) -> Option<Self> {
+        match placement {
+            Placement::Replicate => None,
+            Placement::Shard(dim) => rule.inputs[index][dim].map(Self::Shard),
+            Placement::Partial(op) => {
+                let is_sum = matches!(op, ReduceOp::Sum | ReduceOp::Avg);
+                let passes = match rule.linear {
+                    Linear::No => false,
+                    Linear::Jointly | Linear::InEach => is_sum,
+                    Linear::InFirst => is_sum && index == 0,
+                    Linear::InRest => is_sum && index > 0,
+                    Linear::Under(own) => op == own,
+                    Linear::Always => true,
+                };
+                passes.then_some(Self::Defer(op, index))
+            }
+        }
+    }
+
+    fn input(self, rule: &Rule, index: usize) -> Placement {
+        match self {
+            Self::Replicate => Placement::Replicate,
+            Self::Shard(label) => shard(&rule.inputs[index], label).unwrap_or(Placement::Replicate),
+            Self::Defer(op, source) => match rule.linear {
+                Linear::InEach | Linear::InFirst if index != source => Placement::Replicate,
+                Linear::InRest if index == 0 => Placement::Replicate,
+                _ => Placement::Partial(op),
+            },
+        }
+    }
+
+    fn output(self, rule: &Rule) -> Placement {
+        match self {
+            Self::Replicate => Placement::Replicate,
+            Self::Shard(label) => {
+                shard(&rule.output, label).unwrap_or(Placement::Partial(rule.reduction))
+            }
+            Self::Defer(op, _) => Placement::Partial(op),
+        }
+    }
+}
+
+fn shard(labels: &Labels, label: usize) -> Option<Placement> {
+    labels.iter().position(|&own| own == Some(label)).map(Placement::Shard)
+}
+
+/// It depends only on global sizes, so that every rank decides alike.
+fn cost(input: &Spec, axis: usize, to: Placement) -> u128 {
+    let elements = input.shape.iter().product::<usize>() as u128;
+    match (input.layout.placements[axis], to) {
+        (from, to) if from == to => 0,
+        (Placement::Replicate, _) => 1,
+        (Placement::Shard(_), Placement::Shard(_)) => {
+            LATENCY + elements / input.grid.sizes[axis] as u128
+        }
+        // Padding a shard into a pending sum is free now, but its reduction is not.
+        (Placement::Shard(_), Placement::Partial(_)) => LATENCY + 2 * elements,
+        (Placement::Shard(_), _) | (Placement::Partial(_), Placement::Shard(_)) => {
+            LATENCY + elements
+        }
+        (Placement::Partial(_), _) => LATENCY + 2 * elements,
+    }
+}
+
+/// The layouts that the inputs must have, and the one that the output then has.
+pub(super) fn propagate(rule: &Rule, inputs: &[&Spec]) -> (SmallVec<[Layout; 3]>, Layout) {
+    let grid = inputs[0].grid;
+    let mut strategies = [Strategy::Replicate; MAX_AXES];
+    let mut granules = rule.granules;
+    for (axis, chosen) in strategies.iter_mut().enumerate().take(grid.axes) {
+        let indexed = || inputs.iter().enumerate();
+        let total_cost = |strategy: &Strategy| -> u128 {
+            indexed().map(|(index, input)| cost(input, axis, strategy.input(rule, index))).sum()
+        };
+        let divides = |strategy: &Strategy| match *strategy {
+            Strategy::Shard(label) => granules[label].is_multiple_of(grid.sizes[axis]),
+            _ => true,
+        };
+        let suggested = indexed().filter_map(|(index, input)| {
+            Strategy::keeping(rule, index, input.layout.placements[axis])
+        });
+        let candidates = suggested.filter(divides).chain([Strategy::Replicate]);
+        *chosen = candidates.min_by_key(total_cost).unwrap_or(Strategy::Replicate);
+        if let Strategy::Shard(label) = *chosen {
+            granules[label] /= grid.sizes[axis];
+        }
+    }
+
+    // All operands split in one order, or their shards would not line up.
+    let mut orders = inputs.iter().map(|input| input.layout.split_order());
+    let order =
+        orders.find(|&order| order != Layout::LEFT_TO_RIGHT).unwrap_or(Layout::LEFT_TO_RIGHT);
+    let input = |index| Layout::new(strategies.map(|strategy| strategy.input(rule, index)), order);
+    let output = Layout::new(strategies.map(|strategy| strategy.output(rule)), order);
+    ((0..inputs.len()).map(input).collect(), output)
+}

@@ -1,0 +1,132 @@
+//! What an op says about itself, so that one propagator can shard it on any mesh.
+
+use std::hash::Hash;
+
+use arrayvec::ArrayVec;
+use smallvec::SmallVec;
+
+use crate::device::{Array, Dims, MAX_DIMS};
+use crate::layout::{Form, Region, Spec};
+use crate::{DType, ReduceOp, Result};
+
+/// For each dimension of a tensor, its label as in an einsum, or `None` if a rank needs all of it.
+pub(crate) type Labels = ArrayVec<Option<usize>, MAX_DIMS>;
+
+/// Labels each of `dims` dimensions with its own index.
+pub(crate) fn labels(dims: usize) -> Labels {
+    (0..dims).map(Some).collect()
+}
+
+/// Which pending reductions an op can be applied under, part by part.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Linear {
+    No,
+    /// Sums, in all inputs together: `a + b`.
+    Jointly,
+    /// Sums, in any one input: `a * b`.
+    InEach,
+    /// Sums, in the first input: `a / b`.
+    InFirst,
+    /// Sums, in all inputs but the first together: `where(c, a, b)`.
+    InRest,
+    /// This maximum or minimum, in all inputs together.
+    Under(ReduceOp),
+    /// Any reduction, in all inputs together, because the op only moves elements.
+    Always,
+}
+
+/// Dimensions with one label are sharded alike. A label that the output lacks is reduced over, and
+/// sharding it leaves that reduction pending.
+pub(crate) struct Rule {
+    pub inputs: SmallVec<[Labels; 3]>,
+    pub output: Labels,
+    pub shape: Dims,
+    pub dtype: DType,
+    pub linear: Linear,
+    pub reduction: ReduceOp,
+    /// For each label, a number that its count of shards must divide. 0 allows any count.
+    pub granules: [usize; MAX_DIMS + 1],
+}
+
+impl Rule {
+    /// A rule without inputs so far, whose output dimensions are labelled with their indices.
+    pub fn new(shape: &[usize], dtype: DType, linear: Linear) -> Self {
+        Self {
+            inputs: SmallVec::new(),
+            output: labels(shape.len()),
+            shape: shape.iter().copied().collect(),
+            dtype,
+            linear,
+            reduction: ReduceOp::Sum,
+            granules: [0; MAX_DIMS + 1],
+        }
+    }
+
+    pub fn input(mut self, labels: impl IntoIterator<Item = Option<usize>>) -> Self {
+        self.inputs.push(labels.into_iter().collect());
+        self
+    }
+
+    /// Keeps the dimensions with this label from being sharded.
+    pub fn whole(mut self, label: usize) -> Self {
+        let all = self.inputs.iter_mut().chain([&mut self.output]).flatten();
+        all.for_each(|dim| _ = dim.take_if(|own| *own == label));
+        self
+    }
+}
+
+/// The shape that `shapes` broadcast to.
+pub(crate) fn broadcast<'a>(shapes: impl IntoIterator<Item = &'a [usize]>) -> Result<Dims, String> {
+    let mut result = Dims::new();
+    for shape in shapes {
+        while result.len() < shape.len() {
+            result.insert(0, 1);
+        }
+        for (common, &size) in result.iter_mut().rev().zip(shape.iter().rev()) {
+            match (*common, size) {
+                (1, _) => *common = size,
+                (_, 1) => {}
+                (a, b) if a == b => {}
+                (a, b) => return Err(format!("sizes {a} and {b} do not broadcast")),
+            }
+        }
+    }
+    Ok(result)
+}
+
+/// The labels of an input of `shape` that is broadcast to `result`.
+pub(crate) fn broadcast_labels(shape: &[usize], result: &[usize]) -> Labels {
+    let dims = result.len() - shape.len()..;
+    shape.iter().zip(dims).map(|(&size, dim)| (size == result[dim]).then_some(dim)).collect()
+}
+
+/// This rank's share of one call.
+pub(crate) struct Site<'a> {
+    /// The inputs' local data, laid out as the rule needs.
+    pub inputs: &'a [Array],
+    /// Their specs, or nothing if all are plain.
+    pub specs: &'a [Spec],
+    pub output: &'a Region,
+    pub dtype: DType,
+}
+
+/// An op that runs on each rank's shards without communication.
+///
+/// Its hash is its cache key, exactly: it must cover everything that [`Primitive::rule`] reads, and
+/// no number that merely enters the arithmetic.
+pub(crate) trait Primitive: Hash + 'static {
+    fn name(&self) -> &'static str;
+
+    /// The rule for these inputs, or why they are invalid.
+    fn rule(&self, inputs: &[&Form]) -> Result<Rule, String>;
+
+    /// Whether a number stands in for one of its operands.
+    fn has_number(&self) -> bool {
+        false
+    }
+}
+
+/// A primitive with one result.
+pub(crate) trait Function: Primitive {
+    fn run(&self, site: &Site<'_>) -> Result<Array>;
+}

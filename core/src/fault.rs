@@ -1,0 +1,75 @@
+//! Named mistakes that a verifier must find. Without the `faults` feature none can be switched on,
+//! and the compiler removes every one.
+
+macro_rules! faults {
+    ($($variant:ident $name:literal $description:literal)*) => {
+        /// A mistake that the runtime can be told to make.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum Fault {
+            $(#[doc = $description] $variant,)*
+        }
+
+        #[cfg(feature = "faults")]
+        impl Fault {
+            /// Every fault.
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            /// The name that [`str::parse`] accepts.
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name,)* }
+            }
+
+            /// What goes wrong, in one sentence.
+            pub fn description(self) -> &'static str {
+                match self { $(Self::$variant => $description,)* }
+            }
+        }
+    };
+}
+
+faults! {
+    ScalarSpecLeak "scalar-spec-leak" "A plain scalar argument gets a fresh spec that is never freed."
+    SpecReferenceLeak "spec-reference-leak" "A plain scalar argument strands a reference to a shared spec."
+    ScalarKeyLeak "scalar-key-leak" "The cache keeps an entry for every value of a number operand."
+    UnboundedCache "unbounded-cache" "The propagation cache never evicts."
+    AutogradCycle "autograd-cycle" "A node that needs its own output keeps that output alive."
+    ForwardListLeak "forward-list-leak" "FSDP lists every forward, and only a backward empties the list."
+    SlowHeapLeak "slow-heap-leak" "Every hundredth dispatch loses 8 bytes that the census cannot see."
+    GatheredNotReleased "gathered-not-released" "FSDP keeps gathered parameters after a forward."
+    ScalarMissingFromKey "scalar-missing-from-key" "The cache key of a reduction leaves out its dimensions."
+    NonlinearOnPartial "nonlinear-on-partial" "relu is applied to each part of a pending sum."
+    MeanByLocalSize "mean-by-local-size" "mean divides by the shard's size times the number of shards."
+    PaddingInReduction "padding-in-reduction" "An empty shard contributes 0 to a maximum or minimum."
+    SwappedShardOrder "swapped-shard-order" "Two axes on one dimension are gathered outermost first."
+    WrongBackward "wrong-backward" "The gradient of a divisor has the wrong sign."
+    KernelError "kernel-error" "The float32 tanh kernel is 0.1% too large."
+    MissingGradientDivision "missing-gradient-division" "An averaging reduce-scatter does not divide."
+    StaleParameters "stale-parameters" "FSDP gathers the shards it saw first, whatever steps followed."
+    SkippedCollective "skipped-collective" "A rank with an empty shard skips an all-gather."
+    SwappedGroups "swapped-groups" "Odd ranks gather the next layer before the current one."
+    CheckpointOffset "checkpoint-offset" "A checkpoint is read as if every shard began at its first row."
+    LostAccumulation "lost-accumulation" "A syncing backward drops the gradients accumulated without sync."
+    UnreducedReplicas "unreduced-replicas" "HSDP skips the all-reduce between replicas."
+}
+
+#[cfg(feature = "faults")]
+impl std::str::FromStr for Fault {
+    type Err = crate::Error;
+
+    fn from_str(name: &str) -> crate::Result<Self> {
+        let found = Self::ALL.iter().copied().find(|fault| fault.name() == name);
+        found.ok_or_else(|| crate::Error::invalid("inject", format!("no fault is called {name:?}")))
+    }
+}
+
+/// The fault that is switched on, if any.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Faults(pub Option<Fault>);
+
+impl Faults {
+    #[inline]
+    pub fn has(self, fault: Fault) -> bool {
+        cfg!(feature = "faults") && self.0 == Some(fault)
+    }
+}

@@ -1,0 +1,71 @@
+//! The flat all-gather of a group's parameters.
+
+use super::group::{Group, Member, columns, pack};
+use crate::comm::Pending;
+use crate::device::{Array, Stream};
+use crate::fault::Fault;
+use crate::{CollectiveKind, DType, Result};
+
+/// An all-gather that has been started.
+pub(super) struct Gather {
+    pub members: Vec<Member>,
+    pub version: u64,
+    /// Nothing if the shards can serve as they are.
+    pending: Option<Pending>,
+}
+
+impl Group {
+    /// Whether each shard already is the whole parameter, in the dtype to compute in.
+    pub fn uses_shards_directly(&self) -> bool {
+        self.shard_count() == 1 && self.compute_dtype() == DType::F32
+    }
+
+    pub fn start_gather(&self) -> Result<Gather> {
+        let (rank, mut members) = (&self.mesh.rank, self.members()?);
+        if rank.0.faults.has(Fault::StaleParameters) {
+            let first_seen = &mut *self.hoard.borrow_mut();
+            first_seen
+                .extend(members.iter().skip(first_seen.len()).map(|member| member.shard.detach()));
+            members.iter_mut().zip(first_seen).for_each(|(member, old)| member.shard = old.clone());
+        }
+        if self.uses_shards_directly() {
+            return Ok(Gather { members, version: self.version(), pending: None });
+        }
+        let width = members.iter().map(|member| member.width).sum();
+        let row = Array::empty(&rank.0.pool, &[1, width], self.compute_dtype())?;
+        for (member, part) in members.iter().zip(columns(&members, &row)) {
+            pack(&part, &member.shard.local())?;
+        }
+        let (row, peers) = (row.reshape(&[width])?, self.mesh.grid.peers(self.shard_axis));
+        let pending = rank.link().start(
+            &row,
+            Stream::Gather,
+            CollectiveKind::AllGather,
+            peers,
+            &self.owner(&[]),
+        )?;
+        Ok(Gather { members, version: self.version(), pending: Some(pending) })
+    }
+}
+
+impl Gather {
+    /// Waits, and hands `receive` each member's index and its shards, one rank to a row.
+    pub fn finish(
+        self,
+        mut receive: impl FnMut(usize, Array) -> Result<()>,
+    ) -> Result<Vec<Member>> {
+        match self.pending {
+            Some(pending) => {
+                let flat = pending.finish();
+                columns(&self.members, &flat)
+                    .enumerate()
+                    .try_for_each(|(index, rows)| receive(index, rows))?;
+            }
+            None => {
+                let mut each = self.members.iter().enumerate();
+                each.try_for_each(|(index, member)| receive(index, member.shard.local()))?;
+            }
+        }
+        Ok(self.members)
+    }
+}

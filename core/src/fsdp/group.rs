@@ -1,0 +1,211 @@
+//! Which parameters a group has, and how they lie in its flat buffers.
+
+use std::cell::{Cell, RefCell};
+use std::hash::BuildHasher;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use super::FsdpOptions;
+use super::gather::Gather;
+use crate::comm::Owner;
+use crate::device::{Array, Dims};
+use crate::error::ensure;
+use crate::layout::{Layout, Spec, SpecData};
+use crate::nn::{Claim, Parameter, distinct};
+use crate::{DType, Mesh, Placement, Result, Tensor};
+
+pub(super) struct Group {
+    pub mesh: Mesh,
+    pub shard_axis: usize,
+    pub replicate_axis: Option<usize>,
+    pub param_dtype: Option<DType>,
+    pub prefetched: RefCell<Option<Gather>>,
+    /// Only an injected fault puts anything here.
+    pub hoard: RefCell<Vec<Tensor>>,
+    name: Arc<str>,
+    serial: u64,
+    reshard_after_forward: Option<bool>,
+    is_enclosed: Rc<Cell<bool>>,
+    /// An enclosing group may take some of these over.
+    claimed: Vec<Parameter>,
+}
+
+/// A parameter's part in a flat buffer, which has one row per rank of the shard axis.
+pub(super) struct Member {
+    pub parameter: Parameter,
+    /// The sharded leaf.
+    pub shard: Tensor,
+    /// The spec of the gathered parameter, which tensor parallelism may still shard.
+    pub whole: Spec,
+    /// The elements per row: the largest shard. Shorter shards are padded.
+    pub width: usize,
+}
+
+impl Member {
+    /// The start of `padded`, which holds the rows of one or all ranks, as an array of `shape`.
+    pub fn unpadded(padded: &Array, shape: &[usize]) -> Result<Array> {
+        padded.reshape(&[padded.len()])?.narrow(0, 0, shape.iter().product()).reshape(shape)
+    }
+}
+
+/// Each member's columns of `flat`, whose last dimension is as long as their widths together.
+pub(super) fn columns(members: &[Member], flat: &Array) -> impl Iterator<Item = Array> {
+    members.iter().scan(0, move |start, member| {
+        *start += member.width;
+        Some(flat.narrow(flat.shape().len() - 1, *start - member.width, member.width))
+    })
+}
+
+/// Copies `source` to the start of `rows`, row after row, and zeroes the rest.
+pub(super) fn pack(rows: &Array, source: &Array) -> Result<()> {
+    let (count, width, len) = (rows.shape()[0], rows.shape()[1], source.len());
+    if width == 0 {
+        return Ok(());
+    }
+    let (source, full) = (source.reshape(&[len])?, len / width);
+    rows.narrow(0, 0, full)
+        .copy_from(&source.narrow(0, 0, full * width).reshape(&[full, width])?)?;
+    if full < count {
+        rows.narrow(0, full, count - full).fill(0.into())?;
+        rows.narrow(0, full, 1).narrow(1, 0, len % width).copy_from(&source.narrow(
+            0,
+            full * width,
+            len % width,
+        ))?;
+    }
+    Ok(())
+}
+
+impl Group {
+    pub fn new(
+        named: Vec<(String, Parameter)>,
+        kind: &str,
+        mesh: &Mesh,
+        options: FsdpOptions,
+    ) -> Result<Self> {
+        let FsdpOptions { shard, replicate, reshard_after_forward, param_dtype, name } = options;
+        let replicate_axis = replicate.map(|axis| mesh.axis(&axis)).transpose()?;
+        let first_free = usize::from(replicate_axis == Some(0));
+        let shard_axis = shard.map_or(Ok(first_free), |axis| mesh.axis(&axis))?;
+        let are_two = shard_axis < mesh.grid.axes && replicate_axis != Some(shard_axis);
+        ensure!(are_two, "fully_shard", "it cannot shard and replicate along one axis");
+        ensure!(
+            param_dtype.is_none_or(DType::is_float),
+            "fully_shard",
+            "param_dtype must be floating"
+        );
+
+        let mut uses = FxHashMap::<usize, usize>::default();
+        for (name, parameter) in &named {
+            ensure!(
+                !parameter.shape().is_empty(),
+                "fully_shard",
+                "{name} has no dimension to shard"
+            );
+            *uses.entry(parameter.id()).or_default() += 1;
+        }
+        let serial = mesh.rank.next_serial();
+        let mut group = Self {
+            mesh: mesh.clone(),
+            shard_axis,
+            replicate_axis,
+            param_dtype,
+            prefetched: RefCell::default(),
+            hoard: RefCell::default(),
+            name: name.unwrap_or_else(|| format!("{kind} #{serial}")).into(),
+            serial,
+            reshard_after_forward,
+            is_enclosed: Rc::default(),
+            claimed: Vec::new(),
+        };
+        for parameter in distinct(named.into_iter().map(|(_, parameter)| parameter)) {
+            group.claim(uses[&parameter.id()], parameter)?;
+        }
+        Ok(group)
+    }
+
+    /// Takes `parameter` unless an inner group holds all its `uses`.
+    fn claim(&mut self, uses: usize, parameter: Parameter) -> Result<()> {
+        let inner = parameter.0.claim.borrow().clone();
+        if let Some(inner) = &inner {
+            inner.is_enclosed.set(true);
+            if inner.uses >= uses {
+                return Ok(());
+            }
+        }
+        parameter.relayout(&self.mesh.rank, self.mesh.grid, |layout: Layout| {
+            let layout =
+                inner.map_or(layout, |inner| layout.with(inner.shard_axis, Placement::Replicate));
+            let is_free =
+                self.data_axes().all(|axis| layout.placements[axis] == Placement::Replicate);
+            ensure!(
+                is_free,
+                "fully_shard",
+                "tensor parallelism shards {parameter:?} along the same axis"
+            );
+            Ok(layout.with(self.shard_axis, Placement::Shard(0)))
+        })?;
+        let is_enclosed = Rc::clone(&self.is_enclosed);
+        parameter.0.claim.replace(Some(Claim { is_enclosed, uses, shard_axis: self.shard_axis }));
+        self.claimed.push(parameter);
+        Ok(())
+    }
+
+    /// The axes along which ranks see different parts of the batch.
+    pub fn data_axes(&self) -> impl Iterator<Item = usize> + use<> {
+        [self.shard_axis].into_iter().chain(self.replicate_axis)
+    }
+
+    pub fn shard_count(&self) -> usize {
+        self.mesh.grid.sizes[self.shard_axis]
+    }
+
+    pub fn compute_dtype(&self) -> DType {
+        self.param_dtype.unwrap_or(DType::F32)
+    }
+
+    pub fn reshards(&self) -> bool {
+        self.reshard_after_forward.unwrap_or(self.is_enclosed.get())
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Marks a collective as this group's, for the members at these positions.
+    pub fn owner(&self, positions: &[usize]) -> Owner {
+        Owner {
+            name: Arc::clone(&self.name),
+            digest: FxBuildHasher.hash_one((self.serial, positions)),
+        }
+    }
+
+    pub fn parameters(&self) -> impl Iterator<Item = &Parameter> {
+        let is_own = |claim: &Claim| Rc::ptr_eq(&claim.is_enclosed, &self.is_enclosed);
+        self.claimed
+            .iter()
+            .filter(move |parameter| parameter.0.claim.borrow().as_ref().is_some_and(is_own))
+    }
+
+    /// Changes whenever the values of a parameter do.
+    pub fn version(&self) -> u64 {
+        self.parameters().map(|parameter| parameter.0.version.get()).sum()
+    }
+
+    pub fn members(&self) -> Result<Vec<Member>> {
+        let member = |parameter: &Parameter| {
+            let shard = parameter.leaf()?;
+            let spec = shard.spec().expect("a parameter is distributed");
+            let layout = spec.layout.with(self.shard_axis, Placement::Replicate);
+            let data = SpecData::new(spec.grid, &spec.shape, self.compute_dtype(), layout);
+            let whole = self.mesh.rank.0.dispatcher.specs.intern(data);
+            let shape: &Dims = &whole.region().shape;
+            let width =
+                shape[0].div_ceil(self.shard_count()) * shape[1..].iter().product::<usize>();
+            Ok(Member { parameter: parameter.clone(), shard, whole, width })
+        };
+        self.parameters().map(member).collect()
+    }
+}

@@ -1,0 +1,13 @@
+//! Where a tensor's elements are: meshes, placements, specs, and the way between two layouts.
+//! Nothing here touches data.
+
+mod grid;
+mod placement;
+mod plan;
+mod spec;
+
+pub(crate) use grid::{Grid, MAX_AXES};
+pub use placement::Placement;
+pub(crate) use placement::{Layout, Region, chunk};
+pub(crate) use plan::{Step, plan};
+pub(crate) use spec::{Form, Spec, SpecData, SpecTable};

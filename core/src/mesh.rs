@@ -1,0 +1,67 @@
+//! Named arrangements of ranks.
+
+use std::rc::Rc;
+
+use crate::error::ensure;
+use crate::layout::{Grid, MAX_AXES};
+use crate::{Error, Placement, Rank, Result};
+
+/// All ranks of a world on a grid of one to three named axes, in row-major order.
+#[derive(Clone)]
+pub struct Mesh {
+    pub(crate) rank: Rank,
+    pub(crate) grid: Grid,
+    names: Rc<[String]>,
+}
+
+impl Rank {
+    /// Arranges the world. The sizes must multiply to its size.
+    pub fn mesh(&self, axes: impl IntoIterator<Item = (impl Into<String>, usize)>) -> Result<Mesh> {
+        let (names, sizes): (Vec<String>, Vec<usize>) =
+            axes.into_iter().map(|(name, size)| (name.into(), size)).unzip();
+        let (count, world_size) = (sizes.len(), self.world_size());
+        ensure!(
+            (1..=MAX_AXES).contains(&count),
+            "mesh",
+            "it has 1 to {MAX_AXES} axes, not {count}"
+        );
+        let ranks = sizes.iter().try_fold(1usize, |ranks, &size| ranks.checked_mul(size));
+        ensure!(
+            ranks == Some(world_size),
+            "mesh",
+            "sizes {sizes:?} do not make {world_size} ranks"
+        );
+        let are_distinct = (1..count).all(|axis| !names[..axis].contains(&names[axis]));
+        ensure!(are_distinct, "mesh", "the names {names:?} must differ");
+        Ok(Mesh { rank: self.clone(), grid: Grid::new(&sizes, self.index()), names: names.into() })
+    }
+}
+
+impl Mesh {
+    /// The rank that sees this mesh.
+    pub fn rank(&self) -> &Rank {
+        &self.rank
+    }
+
+    /// The number of ranks along each axis.
+    pub fn sizes(&self) -> &[usize] {
+        &self.grid.sizes[..self.grid.axes]
+    }
+
+    /// This rank's position along each axis.
+    pub fn coordinates(&self) -> &[usize] {
+        &self.grid.coordinates[..self.grid.axes]
+    }
+
+    /// The index of the axis with this name.
+    pub fn axis(&self, name: &str) -> Result<usize> {
+        self.names.iter().position(|own| own == name).ok_or_else(|| {
+            Error::invalid("mesh", format_args!("no axis {name:?} among {:?}", self.names))
+        })
+    }
+
+    /// `Replicate` on every axis.
+    pub fn replicated(&self) -> Vec<Placement> {
+        vec![Placement::Replicate; self.grid.axes]
+    }
+}

@@ -1,0 +1,87 @@
+use super::{Init, Module, Parameter, weight_and_bias};
+use crate::{Mesh, Placement, Result, Tensor};
+
+#[derive(Clone, Copy)]
+enum Parallel {
+    Colwise(usize),
+    Rowwise(usize),
+}
+
+/// `input · weightᵀ + bias`.
+///
+/// A column-parallel layer, pointwise ops and a row-parallel layer need one all-reduce in all:
+///
+/// ```
+/// use shardcheck_core::nn::{Activation, Linear, Module, Sequential};
+/// use shardcheck_core::{DType, launch};
+///
+/// launch(2, |rank| {
+///     let mesh = rank.mesh([("tp", 2)])?;
+///     let mlp = Sequential::new()
+///         .push(Linear::new(4, 9).colwise(&mesh, "tp")?)
+///         .push(Activation::Relu)
+///         .push(Linear::new(9, 4).rowwise(&mesh, "tp")?);
+///     let x = mesh.randn(&[3, 4], DType::F32, 0, &mesh.replicated())?;
+///     let (y, traffic) = rank.trace(|| mlp.forward(&x));
+///     assert_eq!(traffic.len(), 1);
+///     y.map(drop)
+/// })?;
+/// # Ok::<(), shardcheck_core::Error>(())
+/// ```
+pub struct Linear {
+    /// `[outputs, inputs]`.
+    pub weight: Parameter,
+    /// `[outputs]`.
+    pub bias: Option<Parameter>,
+    parallel: Option<Parallel>,
+}
+
+impl Linear {
+    /// A layer with a bias, initialized as in PyTorch.
+    pub fn new(inputs: usize, outputs: usize) -> Self {
+        let init = Init::uniform((inputs.max(1) as f32).sqrt().recip());
+        let bias = Some(Parameter::new(&[outputs], init.clone()));
+        Self { weight: Parameter::new(&[outputs, inputs], init), bias, parallel: None }
+    }
+
+    /// Drops the bias.
+    #[must_use]
+    pub fn without_bias(self) -> Self {
+        Self { bias: None, ..self }
+    }
+
+    /// Divides the outputs among the ranks of `axis`. The result is sharded on its last dimension.
+    pub fn colwise(self, mesh: &Mesh, axis: &str) -> Result<Self> {
+        self.bias.iter().chain([&self.weight]).try_for_each(|own| own.shard(mesh, axis, 0))?;
+        Ok(Self { parallel: Some(Parallel::Colwise(mesh.axis(axis)?)), ..self })
+    }
+
+    /// Divides the inputs among the ranks of `axis`. The result is replicated on that axis.
+    pub fn rowwise(self, mesh: &Mesh, axis: &str) -> Result<Self> {
+        self.weight.shard(mesh, axis, 1)?;
+        Ok(Self { parallel: Some(Parallel::Rowwise(mesh.axis(axis)?)), ..self })
+    }
+}
+
+impl Module for Linear {
+    fn forward(&self, input: &Tensor) -> Result<Tensor> {
+        let weight = self.weight.tensor(input)?;
+        let bias = self.bias.as_ref().map(|bias| bias.tensor(input)).transpose()?;
+        let apply = |input: &Tensor| input.linear(&weight, bias.as_ref());
+        match self.parallel {
+            None => apply(input),
+            Some(Parallel::Colwise(axis)) => {
+                apply(&input.redistribute_axis(axis, Placement::Replicate)?)
+            }
+            Some(Parallel::Rowwise(axis)) => {
+                let features = Placement::Shard(input.ndim().saturating_sub(1));
+                apply(&input.redistribute_axis(axis, features)?)?
+                    .redistribute_axis(axis, Placement::Replicate)
+            }
+        }
+    }
+
+    fn named_parameters(&self) -> Vec<(String, Parameter)> {
+        weight_and_bias(&self.weight, self.bias.as_ref())
+    }
+}

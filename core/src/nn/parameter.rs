@@ -1,0 +1,231 @@
+//! A trainable tensor that exists only as each rank's shard.
+
+use std::cell::{Cell, RefCell};
+use std::hash::{Hash, Hasher};
+use std::rc::Rc;
+
+use rustc_hash::FxHashSet;
+
+use super::Init;
+use crate::dispatch::check_shape;
+use crate::error::ensure;
+use crate::layout::{Grid, Layout, SpecData};
+use crate::{DType, Error, Mesh, Placement, Rank, Result, Tensor};
+
+/// A `float32` tensor that an optimizer trains. Clones are the same parameter: to tie two layers,
+/// give one a clone of the other's.
+#[derive(Clone)]
+pub struct Parameter(pub(crate) Rc<Inner>);
+
+pub(crate) struct Inner {
+    shape: Vec<usize>,
+    data: RefCell<Data>,
+    seed: Cell<Option<u64>>,
+    place: RefCell<Option<Place>>,
+    is_frozen: Cell<bool>,
+    /// Rises whenever the values change.
+    pub version: Cell<u64>,
+    pub claim: RefCell<Option<Claim>>,
+    /// The whole parameter, while its FSDP group runs a forward.
+    pub gathered: RefCell<Option<Tensor>>,
+    /// This rank's unsharded share of the gradient, from backwards that did not synchronize.
+    pub unsynced: RefCell<Option<Tensor>>,
+}
+
+enum Data {
+    Unmade(Init),
+    Made(Tensor),
+}
+
+#[derive(Clone)]
+struct Place {
+    rank: Rank,
+    grid: Grid,
+    layout: Layout,
+}
+
+/// A parameter's membership of an FSDP group.
+#[derive(Clone)]
+pub(crate) struct Claim {
+    /// Identifies the group, and says whether another group encloses it.
+    pub is_enclosed: Rc<Cell<bool>>,
+    /// How often the group's module uses the parameter.
+    pub uses: usize,
+    pub shard_axis: usize,
+}
+
+impl PartialEq for Parameter {
+    fn eq(&self, other: &Self) -> bool {
+        Rc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Parameter {}
+
+impl Hash for Parameter {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        Rc::as_ptr(&self.0).hash(hasher);
+    }
+}
+
+impl std::fmt::Debug for Parameter {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Parameter({:?})", self.shape())
+    }
+}
+
+/// The first occurrence of each parameter.
+pub(crate) fn distinct(parameters: impl IntoIterator<Item = Parameter>) -> Vec<Parameter> {
+    let mut seen = FxHashSet::default();
+    parameters.into_iter().filter(|parameter| seen.insert(parameter.id())).collect()
+}
+
+impl Parameter {
+    /// A parameter that has no place and no data yet.
+    pub fn new(shape: &[usize], init: Init) -> Self {
+        Self(Rc::new(Inner {
+            shape: shape.to_vec(),
+            data: RefCell::new(Data::Unmade(init)),
+            seed: Cell::new(None),
+            place: RefCell::new(None),
+            is_frozen: Cell::new(false),
+            version: Cell::new(0),
+            claim: RefCell::new(None),
+            gathered: RefCell::new(None),
+            unsynced: RefCell::new(None),
+        }))
+    }
+
+    /// Differs from that of every other live parameter.
+    pub(crate) fn id(&self) -> usize {
+        Rc::as_ptr(&self.0).addr()
+    }
+
+    /// The shape of the whole parameter.
+    pub fn shape(&self) -> &[usize] {
+        &self.0.shape
+    }
+
+    /// Discards the values and the gradient, if any, and starts from `init`.
+    pub fn set_init(&self, init: Init) {
+        self.0.data.replace(Data::Unmade(init));
+        self.0.unsynced.take();
+        self.mark_changed();
+    }
+
+    pub(super) fn set_seed(&self, seed: u64) {
+        self.0.seed.set(Some(seed));
+    }
+
+    pub(crate) fn mark_changed(&self) {
+        self.0.version.set(self.0.version.get() + 1);
+    }
+
+    /// Stops gradients for this parameter from the next forward on.
+    pub fn freeze(&self) {
+        self.0.is_frozen.set(true);
+    }
+
+    /// Whether [`Parameter::freeze`] was called.
+    pub fn is_frozen(&self) -> bool {
+        self.0.is_frozen.get()
+    }
+
+    /// Replicates this parameter on `mesh`, unless it has a place there already.
+    pub fn place(&self, mesh: &Mesh) -> Result<()> {
+        self.relayout(&mesh.rank, mesh.grid, Ok)
+    }
+
+    /// Shards dimension `dim` along the mesh axis `axis`, for tensor parallelism.
+    pub fn shard(&self, mesh: &Mesh, axis: &str, dim: usize) -> Result<()> {
+        let axis = mesh.axis(axis)?;
+        ensure!(dim < self.shape().len(), "parallelize", "{self:?} has no dimension {dim}");
+        ensure!(self.0.claim.borrow().is_none(), "parallelize", "it must come before fully_shard");
+        self.relayout(&mesh.rank, mesh.grid, |layout| Ok(layout.with(axis, Placement::Shard(dim))))
+    }
+
+    /// Changes the layout, which starts as replicated, and moves the values if they exist.
+    pub(crate) fn relayout(
+        &self,
+        rank: &Rank,
+        grid: Grid,
+        change: impl FnOnce(Layout) -> Result<Layout>,
+    ) -> Result<()> {
+        check_shape(self.shape()).map_err(|reason| Error::invalid("parameter", reason))?;
+        let fresh = || Place { rank: rank.clone(), grid, layout: Layout::REPLICATED };
+        let place = self.0.place.borrow().clone().unwrap_or_else(fresh);
+        let is_here = Rc::ptr_eq(&place.rank.0, &rank.0) && place.grid == grid;
+        ensure!(is_here, "parameter", "{self:?} is on another mesh");
+        let layout = change(place.layout)?;
+        if let Data::Made(leaf) = &mut *self.0.data.borrow_mut()
+            && layout != place.layout
+        {
+            ensure!(
+                leaf.grad().is_none(),
+                "parameter",
+                "{self:?} cannot move while it has a gradient"
+            );
+            *leaf = leaf.stored_at(layout)?.requiring_grad()?;
+        }
+        self.0.place.replace(Some(Place { layout, ..place }));
+        self.0.seed.set(Some(self.0.seed.get().unwrap_or_else(|| rank.next_serial())));
+        Ok(())
+    }
+
+    /// The sharded leaf that collects the gradient, made now if need be.
+    pub(crate) fn leaf(&self) -> Result<Tensor> {
+        let init = match &*self.0.data.borrow() {
+            Data::Made(leaf) => return Ok(leaf.clone()),
+            Data::Unmade(init) => init.clone(),
+        };
+        let unplaced = || Error::invalid("parameter", format!("{self:?} is on no mesh yet"));
+        let Place { rank, grid, layout } = self.0.place.borrow().clone().ok_or_else(unplaced)?;
+        let spec =
+            rank.0.dispatcher.specs.intern(SpecData::new(grid, self.shape(), DType::F32, layout));
+        let leaf = init.make(&rank, spec, self.0.seed.get().unwrap_or(0))?.requiring_grad()?;
+        self.0.data.replace(Data::Made(leaf.clone()));
+        Ok(leaf)
+    }
+
+    /// The tensor to compute with in a forward on `input`: under FSDP, the gathered parameter.
+    pub fn tensor(&self, input: &Tensor) -> Result<Tensor> {
+        if let Some(gathered) = &*self.0.gathered.borrow() {
+            return Ok(gathered.clone());
+        }
+        let spec = input
+            .spec()
+            .ok_or_else(|| input.refuse("forward", "a layer's input must be distributed"))?;
+        self.relayout(input.rank(), spec.grid, Ok)?;
+        let leaf = self.leaf()?;
+        Ok(if self.is_frozen() { leaf.detach() } else { leaf })
+    }
+
+    /// The current values, as they are sharded.
+    pub fn value(&self) -> Result<Tensor> {
+        Ok(self.leaf()?.detach())
+    }
+
+    /// Replaces the values with those of `value`, under any placements.
+    pub fn set_value(&self, value: &Tensor) -> Result<()> {
+        let leaf = self.leaf()?;
+        leaf.rank().no_grad(|| leaf.copy_(value))?;
+        self.mark_changed();
+        Ok(())
+    }
+
+    /// The gradient, sharded as the values are. What awaits a synchronizing backward is not in it.
+    pub fn grad(&self) -> Option<Tensor> {
+        match &*self.0.data.borrow() {
+            Data::Made(leaf) => leaf.grad(),
+            Data::Unmade(_) => None,
+        }
+    }
+
+    /// Forgets the gradient, and what awaits a synchronizing backward.
+    pub fn clear_grad(&self) {
+        self.0.unsynced.take();
+        if let Data::Made(leaf) = &*self.0.data.borrow() {
+            leaf.clear_grad();
+        }
+    }
+}

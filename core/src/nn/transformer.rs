@@ -1,0 +1,120 @@
+//! The layers of a decoder such as GPT-2. Inputs and outputs are `[batch, time, width]`.
+
+use super::{Activation, LayerNorm, Linear, Module, Parameter, prefixed};
+use crate::{Gelu, Mesh, Result, Tensor};
+
+/// Multi-head attention in which a position sees no later one.
+#[non_exhaustive]
+pub struct CausalSelfAttention {
+    /// Projects the input to queries.
+    pub query: Linear,
+    /// Projects the input to keys.
+    pub key: Linear,
+    /// Projects the input to values.
+    pub value: Linear,
+    /// Projects the joined heads to the output.
+    pub output: Linear,
+    /// The number of heads, which must divide the width.
+    pub heads: usize,
+}
+
+impl CausalSelfAttention {
+    /// A layer whose four projections have a bias.
+    pub fn new(width: usize, heads: usize) -> Self {
+        let [query, key, value, output] = std::array::from_fn(|_| Linear::new(width, width));
+        Self { query, key, value, output, heads }
+    }
+
+    /// Divides the heads among the ranks of `axis`. If they do not divide evenly, the ranks gather
+    /// them for the attention itself.
+    pub fn parallelize(self, mesh: &Mesh, axis: &str) -> Result<Self> {
+        Ok(Self {
+            query: self.query.colwise(mesh, axis)?,
+            key: self.key.colwise(mesh, axis)?,
+            value: self.value.colwise(mesh, axis)?,
+            output: self.output.rowwise(mesh, axis)?,
+            heads: self.heads,
+        })
+    }
+}
+
+impl Module for CausalSelfAttention {
+    fn forward(&self, input: &Tensor) -> Result<Tensor> {
+        let heads = self.heads;
+        let split = match *input.shape() {
+            [batch, time, width] if heads > 0 && width % heads == 0 => {
+                [batch, time, heads, width / heads]
+            }
+            _ => {
+                return Err(input.refuse(
+                    "attention",
+                    format!("it needs [batch, time, width] for {heads} heads"),
+                ));
+            }
+        };
+        let project = |layer: &Linear| layer.forward(input)?.reshape_to(&split)?.transpose(1, 2);
+        let mixed =
+            project(&self.query)?.attention(&project(&self.key)?, &project(&self.value)?, true)?;
+        self.output.forward(&mixed.transpose(1, 2)?.reshape_to(input.shape())?)
+    }
+
+    fn named_parameters(&self) -> Vec<(String, Parameter)> {
+        let layers: [&dyn Module; 4] = [&self.query, &self.key, &self.value, &self.output];
+        prefixed(["query", "key", "value", "output"].into_iter().zip(layers))
+    }
+}
+
+/// `x + attention(norm1(x))`, then `x + down(activation(up(norm2(x))))`.
+#[non_exhaustive]
+pub struct TransformerBlock {
+    /// Normalizes the attention's input.
+    pub norm1: LayerNorm,
+    /// Mixes positions.
+    pub attention: CausalSelfAttention,
+    /// Normalizes the perceptron's input.
+    pub norm2: LayerNorm,
+    /// The perceptron's first layer.
+    pub up: Linear,
+    /// The perceptron's nonlinearity.
+    pub activation: Activation,
+    /// The perceptron's second layer.
+    pub down: Linear,
+}
+
+impl TransformerBlock {
+    /// A block with exact GELU and a perceptron of `hidden` units.
+    pub fn new(width: usize, heads: usize, hidden: usize) -> Self {
+        Self {
+            norm1: LayerNorm::new(width),
+            attention: CausalSelfAttention::new(width, heads),
+            norm2: LayerNorm::new(width),
+            up: Linear::new(width, hidden),
+            activation: Activation::Gelu(Gelu::Erf),
+            down: Linear::new(hidden, width),
+        }
+    }
+
+    /// Divides the heads and the hidden units among the ranks of `axis`.
+    pub fn parallelize(self, mesh: &Mesh, axis: &str) -> Result<Self> {
+        Ok(Self {
+            attention: self.attention.parallelize(mesh, axis)?,
+            up: self.up.colwise(mesh, axis)?,
+            down: self.down.rowwise(mesh, axis)?,
+            ..self
+        })
+    }
+}
+
+impl Module for TransformerBlock {
+    fn forward(&self, input: &Tensor) -> Result<Tensor> {
+        let mixed = input.add(&self.attention.forward(&self.norm1.forward(input)?)?)?;
+        let hidden = self.activation.forward(&self.up.forward(&self.norm2.forward(&mixed)?)?)?;
+        mixed.add(&self.down.forward(&hidden)?)
+    }
+
+    fn named_parameters(&self) -> Vec<(String, Parameter)> {
+        let layers: [&dyn Module; 5] =
+            [&self.norm1, &self.attention, &self.norm2, &self.up, &self.down];
+        prefixed(["norm1", "attention", "norm2", "up", "down"].into_iter().zip(layers))
+    }
+}

@@ -1,0 +1,150 @@
+//! The primitive behind every pointwise op, and casts.
+
+use std::hash::{Hash, Hasher};
+
+use arrayvec::ArrayVec;
+
+use crate::autograd::Keep;
+use crate::device::kernel::MapOp;
+use crate::device::{Array, Input};
+use crate::dispatch::rule::{Function, Linear, Primitive, Rule, Site, broadcast, broadcast_labels};
+use crate::error::ensure;
+use crate::fault::{Fault, Faults};
+use crate::layout::Form;
+use crate::{DType, Operand, Result, Scalar, Tensor};
+
+struct Elementwise {
+    name: &'static str,
+    op: MapOp,
+    dtype: DType,
+    /// For each operand, its value if it is a number.
+    numbers: ArrayVec<Option<Scalar>, 3>,
+    faults: Faults,
+}
+
+impl Elementwise {
+    /// Whether operand `index` is a tensor or zero: something that a sum can be split over.
+    fn is_splittable(&self, index: usize) -> bool {
+        self.numbers[index].is_none_or(|number| number.to_f32() == 0.0)
+    }
+
+    fn linear(&self, first: DType) -> Linear {
+        match self.op {
+            _ if self.dtype == DType::Bool && self.op != MapOp::Copy => Linear::No,
+            MapOp::Copy if first == self.dtype => Linear::Always,
+            MapOp::Copy if self.dtype.is_float() => Linear::Jointly,
+            MapOp::Neg => Linear::Jointly,
+            MapOp::Relu if self.faults.has(Fault::NonlinearOnPartial) => Linear::Jointly,
+            MapOp::AddScaled if self.is_splittable(0) && self.is_splittable(1) => Linear::Jointly,
+            MapOp::Mul => Linear::InEach,
+            MapOp::Div if self.numbers[0].is_none() => Linear::InFirst,
+            MapOp::Select if self.is_splittable(1) && self.is_splittable(2) => Linear::InRest,
+            _ => Linear::No,
+        }
+    }
+}
+
+impl Hash for Elementwise {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        (self.op, self.dtype).hash(hasher);
+        for (index, number) in self.numbers.iter().enumerate() {
+            hasher.write_u8(u8::from(number.is_some()) + 2 * u8::from(self.is_splittable(index)));
+            if self.faults.has(Fault::ScalarKeyLeak) {
+                number.map(|number| number.to_f32().to_bits()).hash(hasher);
+            }
+        }
+    }
+}
+
+impl Primitive for Elementwise {
+    fn name(&self) -> &'static str {
+        self.name
+    }
+
+    fn rule(&self, inputs: &[&Form]) -> Result<Rule, String> {
+        let shape = broadcast(inputs.iter().map(|input| input.shape()))?;
+        let rule = Rule::new(&shape, self.dtype, self.linear(inputs[0].dtype()));
+        Ok(inputs
+            .iter()
+            .fold(rule, |rule, input| rule.input(broadcast_labels(input.shape(), &shape))))
+    }
+
+    fn has_number(&self) -> bool {
+        self.numbers.iter().any(Option::is_some)
+    }
+}
+
+impl Function for Elementwise {
+    fn run(&self, site: &Site<'_>) -> Result<Array> {
+        let mut arrays = site.inputs.iter().map(Input::Array);
+        let each = self
+            .numbers
+            .iter()
+            .filter_map(|number| number.map(Input::Number).or_else(|| arrays.next()));
+        let out = Array::empty(site.inputs[0].pool(), &site.output.shape, site.dtype)?;
+        out.assign(self.op, &each.collect::<ArrayVec<_, 3>>())?;
+        Ok(out)
+    }
+}
+
+/// Applies `op` to up to three operands as they are. The result has no history.
+pub(super) fn map(
+    name: &'static str,
+    op: MapOp,
+    operands: &[Operand<'_>],
+    dtype: DType,
+) -> Result<Tensor> {
+    let tensors: ArrayVec<&Tensor, 3> =
+        operands.iter().filter_map(|operand| operand.tensor()).collect();
+    ensure!(!tensors.is_empty(), name, "one of its operands must be a tensor");
+    let numbers = operands.iter().map(|operand| match operand {
+        Operand::Tensor(_) => None,
+        Operand::Number(number) => Some(*number),
+    });
+    let faults = tensors[0].rank().0.faults;
+    Tensor::call(&Elementwise { name, op, dtype, numbers: numbers.collect(), faults }, &tensors)
+}
+
+/// PyTorch's result type: a tensor without dimensions, and after it a number, counts only if it is
+/// of a higher category than all that come before.
+pub(super) fn promote(operands: &[Operand<'_>]) -> DType {
+    let precedence = |operand: &Operand<'_>| match operand {
+        Operand::Tensor(tensor) if tensor.ndim() > 0 => 2,
+        Operand::Tensor(_) => 1,
+        Operand::Number(_) => 0,
+    };
+    let ranked =
+        operands.iter().map(|each| (each.dtype().category(), precedence(each), each.dtype()));
+    ranked.max().map_or(DType::F32, |(.., dtype)| dtype)
+}
+
+/// Calls `body` with each tensor among `operands` cast to `dtype`.
+pub(super) fn with_casts<const N: usize>(
+    operands: [Operand<'_>; N],
+    dtype: DType,
+    body: impl FnOnce([Operand<'_>; N]) -> Result<Tensor>,
+) -> Result<Tensor> {
+    let mut casts = [const { None }; N];
+    for (cast, operand) in casts.iter_mut().zip(operands) {
+        let other = operand.tensor().filter(|tensor| tensor.dtype() != dtype);
+        *cast = other.map(|tensor| tensor.to(dtype)).transpose()?;
+    }
+    body(std::array::from_fn(|at| casts[at].as_ref().map_or(operands[at], Operand::Tensor)))
+}
+
+impl Tensor {
+    fn cast(&self, name: &'static str, dtype: DType) -> Result<Self> {
+        let cast = map(name, MapOp::Copy, &[self.into()], dtype)?;
+        Ok(cast.record([self], Keep::Nothing, |at| Ok(at.grad.clone())))
+    }
+
+    /// This tensor if it has `dtype`, else a cast. Floats become integers by truncation.
+    pub fn to(&self, dtype: DType) -> Result<Self> {
+        if dtype == self.dtype() { Ok(self.clone()) } else { self.cast("to", dtype) }
+    }
+
+    /// A tensor of its own with the same values, through which gradients flow: PyTorch's `clone`.
+    pub fn copy(&self) -> Result<Self> {
+        self.cast("clone", self.dtype())
+    }
+}

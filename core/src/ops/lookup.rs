@@ -1,0 +1,72 @@
+//! Embedding lookups.
+
+use crate::autograd::Keep;
+use crate::device::{Array, Dims, MAX_DIMS};
+use crate::dispatch::rule::{Function, Linear, Primitive, Rule, Site, labels};
+use crate::layout::Form;
+use crate::{DType, Result, Tensor};
+
+/// Takes indices and a table of this many rows. A rank that holds some of the rows gives zeros for
+/// the others, which makes the result a pending sum.
+#[derive(Hash)]
+struct Lookup(usize);
+
+impl Primitive for Lookup {
+    fn name(&self) -> &'static str {
+        "embedding"
+    }
+
+    fn rule(&self, inputs: &[&Form]) -> Result<Rule, String> {
+        let (DType::I64, &[_, width]) = (inputs[0].dtype(), inputs[1].shape()) else {
+            return Err("it needs int64 indices and a table of two dimensions".into());
+        };
+        let (indices, dtype) = (inputs[0].shape(), inputs[1].dtype());
+        let shape: Dims = indices.iter().copied().chain([width]).collect();
+        let rows = (dtype != DType::Bool).then_some(MAX_DIMS);
+        let rule = Rule::new(&shape, dtype, Linear::InRest);
+        Ok(rule.input(labels(indices.len())).input([rows, Some(indices.len())]))
+    }
+}
+
+impl Function for Lookup {
+    fn run(&self, site: &Site<'_>) -> Result<Array> {
+        let first_row = site.specs.get(1).map_or(0, |table| table.region().offsets[0]);
+        site.inputs[1].lookup(&site.inputs[0], first_row, self.0)
+    }
+}
+
+/// Takes indices and their rows' gradients, and gives the gradient of a table of this many rows.
+#[derive(Hash)]
+struct ScatterAdd(usize);
+
+impl Primitive for ScatterAdd {
+    fn name(&self) -> &'static str {
+        "embedding"
+    }
+
+    fn rule(&self, inputs: &[&Form]) -> Result<Rule, String> {
+        let count = inputs[0].shape().len();
+        let summed = (2..2 + count).map(Some);
+        let rule =
+            Rule::new(&[self.0, inputs[1].shape()[count]], inputs[1].dtype(), Linear::InRest);
+        Ok(rule.input(summed.clone()).input(summed.chain([Some(1)])))
+    }
+}
+
+impl Function for ScatterAdd {
+    fn run(&self, site: &Site<'_>) -> Result<Array> {
+        site.inputs[1].scatter_add(&site.inputs[0], self.0)
+    }
+}
+
+impl Tensor {
+    /// The rows of `table` at these indices. An index out of range is an error at the next read from
+    /// the device.
+    pub fn embedding(&self, table: &Self) -> Result<Self> {
+        let rows = table.shape().first().copied().unwrap_or(0);
+        let found = Self::call(&Lookup(rows), &[self, table])?;
+        Ok(found.record([self, table], Keep::Inputs, move |at| {
+            Self::call(&ScatterAdd(rows), &[at.input(0), at.grad])
+        }))
+    }
+}

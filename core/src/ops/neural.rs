@@ -1,0 +1,162 @@
+//! Normalizations, attention and losses, all composed of other ops.
+
+use super::reduce::Over;
+use crate::device::kernel::Fold;
+use crate::{DType, Result, Tensor};
+
+/// How a loss combines its elements.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reduction {
+    /// Their mean over the whole tensor, whatever each rank holds.
+    #[default]
+    Mean,
+    /// Their sum.
+    Sum,
+    /// Not at all.
+    None,
+}
+
+/// The settings of [`Tensor::cross_entropy`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct CrossEntropy {
+    /// A weight for each class. A mean then divides by the targets' total weight.
+    pub weight: Option<Tensor>,
+    /// A target that counts for nothing. -100 by default.
+    pub ignore_index: i64,
+    /// How the losses combine.
+    pub reduction: Reduction,
+}
+
+impl Default for CrossEntropy {
+    fn default() -> Self {
+        Self { weight: None, ignore_index: -100, reduction: Reduction::Mean }
+    }
+}
+
+impl Tensor {
+    /// These logits less their maximum, which no gradient depends on.
+    fn shifted(&self, over: &Over) -> Result<Self> {
+        let logits = self.resolved()?;
+        if logits.numel() == 0 { Ok(logits) } else { logits.sub(&over.fold(Fold::Max, &logits)?) }
+    }
+
+    /// `exp(self)`, scaled to sum to 1 along `dim`.
+    pub fn softmax(&self, dim: isize) -> Result<Self> {
+        let over = Over::new("softmax", self, &[dim], true)?;
+        self.in_f32("softmax", |logits| {
+            let powers = logits.shifted(&over)?.exp()?;
+            powers.div(&over.sum(&powers)?.resolved()?)
+        })
+    }
+
+    /// The logarithm of [`Tensor::softmax`].
+    pub fn log_softmax(&self, dim: isize) -> Result<Self> {
+        let over = Over::new("log_softmax", self, &[dim], true)?;
+        self.in_f32("log_softmax", |logits| {
+            let shifted = logits.shifted(&over)?;
+            shifted.sub(&over.sum(&shifted.exp()?)?.resolved()?.log()?)
+        })
+    }
+
+    /// Scales the last dimensions, which are `shape`, to mean 0 and variance 1, then applies
+    /// `weight` and `bias`.
+    pub fn layer_norm(
+        &self,
+        shape: &[usize],
+        weight: Option<&Self>,
+        bias: Option<&Self>,
+        eps: f64,
+    ) -> Result<Self> {
+        if shape.is_empty() || !self.shape().ends_with(shape) {
+            return Err(self.refuse("layer_norm", format_args!("its shape must end in {shape:?}")));
+        }
+        if let Some(misfit) = weight.into_iter().chain(bias).find(|own| own.shape() != shape) {
+            return Err(
+                misfit.refuse("layer_norm", format_args!("weight and bias must be {shape:?}"))
+            );
+        }
+        let dims: Vec<isize> = (-(shape.len() as isize)..0).collect();
+        let over = Over::new("layer_norm", self, &dims, true)?;
+        self.in_f32("layer_norm", |input| {
+            let input = input.resolved()?;
+            let centred = input.sub(&over.mean(&input)?)?;
+            let deviation = over.mean(&centred.mul(&centred)?)?.add(eps)?.sqrt()?;
+            let mut output = centred.div(&deviation)?;
+            if let Some(weight) = weight {
+                output = output.mul(weight)?;
+            }
+            bias.map_or(Ok(output.clone()), |bias| output.add(bias))
+        })
+    }
+
+    /// Scaled dot-product attention of these queries, `[..., time, width]`. If `causal`, a query sees
+    /// no later key.
+    pub fn attention(&self, keys: &Self, values: &Self, causal: bool) -> Result<Self> {
+        if let Some(misfit) =
+            [self, keys, values].iter().find(|own| own.ndim() < 2 || own.dtype() != self.dtype())
+        {
+            return Err(misfit.refuse("attention", "all three need two dimensions and one dtype"));
+        }
+        self.in_f32("attention", |queries| {
+            let width = self.shape()[self.ndim() - 1] as f64;
+            let scores = queries.matmul(&keys.to(DType::F32)?.transpose(-1, -2)?)?;
+            let mut scores = scores.mul(width.sqrt().recip())?;
+            if causal {
+                scores = Self::select(&scores.above_diagonal(0)?, f64::NEG_INFINITY, &scores)?;
+            }
+            scores.softmax(-1)?.matmul(&values.to(DType::F32)?)
+        })
+    }
+
+    /// The loss of these logits against `target` classes. The classes are dimension 1, or the only
+    /// dimension. A target out of range is an error at the next read from the device.
+    pub fn cross_entropy(&self, target: &Self, options: CrossEntropy) -> Result<Self> {
+        let dim = usize::from(self.ndim() > 1);
+        let others =
+            self.shape().iter().enumerate().filter(|&(own, _)| own != dim).map(|(_, size)| size);
+        if self.ndim() == 0 || target.dtype() != DType::I64 || !others.eq(target.shape()) {
+            return Err(
+                self.refuse("cross_entropy", format_args!("{target:?} cannot be its classes"))
+            );
+        }
+        let classes = self.shape()[dim];
+        let class_weights = match options.weight {
+            Some(weight) if weight.shape() == [classes] => weight.to(DType::F32)?,
+            Some(weight) => {
+                return Err(weight.refuse("cross_entropy", format!("it needs {classes} weights")));
+            }
+            None => self.full_beside(&[classes], 1.into(), DType::F32)?,
+        };
+        self.in_f32("cross_entropy", |logits| {
+            let is_ignored = target.eq(options.ignore_index)?;
+            let target = Self::select(&is_ignored, 0, target)?.resolved()?;
+            // This lookup also checks that the targets are in range.
+            let weights = target.embedding(&class_weights.unsqueeze(-1)?)?.squeeze(Some(&[-1]))?;
+            let weights = Self::select(&is_ignored, 0, &weights)?;
+            let is_target = target.unsqueeze(dim as isize)?.eq(&logits.positions(dim)?)?;
+            let picked = Self::select(&is_target, &logits.log_softmax(dim as isize)?, 0)?;
+            let losses = picked.sum(&[dim as isize], false)?.mul(&weights)?.neg()?;
+            let losses = Self::select(&is_ignored, 0, &losses)?;
+            match options.reduction {
+                Reduction::Mean => losses.sum_all()?.div(&weights.sum_all()?.resolved()?),
+                Reduction::Sum => losses.sum_all(),
+                Reduction::None => Ok(losses),
+            }
+        })
+    }
+
+    /// The squared difference from `target`.
+    pub fn mse_loss(&self, target: &Self, reduction: Reduction) -> Result<Self> {
+        self.in_f32("mse_loss", |input| {
+            let difference = input.sub(&target.to(DType::F32)?)?.resolved()?;
+            let squares = difference.mul(&difference)?;
+            match reduction {
+                Reduction::Mean => squares.mean_all(),
+                Reduction::Sum => squares.sum_all(),
+                Reduction::None => Ok(squares),
+            }
+        })
+    }
+}

@@ -1,0 +1,221 @@
+//! Ops that move, repeat, cut and join elements.
+
+use super::elementwise::promote;
+use crate::autograd::Keep;
+use crate::device::{Array, Dims};
+use crate::dispatch::check_shape;
+use crate::dispatch::rule::{
+    Function, Linear, Primitive, Rule, Site, broadcast, broadcast_labels, labels,
+};
+use crate::error::ensure;
+use crate::layout::Form;
+use crate::{Operand, Result, Tensor};
+
+/// The dimensions in it are in range.
+#[derive(Hash)]
+enum Rearrange {
+    Permute(Dims),
+    Expand(Dims),
+    Flip(Dims),
+    Narrow {
+        dim: usize,
+        start: usize,
+        len: usize,
+    },
+    /// Surrounds the input with zeros: the gradient of `Narrow`.
+    Pad {
+        dim: usize,
+        start: usize,
+        len: usize,
+    },
+    Cat(usize),
+}
+
+impl Primitive for Rearrange {
+    fn name(&self) -> &'static str {
+        match self {
+            Self::Permute(_) => "permute",
+            Self::Expand(_) => "expand",
+            Self::Flip(_) => "flip",
+            Self::Narrow { .. } | Self::Pad { .. } => "narrow",
+            Self::Cat(_) => "cat",
+        }
+    }
+
+    fn rule(&self, inputs: &[&Form]) -> Result<Rule, String> {
+        let from = inputs[0].shape();
+        let rule = |shape: &[usize]| Rule::new(shape, inputs[0].dtype(), Linear::Always);
+        let resized = |dim: usize, len: usize| {
+            let mut rule = inputs.iter().fold(rule(from), |rule, _| rule.input(labels(from.len())));
+            rule.shape[dim] = len;
+            if len == from[dim] && inputs.len() == 1 { rule } else { rule.whole(dim) }
+        };
+        Ok(match self {
+            Self::Permute(order) => {
+                let shape: Dims = order.iter().map(|&dim| from[dim]).collect();
+                let output = order.iter().copied().map(Some).collect();
+                Rule { output, ..rule(&shape) }.input(labels(from.len()))
+            }
+            Self::Expand(shape) if broadcast([from, shape]).as_ref() == Ok(shape) => {
+                rule(shape).input(broadcast_labels(from, shape))
+            }
+            Self::Expand(shape) => return Err(format!("it cannot be repeated to fill {shape:?}")),
+            Self::Flip(dims) => {
+                dims.iter().fold(rule(from).input(labels(from.len())), |rule, &dim| rule.whole(dim))
+            }
+            Self::Narrow { dim, len, .. } | Self::Pad { dim, len, .. } => resized(*dim, *len),
+            Self::Cat(dim) => {
+                let fits = |shape: &[usize]| {
+                    shape.len() == from.len()
+                        && (0..from.len()).all(|d| d == *dim || shape[d] == from[d])
+                };
+                if !inputs.iter().all(|input| fits(input.shape())) {
+                    return Err(format!("the shapes may differ only in dimension {dim}"));
+                }
+                resized(*dim, inputs.iter().map(|input| input.shape()[*dim]).sum())
+            }
+        })
+    }
+}
+
+impl Function for Rearrange {
+    fn run(&self, site: &Site<'_>) -> Result<Array> {
+        let (input, shape) = (&site.inputs[0], &site.output.shape);
+        match *self {
+            Self::Permute(ref order) => Ok(input.permute(order)),
+            Self::Expand(_) => Ok(input.expand(shape)),
+            Self::Flip(ref dims) => {
+                Ok(dims.iter().fold(input.clone(), |array, &dim| array.flip(dim)))
+            }
+            Self::Narrow { dim, start, .. } => Ok(input.narrow(dim, start, shape[dim])),
+            Self::Pad { dim, start, .. } => input.pad(dim, start, shape[dim]),
+            Self::Cat(dim) => {
+                let joined = Array::empty(input.pool(), shape, site.dtype)?;
+                let mut start = 0;
+                for piece in site.inputs {
+                    joined.narrow(dim, start, piece.shape()[dim]).copy_from(piece)?;
+                    start += piece.shape()[dim];
+                }
+                Ok(joined)
+            }
+        }
+    }
+}
+
+impl Tensor {
+    fn permuted(&self, order: Dims) -> Result<Self> {
+        let mut inverse = order.clone();
+        order.iter().enumerate().for_each(|(to, &from)| inverse[from] = to);
+        let permuted = Self::call(&Rearrange::Permute(order), &[self])?;
+        Ok(permuted.record([self], Keep::Nothing, move |at| at.grad.permuted(inverse.clone())))
+    }
+
+    /// Reorders the dimensions: dimension `d` of the result is dimension `dims[d]` of this tensor.
+    pub fn permute(&self, dims: &[isize]) -> Result<Self> {
+        if dims.len() != self.ndim() {
+            return Err(self.refuse("permute", format_args!("{dims:?} must name every dimension")));
+        }
+        self.permuted(self.dims("permute", dims)?)
+    }
+
+    /// Swaps two dimensions.
+    pub fn transpose(&self, dim0: isize, dim1: isize) -> Result<Self> {
+        let (a, b) = (self.dim("transpose", dim0)?, self.dim("transpose", dim1)?);
+        let swapped = |dim| {
+            if dim == a {
+                b
+            } else if dim == b {
+                a
+            } else {
+                dim
+            }
+        };
+        self.permuted((0..self.ndim()).map(swapped).collect())
+    }
+
+    pub(crate) fn expand_to(&self, shape: &[usize]) -> Result<Self> {
+        check_shape(shape).map_err(|reason| self.refuse("expand", reason))?;
+        let expanded = Self::call(&Rearrange::Expand(shape.iter().copied().collect()), &[self])?;
+        Ok(expanded.record([self], Keep::Nothing, |at| Ok(at.grad.clone())))
+    }
+
+    /// Repeats dimensions of size 1 and adds leading ones. A size of -1 keeps a dimension.
+    pub fn expand(&self, shape: &[isize]) -> Result<Self> {
+        let size = |(dim, &size): (usize, &isize)| match size {
+            -1 => (dim + self.ndim()).checked_sub(shape.len()).map(|own| self.shape()[own]),
+            _ => usize::try_from(size).ok(),
+        };
+        let sizes: Option<Vec<usize>> = shape.iter().enumerate().map(size).collect();
+        self.expand_to(
+            &sizes.ok_or_else(|| self.refuse("expand", format!("{shape:?} is no shape for it")))?,
+        )
+    }
+
+    /// The `len` slices along `dim` from `start`, which may count from the end.
+    pub fn narrow(&self, dim: isize, start: isize, len: usize) -> Result<Self> {
+        let dim = self.dim("narrow", dim)?;
+        let range = self.shape().get(dim).and_then(|&size| {
+            let first = if start < 0 { size.checked_add_signed(start)? } else { start as usize };
+            (len <= size.checked_sub(first)?).then_some((first, size))
+        });
+        let outside =
+            || self.refuse("narrow", format!("dimension {dim} has no {len} slices from {start}"));
+        let (start, size) = range.ok_or_else(outside)?;
+        let narrowed = Self::call(&Rearrange::Narrow { dim, start, len }, &[self])?;
+        let back = Rearrange::Pad { dim, start, len: size };
+        Ok(narrowed.record([self], Keep::Nothing, move |at| Self::call(&back, &[at.grad])))
+    }
+
+    /// Reverses the order along `dims`.
+    pub fn flip(&self, dims: &[isize]) -> Result<Self> {
+        let flip = Rearrange::Flip(self.dims("flip", dims)?);
+        let flipped = Self::call(&flip, &[self])?;
+        Ok(flipped.record([self], Keep::Nothing, move |at| Self::call(&flip, &[at.grad])))
+    }
+
+    /// Whether each position of the last two dimensions lies above the given diagonal.
+    pub(super) fn above_diagonal(&self, diagonal: i64) -> Result<Self> {
+        self.positions(self.ndim() - 1)?.sub(&self.positions(self.ndim() - 2)?)?.gt(diagonal)
+    }
+
+    /// Zeroes what lies above a diagonal of the last two dimensions; 0 is the main one.
+    pub fn tril(&self, diagonal: i64) -> Result<Self> {
+        if self.ndim() < 2 {
+            return Err(self.refuse("tril", "it needs two dimensions"));
+        }
+        Self::select(&self.above_diagonal(diagonal)?, false, self)
+    }
+
+    /// Joins tensors along `dim`.
+    pub fn cat(tensors: &[&Self], dim: isize) -> Result<Self> {
+        ensure!(!tensors.is_empty(), "cat", "it needs a tensor");
+        if let Some(scalar) = tensors.iter().find(|tensor| tensor.ndim() == 0) {
+            return Err(scalar.refuse("cat", "each tensor needs a dimension"));
+        }
+        let dim = tensors[0].dim("cat", dim)?;
+        let dtype = promote(&tensors.iter().copied().map(Operand::from).collect::<Vec<_>>());
+        let pieces = tensors.iter().map(|tensor| tensor.to(dtype)).collect::<Result<Vec<_>>>()?;
+        let joined = Self::call(&Rearrange::Cat(dim), &pieces.iter().collect::<Vec<_>>())?;
+        let ends = pieces.iter().scan(0, |end, piece| {
+            *end += piece.shape()[dim];
+            Some(*end)
+        });
+        let ends: Vec<usize> = ends.collect();
+        Ok(joined.record(&pieces, Keep::Nothing, move |at| {
+            let len = at.shape[dim];
+            Self::call(&Rearrange::Narrow { dim, start: ends[at.index] - len, len }, &[at.grad])
+        }))
+    }
+
+    /// Joins tensors of one shape along a new dimension.
+    pub fn stack(tensors: &[&Self], dim: isize) -> Result<Self> {
+        if let Some(other) = tensors.iter().find(|tensor| tensor.shape() != tensors[0].shape()) {
+            return Err(
+                other.refuse("stack", format_args!("each must be {:?}", tensors[0].shape()))
+            );
+        }
+        let pieces =
+            tensors.iter().map(|tensor| tensor.unsqueeze(dim)).collect::<Result<Vec<_>>>()?;
+        Self::cat(&pieces.iter().collect::<Vec<_>>(), dim)
+    }
+}

@@ -1,0 +1,96 @@
+//! Ops that keep the elements in their order and change the shape.
+
+use crate::autograd::Keep;
+use crate::device::{Array, Dims};
+use crate::dispatch::check_shape;
+use crate::dispatch::rule::{Function, Labels, Linear, Primitive, Rule, Site};
+use crate::layout::Form;
+use crate::{Result, Tensor};
+
+#[derive(Hash)]
+struct Reshape(Dims);
+
+fn greatest_common_divisor(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { greatest_common_divisor(b, a % b) }
+}
+
+impl Primitive for Reshape {
+    fn name(&self) -> &'static str {
+        "reshape"
+    }
+
+    /// Both shapes fall into runs of dimensions with equal numbers of elements. A shard of a run's
+    /// first dimension stays one if that keeps its size, or if the shards divide both sizes evenly.
+    fn rule(&self, inputs: &[&Form]) -> Result<Rule, String> {
+        let (from, to) = (inputs[0].shape(), &self.0);
+        if from.iter().product::<usize>() != to.iter().product::<usize>() {
+            return Err(format!("the elements do not make {to:?}"));
+        }
+        let mut rule = Rule::new(to, inputs[0].dtype(), Linear::Always);
+        rule.output.fill(None);
+        let mut input: Labels = from.iter().map(|_| None).collect();
+        let before = |shape: &[usize], dim: usize| shape[..dim].iter().product::<usize>();
+        for dim in (0..from.len()).filter(|_| !from.contains(&0)) {
+            let starts_run = |&other: &usize| {
+                let is_alike =
+                    before(to, other) == before(from, dim) && (to[other] == 1) == (from[dim] == 1);
+                is_alike && rule.output[other].is_none()
+            };
+            if let Some(other) = (0..to.len()).find(starts_run) {
+                (input[dim], rule.output[other]) = (Some(dim), Some(dim));
+                if from[dim] != to[other] {
+                    rule.granules[dim] = greatest_common_divisor(from[dim], to[other]);
+                }
+            }
+        }
+        Ok(rule.input(input))
+    }
+}
+
+impl Function for Reshape {
+    fn run(&self, site: &Site<'_>) -> Result<Array> {
+        site.inputs[0].reshape(&site.output.shape)
+    }
+}
+
+impl Tensor {
+    pub(crate) fn reshape_to(&self, shape: &[usize]) -> Result<Self> {
+        check_shape(shape).map_err(|reason| self.refuse("reshape", reason))?;
+        let reshaped = Self::call(&Reshape(shape.iter().copied().collect()), &[self])?;
+        Ok(reshaped.record([self], Keep::Nothing, |at| at.grad.reshape_to(at.shape)))
+    }
+
+    /// The same elements in another shape. One size may be -1, to be worked out.
+    pub fn reshape(&self, shape: &[isize]) -> Result<Self> {
+        let misfit = || self.refuse("reshape", format_args!("the elements do not make {shape:?}"));
+        if shape.iter().any(|&size| size < -1) || shape.iter().filter(|&&size| size < 0).count() > 1
+        {
+            return Err(misfit());
+        }
+        let mut sizes: Vec<usize> = shape.iter().map(|size| size.unsigned_abs()).collect();
+        if let Some(free) = shape.iter().position(|&size| size < 0) {
+            let known = sizes.iter().try_fold(1usize, |count, &size| count.checked_mul(size));
+            sizes[free] =
+                known.and_then(|known| self.numel().checked_div(known)).ok_or_else(misfit)?;
+        }
+        self.reshape_to(&sizes)
+    }
+
+    /// Drops the dimensions of size 1, or those of them that are in `dims`.
+    pub fn squeeze(&self, dims: Option<&[isize]>) -> Result<Self> {
+        let dims = dims.map(|dims| self.dims("squeeze", dims)).transpose()?;
+        let stays = |&(dim, &size): &(usize, &usize)| {
+            size != 1 || dims.as_ref().is_some_and(|dims| !dims.contains(&dim))
+        };
+        self.reshape_to(
+            &self.shape().iter().enumerate().filter(stays).map(|(_, &size)| size).collect::<Dims>(),
+        )
+    }
+
+    /// Inserts a dimension of size 1.
+    pub fn unsqueeze(&self, dim: isize) -> Result<Self> {
+        let mut shape: Dims = self.shape().iter().copied().collect();
+        shape.insert(self.dim_among("unsqueeze", dim, self.ndim() + 1)?, 1);
+        self.reshape_to(&shape)
+    }
+}

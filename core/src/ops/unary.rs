@@ -1,0 +1,106 @@
+//! Pointwise functions of one tensor.
+
+use super::elementwise::map;
+use crate::autograd::Keep;
+use crate::device::kernel::MapOp;
+use crate::{BinaryOp, Result, Tensor};
+
+/// The form of [`Tensor::gelu`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Gelu {
+    /// The exact one.
+    #[default]
+    Erf,
+    /// The approximation that GPT-2 uses.
+    Tanh,
+}
+
+impl Tensor {
+    /// Applies `op` in this tensor's dtype, without history.
+    pub(super) fn mapped(&self, name: &'static str, op: MapOp) -> Result<Self> {
+        self.check_numeric(name)?;
+        map(name, op, &[self.into()], self.dtype())
+    }
+
+    /// Applies an `op` that is always floating, and whose gradient follows from its output.
+    fn floating(
+        &self,
+        name: &'static str,
+        op: MapOp,
+        gradient: fn(&Self, &Self) -> Result<Self>,
+    ) -> Result<Self> {
+        let input = self.to(self.dtype().or_float())?;
+        let output = input.mapped(name, op)?;
+        Ok(output.record([&input], Keep::Output, move |at| gradient(at.grad, at.output())))
+    }
+
+    /// Applies an `op` whose derivative is the kernel `slope`.
+    fn with_slope(&self, name: &'static str, op: MapOp, slope: MapOp) -> Result<Self> {
+        let output = self.mapped(name, op)?;
+        Ok(output
+            .record([self], Keep::Inputs, move |at| at.grad.mul(&at.input(0).mapped(name, slope)?)))
+    }
+
+    /// `-self`.
+    pub fn neg(&self) -> Result<Self> {
+        Ok(self.mapped("neg", MapOp::Neg)?.record([self], Keep::Nothing, |at| at.grad.neg()))
+    }
+
+    /// The absolute value, with gradient 0 at 0.
+    pub fn abs(&self) -> Result<Self> {
+        self.with_slope("abs", MapOp::Abs, MapOp::Sign)
+    }
+
+    /// `max(self, 0)`, with gradient 0 at 0.
+    pub fn relu(&self) -> Result<Self> {
+        let output = self.mapped("relu", MapOp::Relu)?;
+        Ok(output.record([self], Keep::Output, |at| Self::select(&at.output().gt(0)?, at.grad, 0)))
+    }
+
+    /// `self` times the normal distribution function of `self`.
+    pub fn gelu(&self, form: Gelu) -> Result<Self> {
+        self.check_float("gelu")?;
+        match form {
+            Gelu::Erf => self.with_slope("gelu", MapOp::Gelu, MapOp::GeluSlope),
+            Gelu::Tanh => self.with_slope("gelu", MapOp::GeluTanh, MapOp::GeluTanhSlope),
+        }
+    }
+
+    /// `self * sigmoid(self)`.
+    pub fn silu(&self) -> Result<Self> {
+        self.check_float("silu")?;
+        self.with_slope("silu", MapOp::Silu, MapOp::SiluSlope)
+    }
+
+    /// The hyperbolic tangent.
+    pub fn tanh(&self) -> Result<Self> {
+        self.floating("tanh", MapOp::Tanh, |grad, y| grad.mul(&y.mul(y)?.complement()?))
+    }
+
+    /// `1 / (1 + exp(-self))`.
+    pub fn sigmoid(&self) -> Result<Self> {
+        self.floating("sigmoid", MapOp::Sigmoid, |grad, y| grad.mul(&y.mul(&y.complement()?)?))
+    }
+
+    /// The exponential.
+    pub fn exp(&self) -> Result<Self> {
+        self.floating("exp", MapOp::Exp, |grad, y| grad.mul(y))
+    }
+
+    /// The square root.
+    pub fn sqrt(&self) -> Result<Self> {
+        self.floating("sqrt", MapOp::Sqrt, |grad, y| grad.div(&y.mul(2)?))
+    }
+
+    /// The natural logarithm.
+    pub fn log(&self) -> Result<Self> {
+        let input = self.to(self.dtype().or_float())?;
+        let output = input.mapped("log", MapOp::Log)?;
+        Ok(output.record([&input], Keep::Inputs, |at| at.grad.div(at.input(0))))
+    }
+
+    fn complement(&self) -> Result<Self> {
+        Self::binary(BinaryOp::Sub, 1, self)
+    }
+}

@@ -1,0 +1,113 @@
+//! Optimizers and gradient clipping. State is sharded as its parameter is, and made on first use.
+
+mod adamw;
+mod clip;
+mod sgd;
+
+pub use adamw::{AdamW, Implementation};
+pub use clip::clip_grad_norm;
+pub use sgd::Sgd;
+
+use crate::error::ensure;
+use crate::nn::Parameter;
+use crate::{Error, Result, Tensor};
+
+/// Updates parameters from their gradients.
+pub trait Optimizer {
+    /// Updates each parameter that has a gradient.
+    fn step(&mut self) -> Result<()>;
+
+    /// Sets the learning rate of the steps that follow.
+    fn set_lr(&mut self, lr: f64);
+
+    /// The parameters that it trains, each once.
+    fn parameters(&self) -> &[Parameter];
+
+    /// What it keeps for `parameter`, under PyTorch's names. Nothing before that one's first step.
+    fn state(&self, parameter: &Parameter) -> Vec<(&'static str, Tensor)>;
+
+    /// Replaces what it keeps for `parameter` with something that [`Optimizer::state`] gave, or
+    /// with nothing.
+    fn set_state(&mut self, parameter: &Parameter, state: &[(&str, Tensor)]) -> Result<()>;
+
+    /// Forgets all gradients.
+    fn zero_grad(&mut self) {
+        self.parameters().iter().for_each(Parameter::clear_grad);
+    }
+}
+
+/// Parameters, each with the state that an optimizer has for it so far.
+struct Slots<S> {
+    parameters: Vec<Parameter>,
+    states: Vec<Option<S>>,
+}
+
+impl<S> Slots<S> {
+    fn new(parameters: impl IntoIterator<Item = Parameter>) -> Self {
+        let parameters = crate::nn::distinct(parameters);
+        Self { states: parameters.iter().map(|_| None).collect(), parameters }
+    }
+
+    fn position(&self, parameter: &Parameter) -> Result<usize> {
+        let position = self.parameters.iter().position(|own| own == parameter);
+        position
+            .ok_or_else(|| Error::invalid("optimizer", format!("it does not train {parameter:?}")))
+    }
+
+    fn state(&self, parameter: &Parameter) -> Option<&S> {
+        self.states[self.position(parameter).ok()?].as_ref()
+    }
+
+    /// The value, gradient and state of each parameter that has a gradient. They count as changed.
+    fn due(&mut self) -> Result<Vec<(Tensor, Tensor, &mut Option<S>)>> {
+        check_synchronized("step", &self.parameters)?;
+        let mut due = Vec::with_capacity(self.parameters.len());
+        for (parameter, state) in self.parameters.iter().zip(&mut self.states) {
+            if let Some(grad) = parameter.grad() {
+                parameter.mark_changed();
+                due.push((parameter.leaf()?, grad, state));
+            }
+        }
+        Ok(due)
+    }
+}
+
+fn check_synchronized(op: &'static str, parameters: &[Parameter]) -> Result<()> {
+    let are_reduced = parameters.iter().all(|parameter| parameter.0.unsynced.borrow().is_none());
+    ensure!(are_reduced, op, "gradients from a backward without sync await one with it");
+    Ok(())
+}
+
+/// Checks a setting that must be a finite number in `0..limit`.
+fn check_setting(name: &str, value: f64, limit: f64) -> Result<()> {
+    ensure!((0.0..limit).contains(&value), "step", "{name} must be in 0..{limit}, not {value}");
+    Ok(())
+}
+
+/// The entries of `state` in the order of `names`, or `None` if it is empty.
+fn named_state<'a, const N: usize>(
+    state: &'a [(&str, Tensor)],
+    names: [&str; N],
+) -> Result<Option<[&'a Tensor; N]>> {
+    if state.is_empty() {
+        return Ok(None);
+    }
+    let found = names.iter().filter_map(|name| state.iter().find(|(own, _)| own == name));
+    let tensors: Vec<&Tensor> = found.map(|(_, tensor)| tensor).collect();
+    tensors.try_into().ok().filter(|_| state.len() == N).map(Some).ok_or_else(|| {
+        let given: Vec<&str> = state.iter().map(|(name, _)| *name).collect();
+        Error::invalid("optimizer", format!("its state is {names:?}, not {given:?}"))
+    })
+}
+
+/// A copy of `state` that is laid out as `parameter` is.
+fn laid_out_as(parameter: &Parameter, state: &Tensor) -> Result<Tensor> {
+    ensure!(
+        state.shape() == parameter.shape(),
+        "optimizer",
+        "{state:?} does not fit {parameter:?}"
+    );
+    let copy = parameter.value()?;
+    copy.copy_(&state.detach())?;
+    Ok(copy)
+}

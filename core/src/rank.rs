@@ -1,0 +1,134 @@
+//! One rank's context. It owns everything that grows; the runtime has no global state.
+
+use std::cell::Cell;
+use std::hash::{Hash, Hasher};
+use std::rc::Rc;
+
+use crate::autograd::Tape;
+use crate::comm::{Communicator, Link};
+use crate::device::{Array, Device, Pool};
+use crate::dispatch::Dispatcher;
+use crate::fault::Faults;
+use crate::{Census, Collective, DType, Limits, Result};
+
+pub(crate) struct Context {
+    pub pool: Rc<Pool>,
+    pub dispatcher: Dispatcher,
+    pub tape: Tape,
+    pub faults: Faults,
+    limits: Limits,
+    serial: Cell<u64>,
+}
+
+/// One participant of a launch. Clones refer to the same rank.
+///
+/// All ranks must make the same calls in the same order. Those that do not get an error.
+#[derive(Clone)]
+pub struct Rank(pub(crate) Rc<Context>);
+
+impl Rank {
+    pub(crate) fn new(
+        device: Rc<dyn Device>,
+        communicator: Rc<dyn Communicator>,
+        limits: Limits,
+        faults: Faults,
+    ) -> Self {
+        let pool = Pool::new(device, limits, faults);
+        let dispatcher = Dispatcher::new(Link::new(communicator), &limits, faults);
+        let (tape, serial) = Default::default();
+        Self(Rc::new(Context { pool, dispatcher, tape, faults, limits, serial }))
+    }
+
+    pub(crate) fn link(&self) -> &Link {
+        &self.0.dispatcher.link
+    }
+
+    /// The next of a series of numbers that is the same on all ranks that make the same calls.
+    pub(crate) fn next_serial(&self) -> u64 {
+        self.0.serial.replace(self.0.serial.get() + 1)
+    }
+
+    /// This rank's position in the world, from 0.
+    pub fn index(&self) -> usize {
+        self.link().communicator.rank()
+    }
+
+    /// The number of ranks.
+    pub fn world_size(&self) -> usize {
+        self.link().communicator.world_size()
+    }
+
+    /// The limits that this rank was launched with.
+    pub fn limits(&self) -> Limits {
+        self.0.limits
+    }
+
+    /// Counts what this rank holds, in constant time.
+    pub fn census(&self) -> Census {
+        let mut census = Census { autograd_nodes: self.0.tape.live_nodes(), ..Census::default() };
+        self.0.pool.count(&mut census);
+        self.0.dispatcher.count(&mut census);
+        census
+    }
+
+    /// A hash of the bookkeeping: the census, every spec, and the cache and the pool in their order
+    /// of eviction. Values play no part. If it recurs in a loop whose shapes repeat, it recurs for
+    /// ever. It is comparable only within one build.
+    pub fn fingerprint(&self) -> u64 {
+        let mut hasher = std::hash::DefaultHasher::new();
+        self.census().hash(&mut hasher);
+        self.0.pool.fingerprint(&mut hasher);
+        self.0.dispatcher.fingerprint(&mut hasher);
+        hasher.finish()
+    }
+
+    /// Empties the propagation cache and the buffer pool.
+    pub fn clear_caches(&self) {
+        self.0.dispatcher.clear_cache();
+        self.0.pool.clear();
+    }
+
+    /// Waits on the host for all ranks. It does not wait for the device.
+    pub fn barrier(&self) -> Result<()> {
+        self.exchange(&[]).map(drop)
+    }
+
+    /// Gives every rank the `bytes` of every rank, in rank order, without using the device.
+    pub fn exchange(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        self.link().communicator.exchange(bytes)
+    }
+
+    /// Waits for the work queued on the device, and reports what its kernels noticed.
+    pub fn synchronize(&self) -> Result<()> {
+        Array::empty(&self.0.pool, &[0], DType::F32)?.download().map(drop)
+    }
+
+    /// Runs `body` without recording history for autograd.
+    pub fn no_grad<T>(&self, body: impl FnOnce() -> T) -> T {
+        self.0.tape.paused(body)
+    }
+
+    /// Runs `body`, and also returns the collectives that it took part in.
+    ///
+    /// ```
+    /// use shardcheck_core::{CollectiveKind, Placement::Shard, launch};
+    ///
+    /// launch(2, |rank| {
+    ///     let x = rank.mesh([("dp", 2)])?.tensor(&[0.0f32; 6], &[2, 3], &[Shard(0)])?;
+    ///     let (moved, traffic) = rank.trace(|| x.redistribute(&[Shard(1)]));
+    ///     assert_eq!(traffic.len(), 1);
+    ///     assert_eq!(traffic[0].kind, CollectiveKind::AllToAll);
+    ///     moved.map(drop)
+    /// })?;
+    /// # Ok::<(), shardcheck_core::Error>(())
+    /// ```
+    pub fn trace<T>(&self, body: impl FnOnce() -> T) -> (T, Vec<Collective>) {
+        let trace = &self.link().trace;
+        let mut outer = trace.replace(Some(Vec::new()));
+        let result = body();
+        let traffic = trace.take().unwrap_or_default();
+        outer.iter_mut().for_each(|outer| outer.extend_from_slice(&traffic));
+        trace.replace(outer);
+        (result, traffic)
+    }
+}
