@@ -2,7 +2,8 @@
 //!
 //! [`launch`] runs a closure as every [`Rank`] of a world. The ranks form a [`Mesh`], on which a
 //! [`Tensor`] is sharded, replicated or a pending reduction. Every op gives what it would give on one
-//! device. [`fully_shard`] shards a model from [`nn`], and [`optim`] trains it.
+//! device. [`fully_shard`] shards a model from [`nn`], [`optim`] trains it, and [`checkpoint`]
+//! saves it.
 //!
 //! ```
 //! use shardcheck_core::nn::{Activation, Linear, Module, Sequential};
@@ -34,6 +35,7 @@
 
 mod autograd;
 mod census;
+pub mod checkpoint;
 mod comm;
 mod device;
 mod dispatch;

@@ -8,6 +8,6 @@ mod spec;
 
 pub(crate) use grid::{Grid, MAX_AXES};
 pub use placement::Placement;
-pub(crate) use placement::{Layout, Region, chunk};
+pub(crate) use placement::{Layout, Region, chunk, runs};
 pub(crate) use plan::{Step, plan};
 pub(crate) use spec::{Form, Spec, SpecData, SpecTable};

@@ -39,6 +39,21 @@ pub(crate) fn chunk(len: usize, parts: usize, index: usize) -> Range<usize> {
     (index * size).min(len)..((index + 1) * size).min(len)
 }
 
+/// The row-major positions of each contiguous run of `block` in a tensor of `shape`, in order.
+pub(crate) fn runs(shape: &[usize], block: &[Range<usize>]) -> impl Iterator<Item = Range<usize>> {
+    let cut = (0..shape.len()).rfind(|&dim| block[dim].len() < shape[dim]).unwrap_or(0);
+    let lens = |dims: &[Range<usize>]| dims.iter().map(Range::len).product::<usize>();
+    (0..lens(&block[..cut])).map(move |mut run| {
+        let (mut first, mut stride) = (0, 1);
+        for dim in (0..shape.len()).rev() {
+            let count = if dim < cut { block[dim].len() } else { 1 };
+            first += (block[dim].start + run % count) * stride;
+            (run, stride) = (run / count, stride * shape[dim]);
+        }
+        first..first + lens(&block[cut..])
+    })
+}
+
 /// The block of a tensor that one rank holds.
 #[derive(Clone, Debug)]
 pub(crate) struct Region {

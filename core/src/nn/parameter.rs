@@ -9,7 +9,7 @@ use rustc_hash::FxHashSet;
 use super::Init;
 use crate::dispatch::check_shape;
 use crate::error::ensure;
-use crate::layout::{Grid, Layout, SpecData};
+use crate::layout::{Grid, Layout, Spec, SpecData};
 use crate::{DType, Error, Mesh, Placement, Rank, Result, Tensor};
 
 /// A `float32` tensor that an optimizer trains. Clones are the same parameter: to tie two layers,
@@ -178,13 +178,29 @@ impl Parameter {
             Data::Made(leaf) => return Ok(leaf.clone()),
             Data::Unmade(init) => init.clone(),
         };
+        let (rank, spec) = self.spec()?;
+        let leaf = init.make(&rank, spec, self.0.seed.get().unwrap_or(0))?.requiring_grad()?;
+        self.0.data.replace(Data::Made(leaf.clone()));
+        Ok(leaf)
+    }
+
+    /// Where the values are, or will be.
+    pub(crate) fn spec(&self) -> Result<(Rank, Spec)> {
         let unplaced = || Error::invalid("parameter", format!("{self:?} is on no mesh yet"));
         let Place { rank, grid, layout } = self.0.place.borrow().clone().ok_or_else(unplaced)?;
         let spec =
             rank.0.dispatcher.specs.intern(SpecData::new(grid, self.shape(), DType::F32, layout));
-        let leaf = init.make(&rank, spec, self.0.seed.get().unwrap_or(0))?.requiring_grad()?;
-        self.0.data.replace(Data::Made(leaf.clone()));
-        Ok(leaf)
+        Ok((rank, spec))
+    }
+
+    /// Takes over values that have this parameter's spec, without making its initial ones.
+    pub(crate) fn store(&self, value: Tensor) -> Result<()> {
+        match &mut *self.0.data.borrow_mut() {
+            Data::Made(leaf) => _ = leaf.0.local.replace(value.local()),
+            unmade => *unmade = Data::Made(value.requiring_grad()?),
+        }
+        self.mark_changed();
+        Ok(())
     }
 
     /// The tensor to compute with in a forward on `input`: under FSDP, the gathered parameter.

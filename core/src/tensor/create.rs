@@ -4,7 +4,7 @@ use crate::device::Array;
 use crate::device::kernel::Pattern;
 use crate::dispatch::{check_shape, redistribute};
 use crate::error::ensure;
-use crate::layout::{Form, Layout, Region, Spec, SpecData};
+use crate::layout::{Form, Layout, Region, Spec, SpecData, runs};
 use crate::{DType, Element, Error, Mesh, Placement, Rank, Result, Scalar, Tensor};
 
 fn check_values<T>(values: &[T], shape: &[usize]) -> Result<()> {
@@ -16,18 +16,9 @@ fn check_values<T>(values: &[T], shape: &[usize]) -> Result<()> {
 
 /// The elements of `region`, from all `values` of a tensor of `shape`.
 pub(crate) fn select_region<T: Copy>(values: &[T], shape: &[usize], region: &Region) -> Vec<T> {
-    fn walk<T: Copy>(values: &[T], shape: &[usize], region: &Region, dim: usize, out: &mut Vec<T>) {
-        if shape[dim..] == region.shape[dim..] {
-            return out.extend_from_slice(values);
-        }
-        let stride: usize = shape[dim + 1..].iter().product();
-        for index in (region.offsets[dim]..).take(region.shape[dim]) {
-            walk(&values[index * stride..][..stride], shape, region, dim + 1, out);
-        }
-    }
-    let mut out = Vec::with_capacity(region.shape.iter().product());
-    walk(values, shape, region, 0, &mut out);
-    out
+    let mut selected = Vec::with_capacity(region.shape.iter().product());
+    runs(shape, &region.ranges().collect::<Vec<_>>()).for_each(|run| selected.extend(&values[run]));
+    selected
 }
 
 impl Rank {
