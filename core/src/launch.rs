@@ -6,6 +6,7 @@ use std::rc::Rc;
 use crate::comm::{InProcess, Waiter, World};
 use crate::device::Device;
 use crate::device::cpu::Cpu;
+use crate::device::cuda::{Backend, Cuda};
 use crate::error::ensure;
 use crate::fault::Faults;
 use crate::{Error, Limits, Rank, Result, Scheduler};
@@ -20,6 +21,12 @@ pub enum DeviceKind {
     /// Host memory, with one thread of compute per rank.
     #[default]
     Cpu,
+    /// An NVIDIA GPU. The ranks of one process share the first card that `CUDA_VISIBLE_DEVICES`
+    /// allows. Without a card, a driver, NVRTC or cuBLAS, a launch gives [`Error::Unavailable`].
+    Cuda,
+    /// The CUDA kernels run on the host, with their bounds and stream order checked. For tests.
+    #[cfg(feature = "cuda-emulation")]
+    EmulatedCuda,
 }
 
 /// Runs one closure as every rank of a world.
@@ -30,6 +37,7 @@ pub enum DeviceKind {
 pub struct Launcher {
     world_size: usize,
     device: DeviceKind,
+    allow_tf32: bool,
     limits: Limits,
     faults: Faults,
 }
@@ -58,13 +66,20 @@ impl Launcher {
     /// A launcher of `world_size` ranks on the CPU, with the default limits.
     pub fn new(world_size: usize) -> Self {
         let (device, limits, faults) = Default::default();
-        Self { world_size, device, limits, faults }
+        Self { world_size, device, allow_tf32: false, limits, faults }
     }
 
     /// Chooses the device.
     #[must_use]
     pub fn device(self, device: DeviceKind) -> Self {
         Self { device, ..self }
+    }
+
+    /// Lets a GPU round the factors of `f32` matrix products to TF32, which is several times as fast
+    /// and keeps about three decimal digits. Off by default.
+    #[must_use]
+    pub fn allow_tf32(self, allow_tf32: bool) -> Self {
+        Self { allow_tf32, ..self }
     }
 
     /// Sets each rank's limits.
@@ -142,9 +157,13 @@ impl Launcher {
     }
 
     fn open_device(&self) -> Result<Rc<dyn Device>> {
-        match self.device {
-            DeviceKind::Cpu => Ok(Rc::new(Cpu::new(self.faults))),
-        }
+        let backend = match self.device {
+            DeviceKind::Cpu => return Ok(Rc::new(Cpu::new(self.faults))),
+            DeviceKind::Cuda => Backend::Gpu { ordinal: 0 },
+            #[cfg(feature = "cuda-emulation")]
+            DeviceKind::EmulatedCuda => Backend::Emulation,
+        };
+        Ok(Rc::new(Cuda::open(backend, self.allow_tf32, self.faults)?))
     }
 
     fn run_rank<T>(

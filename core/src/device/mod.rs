@@ -8,6 +8,7 @@
 mod array;
 mod compute;
 pub(crate) mod cpu;
+pub(crate) mod cuda;
 pub(crate) mod kernel;
 mod pool;
 

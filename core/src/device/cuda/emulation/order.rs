@@ -1,0 +1,46 @@
+//! Vector clocks, which tell what a GPU is sure to have done before a piece of work.
+
+/// One piece of work: its stream, and its number on that stream from 1.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Moment {
+    pub stream: usize,
+    number: u64,
+}
+
+/// For each stream of the process, how much of its work is known to be done.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Known(Vec<u64>);
+
+impl Known {
+    pub fn includes(&self, moment: Moment) -> bool {
+        self.0.get(moment.stream).is_some_and(|&done| done >= moment.number)
+    }
+
+    pub fn join(&mut self, other: &Self) {
+        self.0.resize(self.0.len().max(other.0.len()), 0);
+        self.0.iter_mut().zip(&other.0).for_each(|(own, other)| *own = (*own).max(*other));
+    }
+}
+
+/// A stream's latest work, and everything that comes before it.
+#[derive(Clone, Debug)]
+pub(super) struct Clock {
+    stream: usize,
+    pub known: Known,
+}
+
+impl Clock {
+    pub fn new(stream: usize) -> Self {
+        Self { stream, known: Known(vec![0; stream + 1]) }
+    }
+
+    /// Begins new work, which follows whatever the host has waited for.
+    pub fn tick(&mut self, host: &Known) {
+        self.known.join(host);
+        self.known.0[self.stream] += 1;
+    }
+
+    pub fn now(&self) -> Moment {
+        Moment { stream: self.stream, number: self.known.0[self.stream] }
+    }
+}

@@ -1,0 +1,154 @@
+//! A GPU as a device.
+//!
+//! This module and [`plan`] decide what to launch; a [`Driver`] only passes that on. The real driver
+//! is [`gpu`]. Tests also have one that runs the same kernel sources on the host and checks them.
+
+mod driver;
+#[cfg(feature = "cuda-emulation")]
+mod emulation;
+mod gpu;
+mod params;
+mod plan;
+mod staging;
+#[cfg(all(test, feature = "cuda-emulation"))]
+mod tests;
+
+use std::cell::{Cell, RefCell};
+use std::ffi::c_void;
+
+use super::kernel::{Kernel, Map, MapOp, Source};
+use super::{Address, Device, Event, Stream};
+use crate::fault::{Fault, Faults};
+use crate::{Error, Result, Scalar};
+use driver::{Driver, Region};
+use plan::Planner;
+use staging::Staging;
+
+#[allow(unused_imports)]
+pub(crate) use gpu::gpu_count;
+
+/// The flag is one `i32`. The rest keeps what follows it aligned.
+const FLAG_BYTES: usize = 256;
+
+/// What runs the kernels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Backend {
+    Gpu {
+        ordinal: usize,
+    },
+    #[cfg(feature = "cuda-emulation")]
+    Emulation,
+}
+
+/// One rank's access to a GPU. Several may share a card.
+pub(crate) struct Cuda {
+    driver: Box<dyn Driver>,
+    staging: RefCell<Staging>,
+    /// The flag for an index out of range, followed by the planner's scratch.
+    flag: Address,
+    /// Spares most downloads a second copy.
+    flag_may_be_set: Cell<bool>,
+    allow_tf32: bool,
+    faults: Faults,
+}
+
+impl Cuda {
+    pub fn open(backend: Backend, allow_tf32: bool, faults: Faults) -> Result<Self> {
+        let driver: Box<dyn Driver> = match backend {
+            Backend::Gpu { ordinal } => Box::new(gpu::GpuDriver::open(ordinal)?),
+            #[cfg(feature = "cuda-emulation")]
+            Backend::Emulation => Box::new(emulation::EmulatedDriver::open()),
+        };
+        let (staging, flag_may_be_set) = (Staging::new(&*driver)?.into(), false.into());
+        let flag = driver.allocate(FLAG_BYTES + plan::scratch_bytes(driver.multiprocessors()))?;
+        let cuda = Self { driver, staging, flag, flag_may_be_set, allow_tf32, faults };
+        cuda.clear_flag()?;
+        Ok(cuda)
+    }
+
+    /// Lets another library queue work: `call` gets the `CUstream`, with the card's primary context
+    /// current. Each region is an address and a size in bytes, which may be 0.
+    ///
+    /// # Safety
+    /// The work touches no buffer outside `reads` and `writes`, which lie in live allocations.
+    #[allow(dead_code)]
+    pub unsafe fn foreign(
+        &self,
+        stream: Stream,
+        reads: Region,
+        writes: Region,
+        call: &mut dyn FnMut(*mut c_void) -> Result<()>,
+    ) -> Result<()> {
+        call(self.driver.lend_stream(stream, reads, writes)?)
+    }
+
+    fn clear_flag(&self) -> Result<()> {
+        // SAFETY: the flag lives as long as `self`.
+        unsafe { self.upload(self.flag, &[0; size_of::<i32>()]) }
+    }
+}
+
+impl Drop for Cuda {
+    fn drop(&mut self) {
+        // SAFETY: `open` allocated it, and only the compute stream uses it.
+        unsafe { self.driver.free(self.flag) };
+    }
+}
+
+impl Device for Cuda {
+    fn allocate(&self, bytes: usize) -> Result<Address> {
+        self.driver.allocate(bytes)
+    }
+
+    unsafe fn free(&self, address: Address, _: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { self.driver.free(address) }
+    }
+
+    unsafe fn upload(&self, to: Address, from: &[u8]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.staging.borrow_mut().upload(&*self.driver, to, from) }
+    }
+
+    unsafe fn download(&self, from: Address, to: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.driver.download(from, to)? };
+        if self.flag_may_be_set.take() {
+            let mut flag = [0; size_of::<i32>()];
+            // SAFETY: the flag lives as long as `self`.
+            unsafe { self.driver.download(self.flag, &mut flag)? };
+            if i32::from_ne_bytes(flag) != 0 {
+                self.clear_flag()?;
+                return Err(Error::IndexOutOfRange);
+            }
+        }
+        Ok(())
+    }
+
+    unsafe fn launch(&self, stream: Stream, kernel: &Kernel<'_>) -> Result<()> {
+        if matches!(kernel, Kernel::Lookup(_) | Kernel::ScatterAdd(_)) {
+            self.flag_may_be_set.set(true);
+        }
+        let Self { flag, allow_tf32, .. } = *self;
+        let (driver, scratch) = (&*self.driver, flag.offset(FLAG_BYTES));
+        let planner = Planner { driver, stream, flag, scratch, allow_tf32 };
+        // SAFETY: the caller's promise, and `open` sized the flag and the scratch.
+        unsafe { planner.queue(kernel)? };
+        if let Kernel::Map(map @ Map { op: MapOp::Tanh, .. }) = kernel
+            && self.faults.has(Fault::KernelError)
+        {
+            let inputs = &[Source::View(map.out), Source::Number(Scalar::Float(1.001))];
+            // SAFETY: this reads and writes only the output that the caller vouches for.
+            unsafe { planner.queue(&Kernel::Map(Map { op: MapOp::Mul, inputs, ..*map }))? };
+        }
+        Ok(())
+    }
+
+    fn record(&self, stream: Stream) -> Result<Event> {
+        self.driver.record(stream)
+    }
+
+    fn wait(&self, stream: Stream, event: &Event) -> Result<()> {
+        self.driver.wait(stream, event)
+    }
+}
