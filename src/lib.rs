@@ -1,6 +1,47 @@
 //! Finds leaks, wrong gradients and hangs in sharded training.
+//!
+//! A [`Verifier`] runs a program on a target and on a single-device model, one statement at a time,
+//! and hands what the ranks hold to the oracles. A [`Search`] does that for random programs, and
+//! shrinks what it finds.
+//!
+//! ```
+//! use shardcheck::{Fault, Kind, Options, Verifier};
+//! use shardcheck_model::Program;
+//!
+//! let program = Program::parse("mesh(dp=2)\nx = tensor([1.0, 2.0, 6.0], at=[Shard(0)])\ny = mean(x)")?;
+//! let mut options = Options::default();
+//! assert!(Verifier::new(options.clone()).verify(&program).passed());
+//!
+//! options.fault = Some(Fault::MeanByLocalSize);
+//! let outcome = Verifier::new(options).verify(&program);
+//! assert_eq!(outcome.finding().map(|finding| finding.kind), Some(Kind::Value));
+//! # Ok::<(), shardcheck_model::Diagnostic>(())
+//! ```
 
 pub mod coverage;
+mod finding;
 pub mod generate;
+mod heap;
+mod leak;
+mod options;
+mod oracle;
+pub mod report;
+mod runner;
+mod search;
 pub mod shrink;
+mod source;
 pub mod strategy;
+mod target;
+mod verifier;
+
+pub use finding::{Case, Finding, Kind};
+pub use heap::{Allocator, Site};
+pub use leak::{Held, LeakOutcome, Measured, Profiled};
+pub use options::{Extras, Interrupt, Options, TargetKind};
+pub use oracle::steady::{Growth, SteadyState};
+pub use runner::bench::Timing;
+pub use search::{Search, Searched};
+pub use shardcheck_core::Fault;
+pub use source::{Source, SourceError};
+pub use target::native::quiet_runtime_panics;
+pub use verifier::{Outcome, Verdict, Verifier};

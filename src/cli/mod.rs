@@ -1,0 +1,78 @@
+//! From arguments to an exit status.
+
+mod args;
+mod commands;
+mod console;
+
+use std::io;
+use std::process::ExitCode;
+use std::time::Instant;
+
+use clap::Parser;
+use shardcheck::report::{Report, Status};
+use shardcheck::{Fault, Interrupt, Options};
+
+use args::{Arguments, Command};
+use commands::Context;
+
+/// What a shell reports for a process that SIGINT ended.
+const INTERRUPTED: i32 = 130;
+
+pub fn main() -> ExitCode {
+    let Arguments { command, common } = Arguments::parse();
+    let start = Instant::now();
+    let mut options = Options::default();
+    (options.target, options.fault, options.seed) = (common.target, common.inject, common.seed);
+    stop_on_interrupt(options.interrupt.clone());
+    shardcheck::quiet_runtime_panics();
+
+    let mut context =
+        Context { options, out: common.out, json: common.json, report: Report::new() };
+    let result = match command {
+        Command::Check(check) => context.check(&check),
+        Command::Run { files } => context.run(&files),
+        Command::Leak(looping) => context.leak(&looping),
+        Command::Bench(looping) => context.bench(&looping),
+        Command::Faults => return exit(Status::Pass, list_faults(common.json)),
+    };
+    if let Err(refusal) = &result {
+        context.problem(Status::Error, refusal);
+    }
+    let mut report = context.report;
+    report.seconds = start.elapsed().as_secs_f64();
+    let printed = match (common.json, result) {
+        (true, _) => {
+            serde_json::to_string_pretty(&report).map_err(io::Error::from).and_then(console::print)
+        }
+        (false, Ok(())) => console::print(&report),
+        (false, Err(_)) => Ok(()),
+    };
+    exit(report.verdict, printed)
+}
+
+fn exit(status: Status, printed: io::Result<()>) -> ExitCode {
+    let Err(error) = printed else { return status.exit_code().into() };
+    console::complain(console::BAD, "error", format!("cannot write to standard output: {error}"));
+    status.max(Status::Error).exit_code().into()
+}
+
+/// The first Ctrl-C ends the work after the current statement, and the second ends the process.
+fn stop_on_interrupt(interrupt: Interrupt) {
+    let handler = move || {
+        if interrupt.is_raised() {
+            std::process::exit(INTERRUPTED);
+        }
+        interrupt.raise();
+    };
+    // Without a handler Ctrl-C ends the process at once, and findings are saved as they come anyway.
+    _ = ctrlc::set_handler(handler);
+}
+
+fn list_faults(json: bool) -> io::Result<()> {
+    if !json {
+        return Fault::ALL.iter().try_for_each(|fault| console::print(fault.name()));
+    }
+    let entry = |fault: &Fault| serde_json::json!({"name": fault.name(), "description": fault.description()});
+    let faults: Vec<_> = Fault::ALL.iter().map(entry).collect();
+    console::print(format!("{:#}", serde_json::json!({"faults": faults})))
+}

@@ -1,0 +1,155 @@
+//! Measures the heap of the runtime, apart from the verifier's own.
+//!
+//! Ranks that run as coroutines share a thread, so all state here is per thread: jobs on other
+//! threads do not disturb a measurement. Only what happens inside [`in_runtime`] is counted.
+
+mod profile;
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+pub use profile::Site;
+pub(crate) use profile::{Profiler, grown_sites};
+
+struct Meter {
+    in_runtime: Cell<bool>,
+    profiling: Cell<bool>,
+    bytes: Cell<i64>,
+}
+
+thread_local! {
+    // It has no destructor, so the allocator can reach it at any point of a thread's life.
+    static METER: Meter = const {
+        Meter { in_runtime: Cell::new(false), profiling: Cell::new(false), bytes: Cell::new(0) }
+    };
+}
+
+/// The global allocator that the heap checks need. Without it, the heap is reported as not measured.
+///
+/// It is the system allocator with a byte count per thread. It goes through dhat only on a thread
+/// that is being profiled, because dhat takes a global lock even when idle.
+///
+/// ```
+/// #[global_allocator]
+/// static ALLOCATOR: shardcheck::Allocator = shardcheck::Allocator;
+/// # fn main() {}
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct Allocator;
+
+/// Who must hear of a request.
+#[derive(PartialEq)]
+enum Route {
+    System,
+    /// The runtime asks while dhat runs.
+    Profiled,
+    /// The verifier asks while dhat runs, which must still learn of every block that is freed.
+    Beside,
+}
+
+#[inline]
+fn count(change_bytes: i64) -> Route {
+    METER.with(|meter| {
+        if meter.in_runtime.get() {
+            meter.bytes.set(meter.bytes.get().wrapping_add(change_bytes));
+        }
+        match (meter.profiling.get(), meter.in_runtime.get()) {
+            (false, _) => Route::System,
+            (true, true) => Route::Profiled,
+            (true, false) => Route::Beside,
+        }
+    })
+}
+
+// SAFETY: every block comes from `System` and returns to it; `dhat::Alloc` only keeps books around
+// the same calls, and ignores blocks that it has not seen.
+unsafe impl GlobalAlloc for Allocator {
+    #[inline]
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        let profiled = count(layout.size() as i64) == Route::Profiled;
+        // SAFETY: the caller's promises are passed on unchanged.
+        unsafe { if profiled { dhat::Alloc.alloc(layout) } else { System.alloc(layout) } }
+    }
+
+    #[inline]
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        let profiled = count(layout.size() as i64) == Route::Profiled;
+        // SAFETY: the caller's promises are passed on unchanged.
+        unsafe {
+            if profiled { dhat::Alloc.alloc_zeroed(layout) } else { System.alloc_zeroed(layout) }
+        }
+    }
+
+    #[inline]
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promises are passed on unchanged.
+        unsafe {
+            match count(-(layout.size() as i64)) {
+                Route::System => System.dealloc(block, layout),
+                Route::Profiled | Route::Beside => dhat::Alloc.dealloc(block, layout),
+            }
+        }
+    }
+
+    #[inline]
+    unsafe fn realloc(&self, block: *mut u8, layout: Layout, new_size: usize) -> *mut u8 {
+        // SAFETY: the caller promises a live block of `layout`, and a `new_size` that is valid with
+        // its alignment. The copy stays within both blocks.
+        unsafe {
+            match count(new_size as i64 - layout.size() as i64) {
+                Route::System => System.realloc(block, layout, new_size),
+                Route::Profiled => dhat::Alloc.realloc(block, layout, new_size),
+                // dhat would adopt a block that it reallocates.
+                Route::Beside => {
+                    let moved =
+                        System.alloc(Layout::from_size_align_unchecked(new_size, layout.align()));
+                    if !moved.is_null() {
+                        moved.copy_from_nonoverlapping(block, layout.size().min(new_size));
+                        dhat::Alloc.dealloc(block, layout);
+                    }
+                    moved
+                }
+            }
+        }
+    }
+}
+
+/// Counts what `work` allocates and frees on this thread as the runtime's.
+pub(crate) fn in_runtime<T>(work: impl FnOnce() -> T) -> T {
+    struct Restore(bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            METER.with(|meter| meter.in_runtime.set(self.0));
+        }
+    }
+    let _restore = Restore(METER.with(|meter| meter.in_runtime.replace(true)));
+    work()
+}
+
+/// Whether this thread is inside [`in_runtime`].
+pub(crate) fn is_in_runtime() -> bool {
+    METER.with(|meter| meter.in_runtime.get())
+}
+
+/// The runtime's live bytes on this thread, from an arbitrary origin. While a [`Profiler`] runs,
+/// the figure is dhat's.
+pub(crate) fn runtime_bytes() -> i64 {
+    METER.with(|meter| {
+        if meter.profiling.get() {
+            dhat::HeapStats::get().curr_bytes as i64
+        } else {
+            meter.bytes.get()
+        }
+    })
+}
+
+/// Whether [`Allocator`] is the global allocator.
+pub(crate) fn is_measured() -> bool {
+    in_runtime(|| {
+        // The optimizer assumes that allocating changes no variable, unless it cannot see the call.
+        let read: fn() -> i64 = std::hint::black_box(runtime_bytes);
+        let before = read();
+        let _probe = std::hint::black_box(Box::new(0u8));
+        read() != before
+    })
+}

@@ -1,0 +1,183 @@
+//! One loop under the census and the heap profiler.
+//!
+//! The whole run is measured by the allocator's own count, which costs next to nothing. dhat then
+//! repeats as much of it as it needs to confirm the count, or to name the lines that grew.
+
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use shardcheck_model::Program;
+
+use crate::finding::{Finding, Kind};
+use crate::report::Figure;
+use crate::runner::soak::{Budget, Profiling, Soak};
+use crate::runner::{Launch, Stop};
+use crate::target::Measure;
+use crate::{Growth, Site, SteadyState, Verdict, Verifier, heap};
+
+/// The fewest steps over which dhat confirms that nothing grows.
+const MIN_CONFIRMED_STEPS: u64 = 16;
+
+/// The answer of [`Verifier::leak`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct LeakOutcome {
+    /// A pass means that the loop is bounded.
+    pub verdict: Verdict,
+    /// The figures behind it.
+    pub measured: Measured,
+}
+
+/// What a loop held and how that grew. Counts are those of the rank that holds the most.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Measured {
+    /// The steps that ran: more than the loop's count if it was too short to tell, and fewer if a
+    /// leak was plain.
+    pub steps: u64,
+    /// Why the loop is bounded, if it is.
+    pub steady_state: Option<SteadyState>,
+    /// The growth over the second half of the run.
+    pub growth_per_step: Option<Growth>,
+    /// Live specs after the last step.
+    pub specs: Held,
+    /// References to them.
+    pub spec_references: Held,
+    /// Entries of the propagation cache.
+    pub cache_entries: Held,
+    /// The growth of the heap as dhat saw it.
+    pub profiled: Option<Profiled>,
+    /// The lines of the runtime whose allocations grew, largest first.
+    pub sites: Vec<Site>,
+}
+
+/// A count and its bound.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Held {
+    /// The count.
+    pub live: usize,
+    /// The most that the model allows.
+    pub bound: usize,
+}
+
+/// A window of steps under dhat.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Profiled {
+    /// The steps before it.
+    pub from_step: u64,
+    /// The steps at its end.
+    pub to_step: u64,
+    /// The growth of the heap over it, without tensor buffers.
+    pub heap_bytes_per_step: f64,
+}
+
+impl Verifier {
+    /// Tells whether a loop is bounded for any number of steps. No values are compared. dhat's
+    /// profile is written to `profile`, and `progress` gets the steps done.
+    pub fn leak(
+        &mut self,
+        program: &Program,
+        profile: Option<&Path>,
+        progress: &(dyn Fn(u64) + Sync),
+    ) -> LeakOutcome {
+        let mut soak = Soak::new(program, Budget::thorough(program));
+        let result = if program.body().is_empty() {
+            Err(Stop::Unchecked("the program has no loop".to_owned()))
+        } else {
+            let launch = Launch::new(program, &self.options);
+            launch.run(&mut *self.target, |session| soak.run(session, progress))
+        };
+        let held = |measure| Held { live: soak.held[measure], bound: soak.limits[measure] };
+        let mut measured = Measured {
+            steps: soak.steps,
+            growth_per_step: soak.history.growth().map(|(_, _, growth)| growth),
+            specs: held(Measure::Specs),
+            spec_references: held(Measure::SpecReferences),
+            cache_entries: held(Measure::CacheEntries),
+            ..Measured::default()
+        };
+        let verdict = match result {
+            Ok((Some(open), _)) => Verdict::Unchecked(open),
+            Ok((None, _)) => {
+                let confirmed = self.confirm(program, &soak, profile, &mut measured);
+                confirmed.map_or_else(Verdict::from, |()| Verdict::Pass)
+            }
+            Err(Stop::Finding(mut finding)) if finding.kind == Kind::Leak => {
+                finding
+                    .notes
+                    .extend(measured.growth_per_step.map(|growth| format!("per step: {growth}")));
+                if let Err(stop) = self.explain(program, &soak, profile, &mut measured) {
+                    finding.notes.push(format!("the heap profile is {}", Verdict::from(stop)));
+                }
+                finding.name_sites(&measured.sites);
+                Verdict::Fail(finding)
+            }
+            Err(stop) => stop.into(),
+        };
+        LeakOutcome { verdict, measured }
+    }
+
+    fn confirm(
+        &mut self,
+        program: &Program,
+        soak: &Soak,
+        file: Option<&Path>,
+        measured: &mut Measured,
+    ) -> Result<(), Stop> {
+        if measured.growth_per_step.is_none_or(|growth| growth.heap_bytes.is_none()) {
+            let reason = "the census is steady, but the heap needs `shardcheck::Allocator`";
+            return Err(Stop::Unchecked(reason.to_owned()));
+        }
+        let until_step = soak.history.first_flat_window(MIN_CONFIRMED_STEPS).unwrap_or(soak.steps);
+        measured.profiled = self.profile(program, Profiling { until_step, file })?;
+        if let Some(profiled) = measured.profiled.filter(|each| each.heap_bytes_per_step > 0.0) {
+            let rate = Figure(profiled.heap_bytes_per_step);
+            let message = format!("heap bytes grow by {rate} per step under dhat");
+            return Err(Finding::new(Kind::Leak, message).about("heap bytes").into());
+        }
+        measured.steady_state = soak.steady_state;
+        Ok(())
+    }
+
+    /// Runs are deterministic, so what a longer one holds beyond a shorter one is what grew.
+    fn explain(
+        &mut self,
+        program: &Program,
+        soak: &Soak,
+        file: Option<&Path>,
+        measured: &mut Measured,
+    ) -> Result<(), Stop> {
+        let Some((from, to, Growth { heap_bytes: Some(bytes), .. })) = soak.history.growth() else {
+            return Ok(());
+        };
+        let unwritable = |error: std::io::Error| Stop::Unchecked(error.to_string());
+        let folder = tempfile::tempdir().map_err(unwritable)?;
+        let [early, late] = ["early.json", "late.json"].map(|name| folder.path().join(name));
+        let kept = file.or((bytes > 0.0).then_some(&late));
+        measured.profiled = self.profile(program, Profiling { until_step: to, file: kept })?;
+        if let Some(late) = kept.filter(|_| bytes > 0.0) {
+            self.profile(program, Profiling { until_step: from, file: Some(&early) })?;
+            measured.sites = heap::grown_sites(&early, late, to - from).map_err(unwritable)?;
+        }
+        Ok(())
+    }
+
+    fn profile(
+        &mut self,
+        program: &Program,
+        profiling: Profiling<'_>,
+    ) -> Result<Option<Profiled>, Stop> {
+        let mut soak = Soak::new(program, Budget::thorough(program));
+        let launch = Launch::new(program, &self.options);
+        match launch.run(&mut *self.target, |session| soak.profile(session, profiling)) {
+            // The leak that is being profiled also shows at teardown.
+            Ok(_) | Err(Stop::Finding(_)) => {}
+            Err(stop) => return Err(stop),
+        }
+        Ok(soak.history.growth().and_then(|(from_step, to_step, growth)| {
+            Some(Profiled { from_step, to_step, heap_bytes_per_step: growth.heap_bytes? })
+        }))
+    }
+}

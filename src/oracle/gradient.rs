@@ -1,0 +1,22 @@
+//! Exactly the gradients that the model has exist, and hold its values.
+
+use shardcheck_model::{Evaluator, Subject};
+
+use super::metadata::Assembled;
+use super::value;
+use crate::finding::{Judgement, Kind};
+
+pub fn covers(subject: &Subject) -> bool {
+    matches!(subject, Subject::LeafGradient(_) | Subject::ParameterGradient { .. })
+}
+
+pub fn check(model: &mut Evaluator, subject: &Subject, seen: Option<&Assembled>) -> Judgement {
+    // Nearly all show at a `backward`, so its name would put every cause in one group.
+    let topic = match (subject, seen) {
+        (Subject::LeafGradient(_), Some(_)) => "leaf",
+        (Subject::LeafGradient(_), None) => "leaf missing",
+        (_, Some(_)) => "parameter",
+        (_, None) => "parameter missing",
+    };
+    value::compare(Kind::Gradient, model, subject, seen).map_err(|finding| finding.about(topic))
+}

@@ -1,0 +1,53 @@
+//! Tensors, parameters and optimizer state hold the model's values.
+
+use shardcheck_model::{Evaluator, Instruction, Mismatch, Subject};
+
+use super::metadata::Assembled;
+use crate::finding::{Finding, Judgement, Kind};
+
+/// Once the values are accepted, the model goes on from them.
+pub fn check(model: &mut Evaluator, subject: &Subject, seen: Option<&Assembled>) -> Judgement {
+    compare(Kind::Value, model, subject, seen)
+}
+
+pub(super) fn compare(
+    kind: Kind,
+    model: &mut Evaluator,
+    subject: &Subject,
+    seen: Option<&Assembled>,
+) -> Judgement {
+    let Err(mismatch) = model.compare(subject, seen.map(|seen| &seen.observed)) else {
+        return Ok(());
+    };
+    let mesh = model.checker().mesh();
+    Err(match (&mismatch, seen) {
+        (Mismatch::Value { index, .. } | Mismatch::Norm { index, .. }, Some(seen)) => {
+            let holds = |&rank: &usize| {
+                let region = seen.layout.region(mesh, &seen.observed.whole.shape, rank);
+                region.iter().zip(index).all(|(range, position)| range.contains(position))
+            };
+            let (rank, ranks) = ((0..mesh.ranks()).find(holds).unwrap_or(0), mesh.ranks());
+            let message = format!("{subject} differs from the model on rank {rank} of {ranks}");
+            Finding::new(kind, message).note(mismatch)
+        }
+        (Mismatch::Missing, _) => Finding::new(kind, format!("{subject} is missing")),
+        (Mismatch::Unexpected, _) => Finding::new(kind, format!("{subject} should not exist")),
+        _ => Finding::new(Kind::Metadata, format!("{subject} has the wrong shape or dtype"))
+            .note(mismatch),
+    })
+}
+
+/// An `expect` statement holds for the target's value.
+pub fn check_expectation(model: &Evaluator, instruction: &Instruction) -> Judgement {
+    model.expect(instruction).map_err(|mismatch| {
+        let kind = if matches!(mismatch, Mismatch::Metadata { .. }) {
+            Kind::Metadata
+        } else {
+            Kind::Value
+        };
+        let message = format!("{} is not what the program expects", instruction.name("input"));
+        Finding::new(kind, message)
+            .note(mismatch)
+            .note("the model agrees with the target, so look at the expectation first")
+    })
+}

@@ -1,0 +1,238 @@
+//! What a command found, as plain data. `--json` prints it as it is.
+
+mod save;
+mod text;
+
+use serde::{Deserialize, Serialize};
+
+pub use save::Replay;
+pub(crate) use text::{Excerpt, Figure};
+
+use crate::coverage::Summary;
+use crate::{Growth, Kind, Measured, Searched, SteadyState, Timing};
+
+/// Raised when a field changes its meaning. Fields may be added without that.
+const VERSION: u32 = 1;
+
+/// A command's answer, from best to worst.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    /// Everything was checked, and nothing found.
+    #[default]
+    Pass,
+    /// Some check could not be made.
+    Unchecked,
+    /// The usage or a file is bad.
+    Error,
+    /// There is a finding.
+    Fail,
+}
+
+impl Status {
+    /// The process's exit status.
+    pub fn exit_code(self) -> u8 {
+        match self {
+            Self::Pass => 0,
+            Self::Fail => 1,
+            Self::Error => 2,
+            Self::Unchecked => 3,
+        }
+    }
+}
+
+/// The result of one command. It displays as the summary for a terminal, without the findings.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// The version of this format.
+    pub version: u32,
+    /// The worst of all that happened.
+    pub verdict: Status,
+    /// The programs that were checked.
+    pub programs: u64,
+    /// Programs that an outside target declined on all ranks. The native runtime may decline none.
+    pub refused: u64,
+    /// The time that the command took.
+    pub seconds: f64,
+    /// One for each cause.
+    pub findings: Vec<Filed>,
+    /// What was bad, and what could not be checked.
+    pub problems: Vec<String>,
+    /// The elements that were compared with the model.
+    pub elements: Elements,
+    /// From `leak`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub growth_per_step: Option<Growth>,
+    /// From `bench`: the median.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub step_ms: Option<f64>,
+    /// From `bench`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub timing: Option<Timing>,
+    /// The loops that ran under the leak checks.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub workloads: Vec<Workload>,
+    /// From `run`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub files: Vec<FileResult>,
+    /// From `check`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub random: Option<Random>,
+}
+
+/// A finding as it is reported. It displays as a compiler's error does.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Filed {
+    /// Its class.
+    pub kind: Kind,
+    /// The key under which findings are grouped.
+    pub cause: String,
+    /// The headline, and then each note on a line of its own.
+    pub message: String,
+    /// The program that shows it.
+    pub program: String,
+    /// Its statements, not counting `mesh`, `limits` and `for`.
+    pub statements: usize,
+    /// The line of `program` at which it shows.
+    pub line: Option<u32>,
+    /// The loop step at which it shows.
+    pub step: Option<u64>,
+    /// The operands of that line.
+    pub operands: Vec<String>,
+    /// The given programs that showed it, before shrinking.
+    pub found_in: Vec<String>,
+    /// The file that `program` is saved to.
+    pub path: String,
+    /// The shell command that shows it again.
+    pub replay: String,
+}
+
+/// Counts of observed elements.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Elements {
+    /// Those held to a tolerance.
+    pub checked: u64,
+    /// Those that the model could not judge.
+    pub unchecked: u64,
+}
+
+/// One loop under the leak checks.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Workload {
+    /// Its path or bundled name.
+    pub name: String,
+    /// Its own verdict.
+    pub verdict: Status,
+    /// Its figures.
+    #[serde(flatten)]
+    pub measured: Measured,
+}
+
+/// One given program under every oracle.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct FileResult {
+    /// Its path or bundled name.
+    pub name: String,
+    /// Its own verdict.
+    pub verdict: Status,
+    /// Why its loop is bounded for any number of steps.
+    pub steady_state: Option<SteadyState>,
+    /// Why that could not be told. The steps that the program has were checked all the same.
+    pub no_steady_state: Option<String>,
+}
+
+/// The random programs of a `check`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Random {
+    /// The seed that decided them.
+    pub seed: u64,
+    /// Those that were checked.
+    pub programs: u64,
+    /// Those with a finding.
+    pub failed: u64,
+    /// Those that the model refused.
+    pub invalid: u64,
+    /// Ill-shaped statements that were tried.
+    pub ill_shaped_statements: u64,
+    /// Loops that were shown to be bounded.
+    pub steady_loops: u64,
+    /// What they reached.
+    pub coverage: Summary,
+}
+
+impl From<&crate::Verdict> for Status {
+    fn from(verdict: &crate::Verdict) -> Self {
+        match verdict {
+            crate::Verdict::Pass => Self::Pass,
+            crate::Verdict::Fail(_) => Self::Fail,
+            crate::Verdict::Invalid(_) => Self::Error,
+            crate::Verdict::Unchecked(_) => Self::Unchecked,
+        }
+    }
+}
+
+impl Report {
+    /// A report of nothing yet.
+    pub fn new() -> Self {
+        Self { version: VERSION, ..Self::default() }
+    }
+
+    /// Notes something bad, or something that could not be checked.
+    pub fn add_problem(&mut self, status: Status, problem: impl ToString) {
+        self.verdict = self.verdict.max(status);
+        self.problems.push(problem.to_string());
+    }
+
+    /// Notes a finding.
+    pub fn add_finding(&mut self, finding: Filed) {
+        self.verdict = Status::Fail;
+        self.findings.push(finding);
+    }
+
+    /// Counts a loop that ran under the leak checks.
+    pub fn add_workload(&mut self, name: &str, outcome: &crate::LeakOutcome) {
+        let verdict = Status::from(&outcome.verdict);
+        self.programs += u64::from(matches!(verdict, Status::Pass | Status::Fail));
+        self.workloads.push(Workload {
+            name: name.to_owned(),
+            verdict,
+            measured: outcome.measured.clone(),
+        });
+    }
+
+    /// Counts a given program that ran under every oracle.
+    pub fn add_file(&mut self, name: &str, outcome: &crate::Outcome) {
+        let verdict = Status::from(&outcome.verdict);
+        self.programs += u64::from(matches!(verdict, Status::Pass | Status::Fail));
+        self.elements.checked += outcome.checked;
+        self.elements.unchecked += outcome.unchecked;
+        self.files.push(FileResult {
+            name: name.to_owned(),
+            verdict,
+            steady_state: outcome.steady_state.clone().and_then(Result::ok),
+            no_steady_state: outcome.steady_state.clone().and_then(Result::err),
+        });
+    }
+
+    /// Counts random programs. Their findings are added one by one, as they are saved.
+    pub fn add_search(&mut self, seed: u64, found: &Searched) {
+        self.programs += found.programs;
+        self.elements.checked += found.checked;
+        self.elements.unchecked += found.unchecked;
+        self.random = Some(Random {
+            seed,
+            programs: found.programs,
+            failed: found.failed,
+            invalid: found.invalid,
+            ill_shaped_statements: found.rejected,
+            steady_loops: found.steady_loops,
+            coverage: found.coverage.summary(),
+        });
+    }
+}

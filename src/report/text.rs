@@ -1,0 +1,204 @@
+//! Reports for a terminal.
+
+use std::fmt::{self, Display};
+
+use super::{FileResult, Filed, Random, Report, Status, Workload};
+use crate::Held;
+
+/// Longer lines are cut when they are quoted.
+const MAX_QUOTED_CHARS: usize = 200;
+/// A longer program is quoted only at the line of the finding.
+const MAX_QUOTED_LINES: usize = 16;
+
+/// A rate with the digits that matter, which reads as 0 only if it is 0.
+pub(crate) struct Figure(pub f64);
+
+impl Display for Figure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self(value) = *self;
+        if value.fract() == 0.0 {
+            return write!(f, "{value}");
+        }
+        let decimals = (1.0 - value.abs().log10().floor()).max(1.0) as usize;
+        write!(f, "{value:.decimals$}")
+    }
+}
+
+/// Users' text without the characters that a terminal would obey.
+fn printable(text: &str) -> String {
+    let replace = |each: char| match each {
+        '\t' => ' ',
+        _ if each.is_control() => char::REPLACEMENT_CHARACTER,
+        _ => each,
+    };
+    text.chars().map(replace).collect()
+}
+
+/// A place in a file, with its line quoted.
+pub(crate) struct Excerpt<'a> {
+    pub name: &'a str,
+    pub text: &'a str,
+    pub line: u32,
+    pub column: u32,
+}
+
+impl Display for Excerpt<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { name, text, line, column } = *self;
+        let width = line.to_string().len();
+        write!(f, "{:width$}--> {}:{line}:{column}", "", printable(name))?;
+        let Some(quoted) = text.lines().nth(line.saturating_sub(1) as usize) else { return Ok(()) };
+        let before = column.saturating_sub(1) as usize;
+        let cut = before.saturating_sub(MAX_QUOTED_CHARS / 2);
+        let quoted: String = quoted.chars().skip(cut).take(MAX_QUOTED_CHARS).collect();
+        let indent = before - cut;
+        write!(f, "\n{line} | {}\n{:width$} | {:indent$}^", printable(&quoted), "", "")
+    }
+}
+
+impl Display for Filed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut message = self.message.lines();
+        let lines: Vec<_> = (1..).zip(self.program.lines()).collect();
+        let is_short = lines.len() <= MAX_QUOTED_LINES;
+        let width = lines.len().to_string().len();
+        writeln!(f, "error[{}]: {}", self.kind, message.next().unwrap_or_default())?;
+        let line = self.line.map(|line| format!(":{line}")).unwrap_or_default();
+        writeln!(f, "{:width$}--> {}{line}", "", printable(&self.path))?;
+        for (number, text) in lines {
+            if Some(number) == self.line {
+                let step = self.step.map(|step| format!("at step {step}"));
+                let facts: Vec<_> = step.into_iter().chain(self.operands.iter().cloned()).collect();
+                let code = text.trim_start();
+                let (indent, carets) = (text.len() - code.len(), "^".repeat(code.chars().count()));
+                let marks = format!("{:indent$}{carets} {}", "", facts.join("; "));
+                writeln!(f, "{number:width$} | {text}\n{:width$} | {}", "", marks.trim_end())?;
+            } else if is_short {
+                writeln!(f, "{number:width$} | {text}")?;
+            }
+        }
+        for note in message {
+            let mark = if note.starts_with(' ') { ' ' } else { '=' };
+            writeln!(f, "{:width$} {mark} {}", "", printable(note))?;
+        }
+        if !self.found_in.is_empty() {
+            writeln!(f, "{:width$} = found in {}", "", printable(&self.found_in.join(", ")))?;
+        }
+        write!(f, "{:width$} = replay: {}", "", self.replay)
+    }
+}
+
+impl Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Pass => "pass",
+            Self::Unchecked => "unchecked",
+            Self::Error => "error",
+            Self::Fail => "fail",
+        })
+    }
+}
+
+impl Display for Held {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} of at most {}", self.live, self.bound)
+    }
+}
+
+impl Display for Workload {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { name, verdict, measured } = self;
+        write!(f, "{}: {verdict} after {}", printable(name), Count(measured.steps, "step"))?;
+        if let Some(state) = measured.steady_state {
+            write!(f, "; {state}")?;
+        }
+        if measured.steps > 0 {
+            write!(
+                f,
+                "\n  live specs {}; references {}; cache entries {}",
+                measured.specs, measured.spec_references, measured.cache_entries
+            )?;
+        }
+        if let Some(growth) = measured.growth_per_step {
+            write!(f, "\n  growth per step: {growth}")?;
+        }
+        if let Some(dhat) = measured.profiled {
+            let bytes = Figure(dhat.heap_bytes_per_step);
+            write!(f, " (dhat: {bytes} over steps {} to {})", dhat.from_step, dhat.to_step)?;
+        }
+        Ok(())
+    }
+}
+
+impl Display for FileResult {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", printable(&self.name), self.verdict)?;
+        match (&self.steady_state, &self.no_steady_state) {
+            (Some(state), _) => write!(f, "; the loop {state}"),
+            (_, Some(reason)) => {
+                write!(f, " for the steps that it has; more are unchecked: {reason}")
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Display for Random {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "random programs, seed {}: {} checked, {} failed",
+            self.seed, self.programs, self.failed
+        )?;
+        if self.invalid > 0 {
+            write!(f, ", {} discarded as invalid", self.invalid)?;
+        }
+        write!(
+            f,
+            "\n  {} shown to be bounded; {} tried\n  coverage: {}",
+            Count(self.steady_loops, "loop"),
+            Count(self.ill_shaped_statements, "ill-shaped statement"),
+            self.coverage
+        )
+    }
+}
+
+impl Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.workloads.iter().try_for_each(|workload| writeln!(f, "{workload}"))?;
+        self.files.iter().try_for_each(|file| writeln!(f, "{file}"))?;
+        self.random.iter().try_for_each(|random| writeln!(f, "{random}"))?;
+        if let Some(timing) = self.timing {
+            let [median, low, high] = [timing.median_ms, timing.p10_ms, timing.p90_ms];
+            let steps = Count(timing.steps, "step");
+            return write!(
+                f,
+                "{median:.3} ms per step: the median of {steps}, most between {low:.3} and {high:.3} ms"
+            );
+        }
+        let (programs, findings) = (self.programs, self.findings.len() as u64);
+        write!(
+            f,
+            "{}: {} checked in {:.1} s, {}",
+            self.verdict,
+            Count(programs, "program"),
+            self.seconds,
+            Count(findings, "finding")
+        )?;
+        let elements = self.elements.checked + self.elements.unchecked;
+        if elements > 0 {
+            let percent = Figure(100.0 * self.elements.unchecked as f64 / elements as f64);
+            write!(f, "; {percent}% of {} unchecked", Count(elements, "element"))?;
+        }
+        Ok(())
+    }
+}
+
+/// A number of things.
+struct Count(u64, &'static str);
+
+impl Display for Count {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}{}", self.0, self.1, if self.0 == 1 { "" } else { "s" })
+    }
+}

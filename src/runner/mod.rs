@@ -1,0 +1,165 @@
+//! The ways to run a program on a target, and the session that they share.
+
+pub mod bench;
+pub mod compare;
+pub mod soak;
+
+use std::sync::Arc;
+
+use shardcheck_model::{Diagnostic, Instruction, Program, Statement, Step};
+
+use crate::Options;
+use crate::finding::Finding;
+use crate::oracle::{containment, crash, divergence, rejection, teardown};
+use crate::target::{
+    Data, Exit, FailureKind, Halted, Mishap, Ranks, Request, Response, Schedule, Setup, Target,
+    Work,
+};
+
+/// Why a run ended early.
+#[derive(Debug)]
+pub enum Stop {
+    Finding(Box<Finding>),
+    Invalid(Diagnostic),
+    Unchecked(String),
+    /// A rank ended. Outside a session, that is the due result of a [`Mishap`].
+    Halted,
+}
+
+impl From<Box<Finding>> for Stop {
+    fn from(finding: Box<Finding>) -> Self {
+        Self::Finding(finding)
+    }
+}
+
+impl From<Diagnostic> for Stop {
+    fn from(diagnostic: Diagnostic) -> Self {
+        Self::Invalid(diagnostic)
+    }
+}
+
+impl From<Halted> for Stop {
+    fn from(Halted: Halted) -> Self {
+        Self::Halted
+    }
+}
+
+/// A program about to be run.
+#[derive(Clone, Copy)]
+pub struct Launch<'a> {
+    pub program: &'a Program,
+    pub options: &'a Options,
+    pub schedule: Schedule,
+    pub mishap: Option<Mishap>,
+}
+
+/// The statement that is running.
+#[derive(Clone, Copy)]
+struct Place<'a> {
+    statement: &'a Statement,
+    step: Option<u64>,
+}
+
+/// A program on running ranks.
+pub struct Session<'a, 'r> {
+    pub program: &'a Program,
+    pub options: &'a Options,
+    ranks: &'r mut dyn Ranks,
+    place: Option<Place<'a>>,
+}
+
+impl<'a> Launch<'a> {
+    pub fn new(program: &'a Program, options: &'a Options) -> Self {
+        Self { program, options, schedule: Schedule::Seeded(options.seed), mishap: None }
+    }
+
+    /// Runs `body` with the ranks, and then judges how they ended.
+    pub fn run<T: Send>(
+        self,
+        target: &mut dyn Target,
+        mut body: impl FnMut(&mut Session<'a, '_>) -> Result<T, Stop> + Send,
+    ) -> Result<(T, Vec<Exit>), Stop> {
+        let Self { program, options, schedule, mishap } = self;
+        let setup = Setup { mesh: &program.mesh, limits: program.limits, schedule, mishap };
+        let (mut result, mut place) = (Err(Stop::Halted), None);
+        let exits = target.launch(&setup, &mut |ranks| {
+            let mut session = Session { program, options, ranks, place: None };
+            result = body(&mut session);
+            place = session.place;
+        });
+        let locate = |finding| locate(finding, program, place);
+        match result {
+            Err(Stop::Finding(finding)) => return Err(locate(finding).into()),
+            Err(stop @ (Stop::Invalid(_) | Stop::Unchecked(_))) => return Err(stop),
+            Ok(_) | Err(Stop::Halted) => {}
+        }
+        let lacks: &[_] = match mishap {
+            Some(Mishap::Memory { .. }) => &[FailureKind::Unavailable],
+            _ => &[FailureKind::Unavailable, FailureKind::OutOfMemory],
+        };
+        if let Some((_, failure)) = Exit::first(&exits, lacks) {
+            return Err(Stop::Unchecked(failure.message.clone()));
+        }
+        if let Some(mishap) = mishap {
+            containment::check(mishap, &exits).map_err(locate)?;
+        } else {
+            crash::check_exits(&exits)
+                .and_then(|()| divergence::check_exits(&exits))
+                .map_err(locate)?;
+            teardown::check(&exits)?;
+        }
+        Ok((result?, exits))
+    }
+}
+
+fn locate(mut finding: Box<Finding>, program: &Program, place: Option<Place<'_>>) -> Box<Finding> {
+    let Some(Place { statement, step }) = place else { return finding.about("launch") };
+    finding.statement = program.statements().position(|each| std::ptr::eq(each, statement));
+    finding.step = step;
+    finding.about(statement.op.name())
+}
+
+impl<'a> Session<'a, '_> {
+    /// Moves on to a statement.
+    pub fn bind(
+        &mut self,
+        statement: &'a Statement,
+        step: Option<Step<'_>>,
+    ) -> Result<Instruction, Stop> {
+        if self.options.interrupt.is_raised() {
+            return Err(Stop::Unchecked("interrupted".to_owned()));
+        }
+        self.place = Some(Place { statement, step: step.map(|step| step.index) });
+        Ok(statement.bind(step, self.options.seed)?)
+    }
+
+    /// Gives a finding the current statement as its place.
+    pub fn locate(&self, finding: Box<Finding>) -> Box<Finding> {
+        locate(finding, self.program, self.place)
+    }
+
+    /// Runs work that the model accepts.
+    pub fn execute(&mut self, request: &Arc<Request>) -> Result<&mut Response, Stop> {
+        let response = self.ranks.request(request)?;
+        divergence::check_replies(&response.replies)?;
+        crash::check_replies(&response.replies)?;
+        Ok(response)
+    }
+
+    /// Tries an instruction that the model refuses, if the options ask for that. `request` says what
+    /// else to report.
+    pub fn attempt(
+        &mut self,
+        instruction: Instruction,
+        mistake: Diagnostic,
+        request: Request,
+    ) -> Result<&mut Response, Stop> {
+        if !(self.options.ill_shaped && mistake.cause.binds_runtimes()) {
+            return Err(mistake.into());
+        }
+        let work = vec![Work { instruction, data: Data::None }];
+        let response = self.ranks.request(&Arc::new(Request { work, attempt: true, ..request }))?;
+        rejection::check(&mistake, &response.replies)?;
+        Ok(response)
+    }
+}

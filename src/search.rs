@@ -1,0 +1,265 @@
+//! Random programs under every oracle, on several cores.
+//!
+//! Jobs take batches of consecutive cases, and the results are merged in the order of the cases. So
+//! a number of cases gives the same result with any number of jobs.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::{ControlFlow, Range};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use shardcheck_model::Program;
+
+use crate::coverage::Coverage;
+use crate::options::derive_seed;
+use crate::{Case, Finding, Options, Outcome, Verdict, Verifier, generate};
+
+const BATCH_CASES: u64 = 64;
+
+/// A search for findings. It ends at the first, or when its cases or its time are spent.
+///
+/// ```
+/// use shardcheck::{Options, Search};
+///
+/// let found = Search::new(Options::default()).cases(20).run(|_programs| {});
+/// assert_eq!((found.programs, found.cases.len()), (20, 0));
+/// ```
+#[derive(Clone, Debug)]
+pub struct Search {
+    options: Options,
+    generator: generate::Options,
+    cases: u64,
+    time: Option<Duration>,
+    jobs: usize,
+    keep_going: bool,
+}
+
+/// What a [`Search`] did.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Searched {
+    /// The programs that were checked, up to and including the one that ended the search.
+    pub programs: u64,
+    /// One shrunk case for each cause, in the order in which they were found.
+    pub cases: Vec<Case>,
+    /// The programs that had a finding.
+    pub failed: u64,
+    /// Programs that the model refused. They are wasted, and not among `programs`.
+    pub invalid: u64,
+    /// Ill-shaped statements that were tried.
+    pub rejected: u64,
+    /// Loops that were shown to be bounded.
+    pub steady_loops: u64,
+    /// Elements held to a tolerance.
+    pub checked: u64,
+    /// Elements that the model could not judge.
+    pub unchecked: u64,
+    /// What the programs reached.
+    pub coverage: Coverage,
+    /// Why the search could not go on, if it could not.
+    pub stopped: Option<String>,
+}
+
+#[derive(Default)]
+struct Batch {
+    totals: Searched,
+    /// Each with its seed.
+    failures: Vec<(Program, Box<Finding>, u64)>,
+}
+
+/// Merges batches, in order.
+struct Ledger<'a> {
+    search: &'a Search,
+    /// It shrinks, and with one job also checks.
+    verifier: Verifier,
+    found: Searched,
+    /// The causes seen so far, before shrinking, which may change a cause.
+    causes: BTreeSet<String>,
+}
+
+impl Search {
+    /// A search without end, with one job. [`Options::seed`] decides every program.
+    pub fn new(options: Options) -> Self {
+        Self {
+            options: Options { ill_shaped: true, ..options },
+            generator: generate::Options::default(),
+            cases: u64::MAX,
+            time: None,
+            jobs: 1,
+            keep_going: false,
+        }
+    }
+
+    /// Chooses what is generated.
+    #[must_use]
+    pub fn generator(self, generator: generate::Options) -> Self {
+        Self { generator, ..self }
+    }
+
+    /// Ends after this many programs.
+    #[must_use]
+    pub fn cases(self, cases: u64) -> Self {
+        Self { cases, ..self }
+    }
+
+    /// Starts no program after this long.
+    #[must_use]
+    pub fn time(self, time: Duration) -> Self {
+        Self { time: Some(time), ..self }
+    }
+
+    /// Checks this many programs at once.
+    #[must_use]
+    pub fn jobs(self, jobs: usize) -> Self {
+        Self { jobs, ..self }
+    }
+
+    /// Goes on after a finding.
+    #[must_use]
+    pub fn keep_going(self, keep_going: bool) -> Self {
+        Self { keep_going, ..self }
+    }
+
+    /// Searches, and tells `progress` the number of programs checked now and then.
+    pub fn run(&self, progress: impl FnMut(u64)) -> Searched {
+        self.run_reporting(progress, |_| {})
+    }
+
+    /// As [`run`](Self::run), and hands each new case to `report` at once, so that it can be saved.
+    pub fn run_reporting(
+        &self,
+        mut progress: impl FnMut(u64),
+        mut report: impl FnMut(&Case),
+    ) -> Searched {
+        let (start, next, ended) = (Instant::now(), AtomicU64::new(0), AtomicBool::new(false));
+        let is_over = || {
+            ended.load(Ordering::Relaxed) || self.time.is_some_and(|time| start.elapsed() >= time)
+        };
+        let work = |verifier: &mut Verifier| {
+            let first = next.fetch_add(BATCH_CASES, Ordering::Relaxed);
+            let cases = first..self.cases.min(first.saturating_add(BATCH_CASES));
+            (!cases.is_empty()).then(|| (first, self.check(verifier, cases, is_over)))
+        };
+        let verifier = Verifier::new(self.options.clone());
+        let mut ledger =
+            Ledger { search: self, verifier, found: Searched::default(), causes: BTreeSet::new() };
+        let mut merge = |ledger: &mut Ledger<'_>, batch: Batch| {
+            // The other jobs would only slow the shrinking down.
+            if !self.keep_going && !batch.failures.is_empty() {
+                ended.store(true, Ordering::Relaxed);
+            }
+            let flow = ledger.merge(batch, &mut report);
+            progress(ledger.found.programs);
+            flow
+        };
+        if self.jobs <= 1 {
+            while !is_over()
+                && let Some((_, batch)) = work(&mut ledger.verifier)
+                && merge(&mut ledger, batch).is_continue()
+            {}
+            return ledger.found;
+        }
+        std::thread::scope(|scope| {
+            let (sender, receiver) = mpsc::sync_channel(self.jobs);
+            for sender in std::iter::repeat_n(sender, self.jobs) {
+                let job = move || {
+                    let mut verifier = Verifier::new(self.options.clone());
+                    while !is_over()
+                        && let Some(batch) = work(&mut verifier)
+                        && sender.send(batch).is_ok()
+                    {}
+                };
+                if let Err(error) = std::thread::Builder::new().spawn_scoped(scope, job) {
+                    ledger.found.stopped = Some(format!("cannot start a job: {error}"));
+                }
+            }
+            let (mut early, mut due) = (BTreeMap::new(), 0);
+            'merging: for (first, batch) in receiver {
+                early.insert(first, batch);
+                while let Some(batch) = early.remove(&due) {
+                    due += BATCH_CASES;
+                    if merge(&mut ledger, batch).is_break() {
+                        break 'merging;
+                    }
+                }
+            }
+            ended.store(true, Ordering::Relaxed);
+        });
+        ledger.found
+    }
+
+    fn check(
+        &self,
+        verifier: &mut Verifier,
+        cases: Range<u64>,
+        is_over: impl Fn() -> bool,
+    ) -> Batch {
+        let mut batch = Batch::default();
+        for case in cases.take_while(|_| !is_over()) {
+            let program = self.generator.seeded(self.options.seed, case);
+            // Short enough to type.
+            let seed = derive_seed(self.options.seed, case) >> 40;
+            verifier.set_seed(seed);
+            let outcome = verifier.verify(&program);
+            batch.totals.count(&outcome);
+            if let Verdict::Fail(finding) = outcome.verdict {
+                batch.failures.push((program, finding, seed));
+            }
+            if batch.totals.stopped.is_some() || (!self.keep_going && !batch.failures.is_empty()) {
+                break;
+            }
+        }
+        batch.totals.coverage = verifier.take_coverage();
+        batch
+    }
+}
+
+impl Searched {
+    fn count(&mut self, outcome: &Outcome) {
+        match &outcome.verdict {
+            Verdict::Pass | Verdict::Fail(_) => self.programs += 1,
+            Verdict::Invalid(_) => self.invalid += 1,
+            Verdict::Unchecked(reason) => self.stopped = Some(reason.clone()),
+        }
+        self.failed += u64::from(outcome.finding().is_some());
+        self.rejected += outcome.rejected;
+        self.steady_loops += u64::from(matches!(outcome.steady_state, Some(Ok(_))));
+        self.checked += outcome.checked;
+        self.unchecked += outcome.unchecked;
+    }
+
+    fn add(&mut self, other: Self) {
+        self.programs += other.programs;
+        self.failed += other.failed;
+        self.invalid += other.invalid;
+        self.rejected += other.rejected;
+        self.steady_loops += other.steady_loops;
+        self.checked += other.checked;
+        self.unchecked += other.unchecked;
+        self.coverage.merge(&other.coverage);
+        self.stopped = self.stopped.take().or(other.stopped);
+    }
+}
+
+impl Ledger<'_> {
+    fn merge(&mut self, batch: Batch, report: &mut impl FnMut(&Case)) -> ControlFlow<()> {
+        self.found.add(batch.totals);
+        for (program, finding, seed) in batch.failures {
+            if !self.causes.insert(finding.cause.clone()) {
+                continue;
+            }
+            self.verifier.set_seed(seed);
+            let case = self.verifier.shrink(&program, &finding);
+            if self.found.cases.iter().all(|known| known.finding.cause != case.finding.cause) {
+                report(&case);
+                self.found.cases.push(case);
+            }
+        }
+        if self.found.stopped.is_some() || (self.found.failed > 0 && !self.search.keep_going) {
+            ControlFlow::Break(())
+        } else {
+            ControlFlow::Continue(())
+        }
+    }
+}

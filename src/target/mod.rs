@@ -1,0 +1,195 @@
+//! What the verifier asks of a runtime under test.
+//!
+//! A target starts its ranks and then answers one [`Request`] at a time, with a [`Reply`] from every
+//! rank. Both are plain data, so the ranks may be coroutines, threads or other processes. Replies
+//! travel outside the runtime's collectives, and observing changes nothing in the target.
+
+mod census;
+pub(crate) mod native;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use shardcheck_core::DeviceKind;
+use shardcheck_model::{
+    Collective, Dense, Diagnostic, Family, Instruction, Layout, LocalData, Mesh, Op, RuntimeLimits,
+    Subject,
+};
+
+pub(crate) use census::{Census, Measure};
+
+use crate::{Options, TargetKind};
+
+/// A runtime under test.
+pub(crate) trait Target {
+    /// Starts the ranks, calls `drive` once unless they cannot start, and then ends them.
+    fn launch(&mut self, setup: &Setup<'_>, drive: &mut Drive<'_>) -> Vec<Exit>;
+}
+
+/// It is `Send` because a target may call it on a rank's thread.
+pub(crate) type Drive<'a> = dyn FnMut(&mut dyn Ranks) + Send + 'a;
+
+/// The running ranks of a target.
+pub(crate) trait Ranks {
+    /// Has every rank serve the request, and returns once all are parked again.
+    fn request(&mut self, request: &Arc<Request>) -> Result<&mut Response, Halted>;
+}
+
+pub(crate) fn open(options: &Options) -> Box<dyn Target> {
+    match options.target {
+        TargetKind::Native => Box::new(native::Native::new(DeviceKind::Cpu, options.fault)),
+    }
+}
+
+/// A rank has ended, so there are no more replies. The [`Exit`]s say why.
+#[derive(Debug)]
+pub(crate) struct Halted;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Setup<'a> {
+    pub mesh: &'a Mesh,
+    pub limits: RuntimeLimits,
+    pub schedule: Schedule,
+    pub mishap: Option<Mishap>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Schedule {
+    /// The seed decides which rank goes on whenever one waits.
+    Seeded(u64),
+    /// All ranks run at once.
+    Threads,
+}
+
+/// A failure that is no mistake of the runtime's, and that it must contain.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Mishap {
+    /// The rank ends instead of serving this request, counted from 0, while the others serve it.
+    Quit { rank: usize, request: u64, manner: Manner },
+    /// No rank may hold more than this in buffers.
+    Memory { bytes: usize },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Manner {
+    Error,
+    Panic,
+    Leave,
+}
+
+/// An instruction with the data that it creates, which is the same for the model and every target.
+pub(crate) struct Work {
+    pub instruction: Instruction,
+    pub data: Data,
+}
+
+pub(crate) enum Data {
+    None,
+    Tensor(LocalData),
+    Weights(Vec<Dense>),
+}
+
+impl Work {
+    pub fn new(instruction: Instruction, mesh: &Mesh) -> Result<Self, Diagnostic> {
+        let data = match instruction.op {
+            Op::Sequential => Data::Weights(instruction.initial_weights()?),
+            op if op.family() == Family::Create => Data::Tensor(instruction.local_data(mesh)?),
+            _ => Data::None,
+        };
+        Ok(Self { instruction, data })
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Request {
+    pub work: Vec<Work>,
+    /// The work is ill-shaped: wait for any error that the device finds, and assign nothing.
+    pub attempt: bool,
+    /// What to read afterwards.
+    pub subjects: Vec<Subject>,
+    pub wants_traffic: bool,
+    pub wants_fingerprint: bool,
+    /// Wait for the device, and time the work.
+    pub wants_time: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Response {
+    /// One for each rank.
+    pub replies: Vec<Reply>,
+    /// The heap of all ranks while they are parked, without the buffers that the census counts.
+    pub heap_bytes: Option<i64>,
+}
+
+#[derive(Default)]
+pub(crate) struct Reply {
+    /// Why the rank refused the work. It has changed nothing and stays usable.
+    pub rejection: Option<String>,
+    /// One for each subject.
+    pub sightings: Vec<Sighting>,
+    /// The collectives of FSDP's groups.
+    pub traffic: Vec<Collective>,
+    pub census: Census,
+    /// A hash of all the rank's bookkeeping.
+    pub fingerprint: u64,
+    pub elapsed: Duration,
+}
+
+/// What one rank holds of a subject.
+pub(crate) enum Sighting {
+    Held(Shard),
+    /// There is no such gradient or state.
+    Absent,
+    /// A parameter that the target has yet to make. Reading it would make it.
+    Deferred,
+}
+
+pub(crate) struct Shard {
+    /// The global shape.
+    pub shape: Vec<usize>,
+    pub layout: Layout,
+    pub part: Dense,
+}
+
+/// How a rank ended.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Exit {
+    pub failure: Option<Failure>,
+    /// What it held once its tensors were dropped and its caches cleared.
+    pub census: Census,
+    /// The most that its buffers ever took.
+    pub peak_bytes: usize,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Failure {
+    pub kind: FailureKind,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum FailureKind {
+    /// The machine lacks something that the target needs.
+    Unavailable,
+    Panic,
+    /// An error of its own, from which it cannot go on.
+    Error,
+    OutOfMemory,
+    /// It refused a statement that other ranks began.
+    Rejection,
+    /// Its collective did not match its peers', or could never complete.
+    Divergence,
+    /// It only heard of another rank's failure.
+    Peer,
+    /// It was told to, by a [`Mishap`].
+    Injected,
+}
+
+impl Exit {
+    /// The lowest rank that failed in one of these ways.
+    pub fn first<'a>(exits: &'a [Self], kinds: &[FailureKind]) -> Option<(usize, &'a Failure)> {
+        exits.iter().enumerate().find_map(|(rank, exit)| {
+            Some(rank).zip(exit.failure.as_ref().filter(|failure| kinds.contains(&failure.kind)))
+        })
+    }
+}

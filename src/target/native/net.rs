@@ -1,0 +1,290 @@
+//! A program's `Sequential`. The language changes a net by statements, and the runtime wraps layers
+//! as it builds them, so the statements are collected and the net is built when it is needed.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use shardcheck_core::nn::{
+    Activation, CausalSelfAttention, Embedding, Init, LayerNorm, Linear, Module, Parameter,
+    Sequential, TransformerBlock,
+};
+use shardcheck_core::{Error, FsdpOptions, Gelu, Mesh, Result, Sharded, Tensor, fully_shard};
+use shardcheck_model::{Dense, Instruction, Layer, Op};
+
+use super::convert;
+
+pub struct Net {
+    layers: Vec<Layer>,
+    weights: Vec<Init>,
+    edits: RefCell<Vec<Edit>>,
+    built: RefCell<Option<Rc<Built>>>,
+}
+
+#[derive(Clone)]
+enum Edit {
+    Tie { first: usize, second: usize },
+    Freeze(usize),
+    Parallelize { layer: usize, axis: String, style: Style },
+    FullyShard { options: FsdpOptions, per_layer: bool },
+}
+
+#[derive(Clone, Copy)]
+enum Style {
+    Colwise,
+    Rowwise,
+    Block,
+}
+
+pub struct Built {
+    root: Root,
+    /// By the model's indices, which a tie does not shift.
+    pub parameters: Rc<[Parameter]>,
+}
+
+enum Root {
+    Plain(Sequential),
+    Sharded(Sharded<Sequential>),
+}
+
+/// A layer whose type is still known.
+enum Piece {
+    Linear(Linear),
+    Embedding(Embedding),
+    LayerNorm(LayerNorm),
+    Activation(Activation),
+    Attention(CausalSelfAttention),
+    Block(Box<TransformerBlock>),
+}
+
+impl Net {
+    pub fn new(layers: Vec<Layer>, weights: &[Dense]) -> Self {
+        let init =
+            |dense: &Dense| Init::values(dense.values.iter().map(|&value| value as f32).collect());
+        let (edits, built) = Default::default();
+        Self { layers, weights: weights.iter().map(init).collect(), edits, built }
+    }
+
+    /// Applies `tie`, `freeze`, `parallelize` or `fully_shard`. After an error nothing has changed.
+    pub fn edit(&self, mesh: &Mesh, instruction: &Instruction) -> Result<()> {
+        let mut edits = self.edits.borrow().clone();
+        edits.extend(Edit::read(instruction)?);
+        let built = self.build(mesh, &edits)?;
+        // It holds no data yet, and is kept only if no edit can follow.
+        self.built.replace((instruction.op == Op::FullyShard).then(|| Rc::new(built)));
+        self.edits.replace(edits);
+        Ok(())
+    }
+
+    pub fn if_built(&self) -> Option<Rc<Built>> {
+        self.built.borrow().clone()
+    }
+
+    pub fn built(&self, mesh: &Mesh) -> Result<Rc<Built>> {
+        if let Some(built) = self.if_built() {
+            return Ok(built);
+        }
+        let built = Rc::new(self.build(mesh, &self.edits.borrow())?);
+        self.built.replace(Some(Rc::clone(&built)));
+        Ok(built)
+    }
+
+    fn build(&self, mesh: &Mesh, edits: &[Edit]) -> Result<Built> {
+        let mut pieces: Vec<_> = self.layers.iter().map(Piece::new).collect();
+        let declared = pieces.iter().flat_map(|piece| piece.module().parameters());
+        let parameters: Rc<[Parameter]> = declared.collect();
+        for (parameter, init) in parameters.iter().zip(&self.weights) {
+            parameter.set_init(init.clone());
+        }
+        let mut sharding = None;
+        for edit in edits {
+            match *edit {
+                Edit::Tie { first, second } => {
+                    let shared = pieces[first].weight()?.clone();
+                    let replaced = pieces[second].weight()?;
+                    if replaced.shape() != shared.shape() {
+                        return Err(Error::invalid(
+                            "tie",
+                            format!("{shared:?} is not like {replaced:?}"),
+                        ));
+                    }
+                    *replaced = shared;
+                }
+                Edit::Freeze(layer) => {
+                    pieces[layer].module().parameters().iter().for_each(Parameter::freeze)
+                }
+                Edit::Parallelize { layer, ref axis, style } => {
+                    let piece = pieces.remove(layer).parallelize(mesh, axis, style)?;
+                    pieces.insert(layer, piece);
+                }
+                Edit::FullyShard { ref options, per_layer } => {
+                    sharding = Some((options, per_layer))
+                }
+            }
+        }
+        let layers = pieces.into_iter().map(Piece::into_module);
+        let Some((options, per_layer)) = sharding else {
+            let root: Sequential = layers.collect();
+            root.place(mesh)?;
+            return Ok(Built { root: Root::Plain(root), parameters });
+        };
+        let group = |(position, layer): (usize, Box<dyn Module>)| -> Result<Box<dyn Module>> {
+            if !per_layer || layer.named_parameters().is_empty() {
+                return Ok(layer);
+            }
+            Ok(Box::new(fully_shard(
+                layer,
+                mesh,
+                options.clone().name(format!("layer {position}")),
+            )?))
+        };
+        let root: Sequential = layers.enumerate().map(group).collect::<Result<_>>()?;
+        Ok(Built {
+            root: Root::Sharded(fully_shard(root, mesh, options.clone().name("root"))?),
+            parameters,
+        })
+    }
+}
+
+impl Edit {
+    fn read(instruction: &Instruction) -> Result<Vec<Self>> {
+        let position = |param| convert::unsigned(instruction.int(param));
+        let positions = |param| convert::all_unsigned(instruction.ints(param));
+        Ok(match instruction.op {
+            Op::Tie => vec![Self::Tie { first: position("first")?, second: position("second")? }],
+            Op::Freeze => positions("layers")?.into_iter().map(Self::Freeze).collect(),
+            Op::Parallelize => {
+                let styles = [
+                    ("colwise", Style::Colwise),
+                    ("rowwise", Style::Rowwise),
+                    ("blocks", Style::Block),
+                ];
+                let mut edits = Vec::new();
+                for (param, style) in styles {
+                    let edit = |layer| Self::Parallelize {
+                        layer,
+                        axis: instruction.string("axis").to_owned(),
+                        style,
+                    };
+                    edits.extend(positions(param)?.into_iter().map(edit));
+                }
+                edits
+            }
+            _ => vec![Self::FullyShard {
+                options: fsdp_options(instruction),
+                per_layer: instruction.flag("per_layer"),
+            }],
+        })
+    }
+}
+
+fn fsdp_options(instruction: &Instruction) -> FsdpOptions {
+    let mut options = FsdpOptions::default();
+    if let Some(axis) = instruction.opt_string("shard") {
+        options = options.shard(axis);
+    }
+    if let Some(axis) = instruction.opt_string("replicate") {
+        options = options.replicate(axis);
+    }
+    if let Some(reshard) = instruction.opt_flag("reshard_after_forward") {
+        options = options.reshard_after_forward(reshard);
+    }
+    if let Some(dtype) = instruction.opt_dtype("param_dtype") {
+        options = options.param_dtype(convert::dtype(dtype));
+    }
+    options
+}
+
+impl Built {
+    pub fn module(&self) -> &dyn Module {
+        match &self.root {
+            Root::Plain(root) => root,
+            Root::Sharded(root) => root,
+        }
+    }
+
+    pub fn forward(&self, input: &Tensor, skip: &[usize]) -> Result<Tensor> {
+        match &self.root {
+            _ if skip.is_empty() => self.module().forward(input),
+            Root::Plain(root) => root.forward_skipping(input, skip),
+            Root::Sharded(root) => {
+                root.call(input, |root, input| root.forward_skipping(input, skip))
+            }
+        }
+    }
+}
+
+impl Piece {
+    fn new(layer: &Layer) -> Self {
+        match *layer {
+            Layer::Linear { inputs, outputs, bias: true } => {
+                Self::Linear(Linear::new(inputs, outputs))
+            }
+            Layer::Linear { inputs, outputs, bias: false } => {
+                Self::Linear(Linear::new(inputs, outputs).without_bias())
+            }
+            Layer::Embedding { rows, dim } => Self::Embedding(Embedding::new(rows, dim)),
+            Layer::LayerNorm { dim, eps } => {
+                let mut layer = LayerNorm::new(dim);
+                layer.eps = eps;
+                Self::LayerNorm(layer)
+            }
+            Layer::Gelu { tanh: true } => Self::Activation(Activation::Gelu(Gelu::Tanh)),
+            Layer::Gelu { tanh: false } => Self::Activation(Activation::Gelu(Gelu::Erf)),
+            Layer::Relu => Self::Activation(Activation::Relu),
+            Layer::Silu => Self::Activation(Activation::Silu),
+            Layer::Tanh => Self::Activation(Activation::Tanh),
+            Layer::Sigmoid => Self::Activation(Activation::Sigmoid),
+            Layer::CausalSelfAttention { dim, heads } => {
+                Self::Attention(CausalSelfAttention::new(dim, heads))
+            }
+            Layer::TransformerBlock { dim, heads, hidden } => {
+                Self::Block(Box::new(TransformerBlock::new(dim, heads, hidden)))
+            }
+        }
+    }
+
+    fn module(&self) -> &dyn Module {
+        match self {
+            Self::Linear(layer) => layer,
+            Self::Embedding(layer) => layer,
+            Self::LayerNorm(layer) => layer,
+            Self::Activation(layer) => layer,
+            Self::Attention(layer) => layer,
+            Self::Block(layer) => layer,
+        }
+    }
+
+    fn into_module(self) -> Box<dyn Module> {
+        match self {
+            Self::Linear(layer) => Box::new(layer),
+            Self::Embedding(layer) => Box::new(layer),
+            Self::LayerNorm(layer) => Box::new(layer),
+            Self::Activation(layer) => Box::new(layer),
+            Self::Attention(layer) => Box::new(layer),
+            Self::Block(layer) => layer,
+        }
+    }
+
+    fn weight(&mut self) -> Result<&mut Parameter> {
+        match self {
+            Self::Linear(Linear { weight, .. })
+            | Self::Embedding(Embedding { weight, .. })
+            | Self::LayerNorm(LayerNorm { weight, .. }) => Ok(weight),
+            _ => Err(Error::invalid("tie", "the layer has no single weight")),
+        }
+    }
+
+    fn parallelize(self, mesh: &Mesh, axis: &str, style: Style) -> Result<Self> {
+        Ok(match (self, style) {
+            (Self::Linear(layer), Style::Colwise) => Self::Linear(layer.colwise(mesh, axis)?),
+            (Self::Linear(layer), Style::Rowwise) => Self::Linear(layer.rowwise(mesh, axis)?),
+            (Self::Attention(layer), Style::Block) => {
+                Self::Attention(layer.parallelize(mesh, axis)?)
+            }
+            (Self::Block(layer), Style::Block) => {
+                Self::Block(Box::new(layer.parallelize(mesh, axis)?))
+            }
+            _ => return Err(Error::invalid("parallelize", "the layer cannot be split that way")),
+        })
+    }
+}

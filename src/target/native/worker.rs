@@ -1,0 +1,162 @@
+//! One rank's side of the target: a request in and a reply out, however the two travel.
+
+use std::any::Any;
+use std::cell::Cell;
+use std::panic::{self, AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::time::Instant;
+
+use shardcheck_core::{Error, Rank, Result};
+
+use super::convert;
+use super::executor::{Executor, Slots};
+use crate::heap;
+use crate::target::{Exit, Failure, FailureKind, Manner, Mishap, Reply, Request, Setup};
+
+const INJECTED: &str = "a failure that the verifier asked for";
+
+thread_local! {
+    /// Where the runtime last panicked on this thread. A panic's payload does not say.
+    static PANIC_LOCATION: Cell<Option<String>> = const { Cell::new(None) };
+}
+
+/// Keeps the runtime's panics off standard error, and adds their source lines to the findings that
+/// they become. It wraps the process's panic hook, so call it once, from `main`.
+pub fn quiet_runtime_panics() {
+    let loud = panic::take_hook();
+    panic::set_hook(Box::new(move |info| {
+        if heap::is_in_runtime() {
+            PANIC_LOCATION.set(info.location().map(ToString::to_string));
+        } else {
+            loud(info);
+        }
+    }));
+}
+
+/// Why a rank serves no more.
+pub enum End {
+    Done,
+    Failed(Error),
+    Panicked(String),
+    /// It refused a statement, and the others never came to hear of that.
+    Refused(String),
+    Quit(Manner),
+}
+
+impl From<Error> for End {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+impl End {
+    /// Ends the rank's closure as a user's would end, so that the runtime tells the other ranks.
+    pub fn conclude(self) -> Result<()> {
+        match self {
+            Self::Done | Self::Quit(Manner::Leave) => Ok(()),
+            Self::Failed(error) => Err(error),
+            Self::Refused(reason) => Err(Error::invalid("statement", reason)),
+            Self::Quit(Manner::Error) => Err(Error::invalid("statement", INJECTED)),
+            // Unlike `panic!`, this prints nothing.
+            Self::Panicked(message) => resume_unwind(Box::new(message)),
+            Self::Quit(Manner::Panic) => resume_unwind(Box::new(INJECTED)),
+        }
+    }
+}
+
+pub struct Worker<'a> {
+    pub rank: Rank,
+    executor: Executor<'a>,
+    mishap: Option<Mishap>,
+    served: u64,
+}
+
+impl<'a> Worker<'a> {
+    pub fn new(rank: &Rank, setup: &Setup<'a>, slots: &'a Slots) -> Result<Self> {
+        let executor = Executor::new(rank, setup.mesh, slots)?;
+        Ok(Self { rank: rank.clone(), executor, mishap: setup.mishap, served: 0 })
+    }
+
+    pub fn serve(&mut self, request: &Request) -> Result<Reply, End> {
+        if let Some(Mishap::Quit { rank, request, manner }) = self.mishap
+            && (rank, request) == (self.rank.index(), self.served)
+        {
+            return Err(End::Quit(manner));
+        }
+        self.served += 1;
+        let reply = catch_unwind(AssertUnwindSafe(|| self.reply(request)));
+        Ok(reply.map_err(|panic| End::Panicked(describe_panic(&*panic)))??)
+    }
+
+    fn reply(&mut self, request: &Request) -> Result<Reply> {
+        let Self { rank, executor, .. } = self;
+        let mut reply = Reply::default();
+        let start = request.wants_time.then(Instant::now);
+        let mut perform = || {
+            for work in &request.work {
+                if request.attempt { executor.attempt(work) } else { executor.execute(work) }?;
+            }
+            Ok(())
+        };
+        let (mut result, traffic) =
+            if request.wants_traffic { rank.trace(perform) } else { (perform(), Vec::new()) };
+        if request.attempt || request.wants_time {
+            result = result.and(rank.synchronize());
+        }
+        reply.elapsed = start.map(|start| start.elapsed()).unwrap_or_default();
+        match result {
+            Ok(()) => {
+                let sightings = request.subjects.iter().map(|subject| executor.observe(subject));
+                reply.sightings = sightings.collect::<Result<_>>()?;
+            }
+            Err(error @ (Error::Invalid { .. } | Error::IndexOutOfRange)) => {
+                reply.rejection = Some(error.to_string());
+            }
+            Err(error) => return Err(error),
+        }
+        reply.traffic =
+            traffic.iter().filter_map(convert::owed_collective).collect::<Result<_>>()?;
+        reply.census = convert::census(&rank.census());
+        if request.wants_fingerprint {
+            reply.fingerprint = rank.fingerprint();
+        }
+        Ok(reply)
+    }
+
+    /// Drops all that the program made, clears the caches, and counts what is left.
+    pub fn tear_down(self, end: &End) -> Exit {
+        let Self { rank, executor, .. } = self;
+        drop(executor);
+        rank.clear_caches();
+        let census = rank.census();
+        let failed = |kind, message: &str| Some(Failure { kind, message: message.to_owned() });
+        let failure = match end {
+            End::Done => None,
+            End::Failed(error) => Some(failure(error)),
+            End::Panicked(message) => failed(FailureKind::Panic, message),
+            End::Refused(reason) => failed(FailureKind::Rejection, reason),
+            End::Quit(_) => failed(FailureKind::Injected, INJECTED),
+        };
+        Exit { failure, census: convert::census(&census), peak_bytes: census.peak_bytes_in_use }
+    }
+}
+
+pub fn failure(error: &Error) -> Failure {
+    let kind = match error {
+        Error::Unavailable(_) => FailureKind::Unavailable,
+        Error::Panicked { .. } => FailureKind::Panic,
+        Error::OutOfMemory { .. } => FailureKind::OutOfMemory,
+        Error::Divergence(_) => FailureKind::Divergence,
+        Error::PeerFailed { .. } => FailureKind::Peer,
+        _ => FailureKind::Error,
+    };
+    Failure { kind, message: error.to_string() }
+}
+
+fn describe_panic(panic: &(dyn Any + Send)) -> String {
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    let message = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
+    match PANIC_LOCATION.take() {
+        Some(location) => format!("{message} (at {location})"),
+        None => message.to_owned(),
+    }
+}

@@ -1,0 +1,6 @@
+//! The verifier applied to the runtime.
+
+mod programs;
+
+#[global_allocator]
+static ALLOCATOR: shardcheck::Allocator = shardcheck::Allocator;
