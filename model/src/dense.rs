@@ -4,6 +4,7 @@ use crate::DType;
 
 /// A whole tensor or one rank's part of it.
 #[derive(Clone, Debug, PartialEq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Dense {
     /// Its shape.
     pub shape: Vec<usize>,

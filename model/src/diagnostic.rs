@@ -4,6 +4,7 @@ use std::fmt;
 
 /// A place in a program's text. Both count from 1; a statement built in code has 0 and 0.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Position {
     /// The line.
     pub line: u32,

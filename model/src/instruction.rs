@@ -5,6 +5,7 @@ use crate::{DType, Family, Layer, Mesh, Name, Number, Op, Param, Placement};
 
 /// A nested list of numbers, or one number.
 #[derive(Clone, Debug, PartialEq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Literal {
     /// The lengths of the lists, outermost first.
     pub shape: Vec<usize>,
@@ -21,6 +22,7 @@ impl Literal {
 
 /// An evaluated argument. Which variant it is follows from the parameter's [`Kind`](crate::Kind).
 #[derive(Clone, Debug, PartialEq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum Value {
     /// An optional argument that was left out.
     None,
@@ -62,6 +64,7 @@ pub enum Operand<'a> {
 /// The getters take a parameter's name from the op table. They panic if the op has no such
 /// parameter or it is of another kind, which no program can cause.
 #[derive(Clone, Debug, PartialEq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Instruction {
     /// What is called.
     pub op: Op,

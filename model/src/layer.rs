@@ -59,6 +59,7 @@ layer_kinds! {
 /// A layer with its sizes, each at least 1. See [`LayerKind`] for what each does.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[expect(missing_docs, reason = "the variants and their fields are those of `LayerKind`")]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum Layer {
     Linear { inputs: usize, outputs: usize, bias: bool },
     Embedding { rows: usize, dim: usize },

@@ -8,6 +8,7 @@ use crate::syntax::Name;
 
 /// One axis of a mesh.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Axis {
     /// Its name, such as `dp`.
     pub name: Name,
@@ -17,6 +18,7 @@ pub struct Axis {
 
 /// A grid of ranks, numbered in row-major order.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Mesh {
     /// Its axes, outermost first.
     pub axes: Vec<Axis>,
@@ -67,6 +69,7 @@ impl Mesh {
 
 /// How the parts of a pending reduction combine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum Reduction {
     /// Their sum.
     Sum,
@@ -95,6 +98,7 @@ impl Reduction {
 
 /// How a tensor lies along one mesh axis. As written, `Placement<i64>`, the dimension may be negative.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum Placement<Dim = usize> {
     /// Each rank holds a chunk of this dimension.
     Shard(Dim),

@@ -42,6 +42,7 @@ impl Random {
 /// A new tensor as its ranks hold it.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct LocalData {
     /// The global shape.
     pub shape: Vec<usize>,

@@ -8,6 +8,7 @@ use crate::{Checker, DType, Fsdp, Instruction, Mesh, Net, NetId, Op};
 
 /// What a collective does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum CollectiveKind {
     /// Gathers a group's parameters.
     AllGather,
@@ -19,6 +20,7 @@ pub enum CollectiveKind {
 
 /// One collective of an FSDP group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Collective {
     /// What it does.
     pub kind: CollectiveKind,

@@ -4,6 +4,7 @@ use std::fmt;
 
 /// The type of a tensor's elements, in the order of promotion.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum DType {
     /// `bool`
     Bool,
@@ -58,6 +59,7 @@ impl fmt::Display for DType {
 
 /// A Python number. Its kind takes part in type promotion.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum Number {
     /// `True` or `False`.
     Bool(bool),

@@ -9,6 +9,7 @@ use crate::{Entity, Family, Instruction, Name, NetId, Op, Role};
 /// Something that a target holds. Parameters go by their index in [`Net::parameters`](crate::Net::parameters).
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[expect(missing_docs, reason = "the fields are named for what they hold")]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum Subject {
     /// A distributed tensor.
     Tensor(Name),

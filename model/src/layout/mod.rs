@@ -12,6 +12,7 @@ use crate::{Mesh, Net, Placement, Reduction};
 
 /// How a tensor lies on a mesh. Pending reductions resolve from the first axis to the last.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Layout {
     /// One for each mesh axis.
     pub placements: Vec<Placement>,

@@ -58,6 +58,7 @@ macro_rules! ops {
         ///
         /// Targets should match on it exhaustively, so that a new op cannot be forgotten.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
         pub enum Op {
             $($(#[doc = $doc] $op,)*)*
         }

@@ -35,6 +35,7 @@ pub struct Program {
 /// The capacities that a program asks of the runtime. `None` leaves the runtime's default.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct RuntimeLimits {
     /// Entries of the propagation cache.
     pub cache_entries: Option<usize>,
