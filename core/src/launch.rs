@@ -1,4 +1,4 @@
-//! Starts the ranks of one process.
+//! Starts the ranks of one process, or runs a process as one rank.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
@@ -6,10 +6,10 @@ use std::rc::Rc;
 use crate::comm::{InProcess, Waiter, World};
 use crate::device::Device;
 use crate::device::cpu::Cpu;
-use crate::device::cuda::{Backend, Cuda};
+use crate::device::cuda::{Backend, Cuda, gpu_count};
 use crate::error::ensure;
 use crate::fault::Faults;
-use crate::{Error, Limits, Rank, Result, Scheduler};
+use crate::{Error, Limits, Process, Rank, Result, Scheduler};
 
 /// Far above the cores of one machine; a mistyped size should not exhaust its threads.
 const MAX_WORLD_SIZE: usize = 1024;
@@ -147,6 +147,35 @@ impl Launcher {
             scheduler.run(self.world_size, seed, run)
         });
         results.unwrap_or_else(|error| vec![Err(error)])
+    }
+
+    /// Runs `body` as this process's rank, on a GPU of its own, with NCCL between the ranks. It
+    /// returns once the GPU is idle, and succeeds on every rank or on none. After a failure it may be
+    /// called again, unless a process was lost. See [`Process`] for an example.
+    pub fn run_process<T>(
+        &self,
+        process: &mut Process,
+        body: impl FnOnce(Rank) -> Result<T>,
+    ) -> Result<T> {
+        process.attend(|process| {
+            let (size, job_size) = (self.world_size, process.world_size());
+            ensure!(size == job_size, "launch", "the job has {job_size} ranks, not {size}");
+            let backend = match self.device {
+                DeviceKind::Cpu => {
+                    return Err(Error::invalid("launch", "a process per rank needs GPUs"));
+                }
+                // Slurm may show each task only its own card.
+                DeviceKind::Cuda => Backend::Gpu { ordinal: process.local_rank() % gpu_count()? },
+                #[cfg(feature = "cuda-emulation")]
+                DeviceKind::EmulatedCuda => Backend::Emulation,
+            };
+            let device = Cuda::open(backend, self.allow_tf32, self.faults)?;
+            process.communicate(device, self.faults, |device, communicator| {
+                let run = || body(Rank::new(device, communicator, self.limits, self.faults));
+                let result = catch_unwind(AssertUnwindSafe(run));
+                result.unwrap_or_else(|panic| Err(panicked(process.rank(), &*panic)))
+            })
+        })
     }
 
     fn world(&self) -> Result<World> {

@@ -54,7 +54,7 @@ mod tensor;
 
 pub use autograd::BackwardOptions;
 pub use census::{Census, Limits};
-pub use comm::{Collective, CollectiveKind, ReduceOp, Scheduler};
+pub use comm::{Collective, CollectiveKind, Process, ReduceOp, Scheduler};
 pub use dtype::{DType, Element, Scalar};
 pub use error::{Error, Result};
 #[cfg(feature = "faults")]

@@ -2,6 +2,8 @@
 
 mod in_process;
 mod link;
+mod nccl;
+mod process;
 mod rendezvous;
 mod scheduler;
 mod signature;
@@ -10,6 +12,7 @@ mod sync;
 pub(crate) use in_process::{InProcess, World};
 pub use link::Collective;
 pub(crate) use link::{Link, Pending};
+pub use process::Process;
 pub use scheduler::Scheduler;
 pub use signature::{CollectiveKind, ReduceOp};
 pub(crate) use signature::{Owner, Peers, Signature};

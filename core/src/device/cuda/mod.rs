@@ -24,7 +24,6 @@ use driver::{Driver, Region};
 use plan::Planner;
 use staging::Staging;
 
-#[allow(unused_imports)]
 pub(crate) use gpu::gpu_count;
 
 /// The flag is one `i32`. The rest keeps what follows it aligned.
@@ -71,7 +70,6 @@ impl Cuda {
     ///
     /// # Safety
     /// The work touches no buffer outside `reads` and `writes`, which lie in live allocations.
-    #[allow(dead_code)]
     pub unsafe fn foreign(
         &self,
         stream: Stream,
