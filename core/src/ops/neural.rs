@@ -94,15 +94,27 @@ impl Tensor {
     /// Scaled dot-product attention of these queries, `[..., time, width]`. If `causal`, a query sees
     /// no later key.
     pub fn attention(&self, keys: &Self, values: &Self, causal: bool) -> Result<Self> {
+        let width = self.shape().last().map_or(1.0, |&width| width as f64);
+        self.scaled_attention(keys, values, causal, width.sqrt().recip())
+    }
+
+    /// As [`attention`](Self::attention), with the scores times `scale` rather than over the root of
+    /// the width.
+    pub fn scaled_attention(
+        &self,
+        keys: &Self,
+        values: &Self,
+        causal: bool,
+        scale: f64,
+    ) -> Result<Self> {
         if let Some(misfit) =
             [self, keys, values].iter().find(|own| own.ndim() < 2 || own.dtype() != self.dtype())
         {
             return Err(misfit.refuse("attention", "all three need two dimensions and one dtype"));
         }
         self.in_f32("attention", |queries| {
-            let width = self.shape()[self.ndim() - 1] as f64;
             let scores = queries.matmul(&keys.to(DType::F32)?.transpose(-1, -2)?)?;
-            let mut scores = scores.mul(width.sqrt().recip())?;
+            let mut scores = scores.mul(scale)?;
             if causal {
                 scores = Self::select(&scores.above_diagonal(0)?, f64::NEG_INFINITY, &scores)?;
             }
