@@ -5,8 +5,8 @@ use std::cell::{Cell, RefCell};
 use std::fmt;
 use std::sync::Arc;
 
+use super::monitor::Waiter;
 use super::rendezvous::{Failure, Purpose, Rendezvous};
-use super::sync::Waiter;
 use super::{CollectiveKind, Communicator, ReduceOp, Signature};
 use crate::device::kernel::{Kernel, Map, MapOp, Source, View};
 use crate::device::{Address, Device, Event, Stream};

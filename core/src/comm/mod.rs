@@ -2,6 +2,7 @@
 
 mod in_process;
 mod link;
+mod monitor;
 mod nccl;
 mod process;
 mod rendezvous;
@@ -12,11 +13,11 @@ mod sync;
 pub(crate) use in_process::{InProcess, World};
 pub use link::Collective;
 pub(crate) use link::{Link, Pending};
+pub(crate) use monitor::Waiter;
 pub use process::Process;
 pub use scheduler::Scheduler;
 pub use signature::{CollectiveKind, ReduceOp};
 pub(crate) use signature::{Owner, Peers, Signature};
-pub(crate) use sync::Waiter;
 
 use crate::Result;
 use crate::device::{Address, Device, Stream};

@@ -20,7 +20,7 @@
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
-use super::sync::{Monitor, Waiter};
+use super::monitor::{Monitor, Waiter};
 
 /// Says who meets, and for what. Members meet only if their purposes are equal.
 pub(crate) trait Purpose: Clone + PartialEq + Display {

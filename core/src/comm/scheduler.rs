@@ -3,7 +3,7 @@
 use corosensei::stack::DefaultStack;
 use corosensei::{Coroutine, CoroutineResult};
 
-use super::sync::Waiter;
+use super::monitor::Waiter;
 use crate::device::kernel::random_bits;
 use crate::{Error, Result};
 

@@ -1,74 +1,8 @@
-//! The only way in which a rank blocks. Threads and coroutines are served here; the loom tests
-//! replace this module and nothing else.
+//! What the monitor is made of. The loom tests replace this module and nothing else.
 
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+pub(super) use std::sync::atomic::AtomicU64;
+pub(super) use std::sync::{Condvar, Mutex, MutexGuard};
+pub(super) use std::thread::yield_now;
 
 /// Peers usually arrive within microseconds, far sooner than a sleeping thread wakes.
-const POLLS_BEFORE_SLEEP: usize = 200;
-
-/// How a rank lets the others run.
-#[derive(Clone, Copy)]
-pub(crate) enum Waiter<'a> {
-    Thread,
-    /// Suspends the rank until the scheduler picks it again.
-    Coroutine(&'a dyn Fn()),
-}
-
-/// State behind a lock, with a way to wait for it to change.
-pub(crate) struct Monitor<T> {
-    /// The state, and the number of threads asleep on `changed`.
-    locked: Mutex<(T, usize)>,
-    changed: Condvar,
-    /// Only a hint for polling; the lock orders every access to the state.
-    updates: AtomicU64,
-}
-
-impl<T> Monitor<T> {
-    pub fn new(state: T) -> Self {
-        Self { locked: Mutex::new((state, 0)), changed: Condvar::new(), updates: AtomicU64::new(0) }
-    }
-
-    fn lock(&self) -> MutexGuard<'_, (T, usize)> {
-        self.locked.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Changes the state and wakes all who wait.
-    pub fn update<R>(&self, change: impl FnOnce(&mut T) -> R) -> R {
-        let mut guard = self.lock();
-        let result = change(&mut guard.0);
-        self.updates.fetch_add(1, Ordering::Relaxed);
-        if guard.1 > 0 {
-            self.changed.notify_all();
-        }
-        result
-    }
-
-    /// Blocks until `ready` gives a result. What `ready` changes wakes nobody.
-    pub fn wait<R>(&self, waiter: Waiter<'_>, mut ready: impl FnMut(&mut T) -> Option<R>) -> R {
-        let mut polls = 0..POLLS_BEFORE_SLEEP;
-        let mut guard = self.lock();
-        loop {
-            if let Some(result) = ready(&mut guard.0) {
-                return result;
-            }
-            if matches!(waiter, Waiter::Thread) && polls.is_empty() {
-                guard.1 += 1;
-                guard = self.changed.wait(guard).unwrap_or_else(PoisonError::into_inner);
-                guard.1 -= 1;
-                continue;
-            }
-            let seen = self.updates.load(Ordering::Relaxed);
-            drop(guard);
-            match waiter {
-                Waiter::Coroutine(suspend) => suspend(),
-                Waiter::Thread => {
-                    while self.updates.load(Ordering::Relaxed) == seen && polls.next().is_some() {
-                        std::thread::yield_now();
-                    }
-                }
-            }
-            guard = self.lock();
-        }
-    }
-}
+pub(super) const POLLS_BEFORE_SLEEP: usize = 200;

@@ -1,0 +1,91 @@
+//! GPT-2, sharded for any mix of FSDP, HSDP and tensor parallelism.
+
+use shardcheck_core::nn::{
+    Activation, Embedding, LayerNorm, Module, Parameter, Sequential, TransformerBlock, prefixed,
+};
+use shardcheck_core::optim::{Optimizer, clip_grad_norm};
+use shardcheck_core::{
+    CrossEntropy, FsdpOptions, Gelu, Mesh, Placement, Result, Sharded, Tensor, fully_shard,
+};
+
+#[derive(Clone, Copy)]
+pub struct Size {
+    pub vocabulary: usize,
+    pub positions: usize,
+    pub width: usize,
+    pub heads: usize,
+    pub blocks: usize,
+}
+
+pub struct Gpt2 {
+    mesh: Mesh,
+    tokens: Embedding,
+    positions: Embedding,
+    blocks: Sequential,
+    norm: LayerNorm,
+}
+
+impl Gpt2 {
+    /// The mesh shards along `dp`. If it has them, it replicates along `replica` and splits each
+    /// block along `tp`.
+    pub fn new(size: Size, mesh: &Mesh) -> Result<Sharded<Self>> {
+        let mut options = FsdpOptions::default().shard("dp");
+        if mesh.axis("replica").is_ok() {
+            options = options.replicate("replica");
+        }
+        let block = |_| {
+            let mut block = TransformerBlock::new(size.width, size.heads, 4 * size.width);
+            block.activation = Activation::Gelu(Gelu::Tanh);
+            if mesh.axis("tp").is_ok() {
+                block = block.parallelize(mesh, "tp")?;
+            }
+            fully_shard(block, mesh, options.clone())
+        };
+        let model = Self {
+            mesh: mesh.clone(),
+            tokens: Embedding::new(size.vocabulary, size.width),
+            positions: Embedding::new(size.positions, size.width),
+            blocks: (0..size.blocks).map(block).collect::<Result<_>>()?,
+            norm: LayerNorm::new(size.width),
+        };
+        fully_shard(model, mesh, options)
+    }
+}
+
+impl Module for Gpt2 {
+    /// From `[batch, time]` tokens to `[batch, time, vocabulary]` logits.
+    fn forward(&self, tokens: &Tensor) -> Result<Tensor> {
+        let time = tokens.shape()[1];
+        let positions =
+            self.mesh.tensor(&Vec::from_iter(0..time as i64), &[time], &self.mesh.replicated())?;
+        let embedded = self.tokens.forward(tokens)?.add(&self.positions.forward(&positions)?)?;
+        let hidden = self.norm.forward(&self.blocks.forward(&embedded)?)?;
+        hidden.linear(&self.tokens.weight.tensor(&hidden)?, None)
+    }
+
+    fn named_parameters(&self) -> Vec<(String, Parameter)> {
+        let children: [&dyn Module; 4] = [&self.tokens, &self.positions, &self.blocks, &self.norm];
+        prefixed(["tokens", "positions", "blocks", "norm"].into_iter().zip(children))
+    }
+}
+
+/// One step on `sentences` of equal length. Returns the loss and the gradient's norm from before it.
+pub fn train_step(
+    model: &Sharded<Gpt2>,
+    optimizer: &mut dyn Optimizer,
+    sentences: &[Vec<i64>],
+) -> Result<(f32, f32)> {
+    let (mesh, time) = (&model.module().mesh, sentences[0].len());
+    let mut at = vec![Placement::Shard(0); mesh.sizes().len()];
+    if let Ok(axis) = mesh.axis("tp") {
+        at[axis] = Placement::Replicate;
+    }
+    let batch = mesh.tensor(&sentences.concat(), &[sentences.len(), time], &at)?;
+    let logits = model.forward(&batch.narrow(1, 0, time - 1)?)?.transpose(1, 2)?;
+    let loss = logits.cross_entropy(&batch.narrow(1, 1, time - 1)?, CrossEntropy::default())?;
+    loss.backward()?;
+    let norm = clip_grad_norm(optimizer.parameters(), 1.0)?;
+    optimizer.step()?;
+    optimizer.zero_grad();
+    Ok((loss.item()?, norm.item()?))
+}

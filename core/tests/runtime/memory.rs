@@ -1,0 +1,54 @@
+//! Sharding saves memory, from start-up on.
+
+use shardcheck_core::Placement::Shard;
+use shardcheck_core::nn::{Linear, Module, Sequential};
+use shardcheck_core::optim::{AdamW, Optimizer};
+use shardcheck_core::{DType, FsdpOptions, Result, fully_shard};
+
+use crate::try_on;
+
+const LAYERS: usize = 40;
+const WIDTH: usize = 256;
+const GROUP_BYTES: usize = 4 * WIDTH * (WIDTH + 1);
+
+/// The highest peak of any rank over three steps of training, activations included.
+fn peak_bytes(ranks: usize, options: &FsdpOptions) -> usize {
+    let peaks = try_on(&[("dp", ranks)], 0, |mesh| {
+        let layer = |_| fully_shard(Linear::new(WIDTH, WIDTH), mesh, options.clone());
+        let net = fully_shard(
+            (0..LAYERS).map(layer).collect::<Result<Sequential>>()?,
+            mesh,
+            options.clone(),
+        )?;
+        let mut optimizer = AdamW::new(net.parameters(), 1e-4);
+        for step in 0..3 {
+            net.forward(&mesh.randn(&[4, WIDTH], DType::F32, step, &[Shard(0)])?)?
+                .sum_all()?
+                .backward()?;
+            optimizer.step()?;
+            optimizer.zero_grad();
+        }
+        Ok(mesh.rank().census().peak_bytes_in_use)
+    });
+    peaks.into_iter().map(Result::unwrap).max().unwrap()
+}
+
+/// A share of the parameters, gradients and both moments, and the running and the prefetched group.
+fn owed_bytes(ranks: usize) -> usize {
+    4 * LAYERS * GROUP_BYTES / ranks + 2 * GROUP_BYTES
+}
+
+#[test]
+fn a_ranks_peak_is_its_share_plus_two_gathered_groups() {
+    for ranks in [1, 2, 3, 4, 8] {
+        let (peak, owed) = (peak_bytes(ranks, &FsdpOptions::default()), owed_bytes(ranks));
+        println!("{ranks} ranks: peak {peak} bytes, {:.3} of {owed}", peak as f64 / owed as f64);
+        assert!(peak.abs_diff(owed) <= owed / 10, "{ranks} ranks: {peak} bytes against {owed}");
+    }
+}
+
+#[test]
+fn without_resharding_the_whole_model_stays_gathered() {
+    let peak = peak_bytes(8, &FsdpOptions::default().reshard_after_forward(false));
+    assert!(peak > LAYERS * GROUP_BYTES && peak > 2 * owed_bytes(8));
+}
