@@ -26,7 +26,8 @@ const MAX_STATES: usize = 4096;
 /// A generous size for the pool's record of one buffer, with the slack of its container.
 const BYTES_PER_POOL_RECORD: i64 = 64;
 
-/// How fast each count's peak rose over the last window, on the rank where it is largest.
+/// How fast each count's peak rose over the last window, on the rank where it is largest. A peak
+/// that fell gives 0.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Growth {
@@ -158,7 +159,7 @@ impl History {
     /// The first and last step of the last window, and the growth per step over it.
     pub fn growth(&self) -> Option<(u64, u64, Growth)> {
         let [before, last] = self.closed.last_chunk()?;
-        let per_step = |rise: i64| rise as f64 / (last.end - before.end) as f64;
+        let per_step = |rise: i64| rise.max(0) as f64 / (last.end - before.end) as f64;
         let of = |measure| per_step(rise(before, last, Some(measure)));
         let growth = Growth {
             specs: of(Measure::Specs),

@@ -138,6 +138,12 @@ impl<'a> Session<'a, '_> {
         locate(finding, self.program, self.place)
     }
 
+    /// Ends the run with a finding that does not belong to the current statement.
+    pub fn conclude(&mut self, finding: Box<Finding>) -> Stop {
+        self.place = None;
+        finding.into()
+    }
+
     /// Runs work that the model accepts.
     pub fn execute(&mut self, request: &Arc<Request>) -> Result<&mut Response, Stop> {
         let response = self.ranks.request(request)?;

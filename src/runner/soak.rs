@@ -109,7 +109,7 @@ impl Soak {
         let verdict = self.judge_loop(session, progress);
         // A broken bound comes first, whatever went wrong after it.
         if let Some(excess) = self.excess.take() {
-            return Err(excess.into());
+            return Err(session.conclude(excess));
         }
         let program = session.program;
         let open = verdict?;
@@ -117,7 +117,7 @@ impl Soak {
         if self.steps == program.steps() {
             self.statements(session, &program.after, None)?;
         }
-        self.excess.take().map_or(Ok(open), |excess| Err(excess.into()))
+        self.excess.take().map_or(Ok(open), |excess| Err(session.conclude(excess)))
     }
 
     fn judge_loop(
@@ -150,7 +150,7 @@ impl Soak {
             self.history.close_window();
             match self.history.trend() {
                 _ if self.excess.is_some() && end >= STEPS_TO_MEASURE => return Ok(None),
-                Trend::Leaking(finding) => return Err(finding.into()),
+                Trend::Leaking(finding) => return Err(session.conclude(finding)),
                 Trend::Steady(state) if end >= self.budget.steps => {
                     self.steady_state = Some(state);
                     return Ok(None);

@@ -34,7 +34,7 @@ pub(crate) struct Pool {
 
 /// Rounds up by at most a sixteenth, so that nearby sizes share buffers.
 fn size_class(bytes: usize) -> Option<usize> {
-    let step = (1usize << bytes.ilog2().saturating_sub(4)).max(16);
+    let step = 1usize << bytes.ilog2().saturating_sub(4);
     bytes.max(64).checked_next_multiple_of(step)
 }
 

@@ -138,4 +138,8 @@ impl<M: Module> Module for Sharded<M> {
     fn prefetch(&self) -> Result<bool> {
         self.group.prefetch()
     }
+
+    fn cancel_prefetch(&self) {
+        self.group.prefetched.take();
+    }
 }

@@ -55,6 +55,9 @@ pub trait Module {
         Ok(false)
     }
 
+    /// Releases what [`prefetch`](Self::prefetch) gathered, when the forward will not come.
+    fn cancel_prefetch(&self) {}
+
     /// Every parameter, once.
     fn parameters(&self) -> Vec<Parameter> {
         parameter::distinct(self.named_parameters().into_iter().map(|(_, parameter)| parameter))
@@ -102,6 +105,10 @@ macro_rules! forward_module {
 
             fn prefetch(&self) -> Result<bool> {
                 (**self).prefetch()
+            }
+
+            fn cancel_prefetch(&self) {
+                (**self).cancel_prefetch();
             }
         }
     )*};

@@ -23,6 +23,11 @@ impl Sequential {
 
     /// A forward that leaves out the layers at the positions in `skip`.
     pub fn forward_skipping(&self, input: &Tensor, skip: &[usize]) -> Result<Tensor> {
+        let output = self.run(input, skip);
+        output.inspect_err(|_| self.layers.iter().for_each(|layer| layer.cancel_prefetch()))
+    }
+
+    fn run(&self, input: &Tensor, skip: &[usize]) -> Result<Tensor> {
         let used = self.layers.iter().enumerate().filter(|(position, _)| !skip.contains(position));
         let rank = input.rank();
         if rank.0.faults.has(Fault::SwappedGroups) && rank.index() % 2 == 1 {

@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 
 use shardcheck_core::nn::Parameter;
 use shardcheck_core::optim::{AdamW, Implementation, Optimizer, Sgd, clip_grad_norm};
-use shardcheck_core::{Error, Mesh, Rank, Result, Tensor, checkpoint};
+use shardcheck_core::{DType, Error, Mesh, Rank, Result, Tensor, checkpoint};
 use shardcheck_model::{self as model, Instruction, Name, Op, Subject};
 use tempfile::TempDir;
 
@@ -166,6 +166,10 @@ impl<'a> Executor<'a> {
 
     pub(super) fn clip(&self, instruction: &Instruction) -> Result<Tensor> {
         let built = self.net(instruction.name("net"))?.built(&self.mesh)?;
+        // With no parameter the runtime has no mesh to put the norm on, and the language has one.
+        if built.parameters.is_empty() {
+            return self.mesh.full(&[], 0, DType::F32, &self.mesh.replicated());
+        }
         clip_grad_norm(&built.module().parameters(), instruction.float("max_norm"))
     }
 
