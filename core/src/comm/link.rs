@@ -145,6 +145,8 @@ impl Link {
             flight.buffers.push(result.clone());
             flight.done = device.record(stream)?;
         }
+        // Where queued work is already done, the input need not be held.
+        in_flight.take_if(|flight| flight.done.0.is_none());
         queued.map(|()| Pending { result, in_flight })
     }
 }

@@ -56,7 +56,15 @@ fn take_step(link: &Link, local: &Array, spec: &Spec, step: Step) -> Result<Arra
         }
         (Partial(op), _) => link.run(CollectiveKind::AllReduce(op), peers, local)?,
     };
-    Ok(shape.iter().enumerate().fold(result, |padded, (dim, &len)| padded.narrow(dim, 0, len)))
+    if result.shape() == &shape[..] {
+        return Ok(result);
+    }
+    // A copy, because a view of the result may live long and would keep the padding too.
+    shape
+        .iter()
+        .enumerate()
+        .fold(result, |padded, (dim, &len)| padded.narrow(dim, 0, len))
+        .compact()
 }
 
 /// This rank's data under the layout `to`, given its data `local` under `from`.
