@@ -32,6 +32,11 @@ pub enum TargetKind {
     /// shardcheck-core on the CPU
     #[default]
     Native,
+    /// shardcheck-core on an NVIDIA GPU
+    Cuda,
+    /// shardcheck-core's CUDA kernels, run on the host
+    #[cfg(feature = "cuda-emulation")]
+    CudaEmulation,
 }
 
 impl TargetKind {
@@ -39,6 +44,9 @@ impl TargetKind {
     pub fn name(self) -> &'static str {
         match self {
             Self::Native => "native",
+            Self::Cuda => "cuda",
+            #[cfg(feature = "cuda-emulation")]
+            Self::CudaEmulation => "cuda-emulation",
         }
     }
 }

@@ -36,9 +36,13 @@ pub(crate) trait Ranks {
 }
 
 pub(crate) fn open(options: &Options) -> Box<dyn Target> {
-    match options.target {
-        TargetKind::Native => Box::new(native::Native::new(DeviceKind::Cpu, options.fault)),
-    }
+    let device = match options.target {
+        TargetKind::Native => DeviceKind::Cpu,
+        TargetKind::Cuda => DeviceKind::Cuda,
+        #[cfg(feature = "cuda-emulation")]
+        TargetKind::CudaEmulation => DeviceKind::EmulatedCuda,
+    };
+    Box::new(native::Native::new(device, options.fault))
 }
 
 /// A rank has ended, so there are no more replies. The [`Exit`]s say why.

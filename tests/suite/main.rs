@@ -1,5 +1,6 @@
 //! The verifier applied to the runtime.
 
+mod cuda;
 mod programs;
 
 #[global_allocator]
