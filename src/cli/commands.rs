@@ -25,6 +25,14 @@ pub enum Refusal {
     NoLoop(String),
     #[error("cannot write to {}: {error}", path.display())]
     Unwritable { path: PathBuf, error: io::Error },
+    #[error("{0}")]
+    Unavailable(String),
+}
+
+impl Refusal {
+    pub fn status(&self) -> Status {
+        if matches!(self, Self::Unavailable(_)) { Status::Unchecked } else { Status::Error }
+    }
 }
 
 pub struct Context {

@@ -13,7 +13,7 @@ use shardcheck::report::{Report, Status};
 use shardcheck::{Fault, Interrupt, Options};
 
 use args::{Arguments, Command};
-use commands::Context;
+use commands::{Context, Refusal};
 
 /// What a shell reports for a process that SIGINT ended.
 const INTERRUPTED: i32 = 130;
@@ -29,14 +29,15 @@ pub fn main() -> ExitCode {
     let mut context =
         Context { options, out: common.out, json: common.json, report: Report::new() };
     let result = match command {
+        Command::Faults => return exit(Status::Pass, list_faults(common.json)),
+        _ if let Err(reason) = context.options.probe_target() => Err(Refusal::Unavailable(reason)),
         Command::Check(check) => context.check(&check),
         Command::Run { files } => context.run(&files),
         Command::Leak(looping) => context.leak(&looping),
         Command::Bench(looping) => context.bench(&looping),
-        Command::Faults => return exit(Status::Pass, list_faults(common.json)),
     };
     if let Err(refusal) = &result {
-        context.problem(Status::Error, refusal);
+        context.problem(refusal.status(), refusal);
     }
     let mut report = context.report;
     report.seconds = start.elapsed().as_secs_f64();

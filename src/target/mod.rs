@@ -36,13 +36,24 @@ pub(crate) trait Ranks {
 }
 
 pub(crate) fn open(options: &Options) -> Box<dyn Target> {
-    let device = match options.target {
+    Box::new(native::Native::new(device(options.target), options.fault))
+}
+
+fn device(target: TargetKind) -> DeviceKind {
+    match target {
         TargetKind::Native => DeviceKind::Cpu,
         TargetKind::Cuda => DeviceKind::Cuda,
         #[cfg(feature = "cuda-emulation")]
         TargetKind::CudaEmulation => DeviceKind::EmulatedCuda,
-    };
-    Box::new(native::Native::new(device, options.fault))
+    }
+}
+
+impl Options {
+    /// Starts the target once, and says why if this machine cannot.
+    pub fn probe_target(&self) -> Result<(), String> {
+        let launcher = shardcheck_core::Launcher::new(1).device(device(self.target));
+        launcher.run(|_| Ok(())).map(drop).map_err(|error| error.to_string())
+    }
 }
 
 /// A rank has ended, so there are no more replies. The [`Exit`]s say why.

@@ -1,5 +1,6 @@
 //! The CUDA device without a GPU: its kernels on the host, and its driver calls on a hollow library.
 
+use std::io::BufRead;
 use std::path::Path;
 use std::process::{Command, Output};
 
@@ -19,11 +20,11 @@ fn verifier(target: TargetKind, fault: Option<Fault>) -> Verifier {
 #[test]
 fn emulated_kernels_agree_with_the_model_on_random_programs() {
     let mut emulated = verifier(TargetKind::CudaEmulation, None);
+    emulated.set_ill_shaped(true);
     let mut passed = 0;
     for case in 0..RANDOM_PROGRAMS {
         let program = generate::from_seed(4, case);
         emulated.set_seed(case);
-        emulated.set_ill_shaped(true);
         let outcome = emulated.verify(&program);
         assert!(outcome.finding().is_none(), "case {case}: {:?}\n{program}", outcome.verdict);
         passed += u64::from(outcome.passed());
@@ -119,19 +120,21 @@ fn without_a_gpu_every_command_says_so() {
         command.args(arguments).args(["--target", "cuda"]).current_dir(&folder);
         let output = command.env("CUDA_VISIBLE_DEVICES", "").output().unwrap();
         assert_unchecked(&output, "CUDA is unavailable");
+        assert_eq!((output.stdout.len(), output.stderr.lines().count()), (0, 1), "{output:?}");
     }
 }
 
 #[test]
 fn each_failure_to_open_a_gpu_is_one_line() {
     let hollow = Hollow::new();
-    let run = |settings: &[(&str, &str)]| hollow.shardcheck(&["run", "train.shard"], settings);
+    let run = |settings: &[(&str, &str)]| hollow.shardcheck(&["bench", "train.shard"], settings);
     let failing = |call, status| run(&[("HOLLOW_FAIL", call), ("HOLLOW_STATUS", status)]);
     assert_unchecked(&run(&[("HOLLOW_VERSION", "11")]), "12 or later is needed");
     assert_unchecked(&failing("cuInit", "100"), "finds no GPU");
     assert_unchecked(&failing("nvrtcCompileProgram", "5"), "cannot compile for sm_88");
     assert_unchecked(&failing("cuModuleLoadData", "200"), "newer CUDA release than the driver");
-    for call in ["cuDevicePrimaryCtxRetain", "cuMemHostAlloc", "cuMemAllocAsync", "cuLaunchKernel"] {
+    for call in ["cuDevicePrimaryCtxRetain", "cuMemHostAlloc", "cuMemAllocAsync", "cuLaunchKernel"]
+    {
         assert_unchecked(&failing(call, "2"), "out of memory");
     }
     for call in ["cublasCreate_v2", "cublasGemmEx"] {
@@ -150,8 +153,8 @@ fn training_neither_waits_for_the_driver_nor_leaks_its_handles() {
     let hollow = Hollow::new();
     let [short, long] = [10, 30].map(|steps| hollow.counts_of_training(steps));
     assert!(long.launches > 2 * short.launches);
-    // `bench` itself waits once a step, to read the clock.
-    assert_eq!(long.host_waits - short.host_waits, 20 * Hollow::RANKS);
+    // `bench` itself waits after each step, and then twice to read the flag that lookups may set.
+    assert_eq!(long.host_waits - short.host_waits, 20 * 3 * Hollow::RANKS);
     assert_eq!((long.buffers, long.events), (0, 0));
     assert!(long.streams <= 3 * Hollow::RANKS);
     let leak = hollow.shardcheck(&["leak", "train.shard", "--steps", "40"], &[]);
