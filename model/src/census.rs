@@ -228,7 +228,7 @@ impl Checker {
                 gradient_bytes.map_or(Holding::LEAF, |bytes| Holding::LEAF + Holding::tensor(bytes))
             }
             Node::Live(history) => history.holding,
-            Node::Spent => Holding::NODE,
+            Node::Spent { .. } => Holding::NODE,
         });
         let held: Holding =
             named.chain(graph).chain(self.nets.values().map(|net| self.net_holding(net))).sum();

@@ -166,7 +166,8 @@ fn history(call: &Call<'_>, keeps: Keeps, result: &TensorInfo) -> Result<History
     }
     let largest_bytes = census::largest_buffer(call, result);
     let holding = census::of_op(call, largest_bytes);
-    Ok(History { parents, saved, since_step, pass: None, largest_bytes, holding })
+    let is_alias = call.op == Op::To && call.input().dtype == result.dtype;
+    Ok(History { is_alias, parents, saved, since_step, pass: None, largest_bytes, holding })
 }
 
 impl Outcome {

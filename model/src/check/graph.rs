@@ -32,6 +32,8 @@ pub(crate) struct History {
     /// The largest buffer that it touches.
     pub largest_bytes: usize,
     pub holding: Holding,
+    /// Whether its tensor may be its one parent's, as after a `to` that changes nothing.
+    pub is_alias: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -41,7 +43,10 @@ pub(crate) enum Node {
         gradient_bytes: Option<usize>,
     },
     Live(History),
-    Spent,
+    /// An alias still holds its parent.
+    Spent {
+        alias_of: Option<NodeId>,
+    },
 }
 
 impl Node {
@@ -54,7 +59,11 @@ impl Node {
     }
 
     fn parents(&self) -> &[NodeId] {
-        self.history().map_or(&[], |history| &history.parents)
+        match self {
+            Self::Leaf { .. } => &[],
+            Self::Live(history) => &history.parents,
+            Self::Spent { alias_of } => alias_of.as_slice(),
+        }
     }
 }
 
@@ -132,9 +141,12 @@ impl Graph {
                 Node::Leaf { gradient_bytes } => {
                     *gradient_bytes = Some(largest_bytes).max(*gradient_bytes)
                 }
+                node if node.history().is_some_and(|history| history.is_alias) => {
+                    *node = Node::Spent { alias_of: node.parents().first().copied() }
+                }
                 node => {
                     released.extend_from_slice(node.parents());
-                    *node = Node::Spent;
+                    *node = Node::Spent { alias_of: None };
                 }
             }
         }

@@ -67,7 +67,7 @@ fn backward(call: &Call<'_>) -> Result<Vec<NodeId>> {
     for &id in &reached {
         let node = &call.checker.graph[id];
         require!(
-            !matches!(node, Node::Spent),
+            !matches!(node, Node::Spent { .. }),
             Language,
             "`{name}` depends on a graph that a backward has used"
         );
