@@ -114,7 +114,7 @@ impl Verifier {
                 finding.name_sites(&measured.sites);
                 Verdict::Fail(finding)
             }
-            Err(stop) => stop.into(),
+            Err(stop) => self.blame(program, stop),
         };
         LeakOutcome { verdict, measured }
     }

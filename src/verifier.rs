@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use shardcheck_model::{Diagnostic, Op, Program};
+use shardcheck_model::{Diagnostic, Evaluator, Op, Program};
 
 use crate::coverage::Coverage;
 use crate::finding::{Case, Finding, Kind, Trial};
@@ -245,13 +245,14 @@ impl Verifier {
         // Any change to what an `expect` reads makes it fail, whatever made it fail at first.
         if finding.op(program) != Some(Op::Expect) {
             let start = Instant::now();
-            case.program = crate::shrink::shrink(program, |candidate| {
-                start.elapsed() < MAX_SHRINK_TIME && self.recurrence(candidate, finding).is_some()
+            // The last candidate that failed is the result, even if an interrupt ends the shrinking.
+            crate::shrink::shrink(program, |candidate| {
+                let in_time = start.elapsed() < MAX_SHRINK_TIME;
+                let recurred = in_time.then(|| self.recurrence(candidate, finding)).flatten();
+                recurred
+                    .map(|found| (case.program, case.finding) = (candidate.clone(), found))
+                    .is_some()
             });
-            match self.recurrence(&case.program, finding) {
-                Some(recurred) => case.finding = recurred,
-                None => case.program = program.clone(),
-            }
         }
         if std::mem::take(&mut self.options.ill_shaped) {
             case.ill_shaped = case.program.validate().is_err()
@@ -290,7 +291,30 @@ impl Verifier {
         progress: &(dyn Fn(u64) + Sync),
     ) -> Result<Timing, Verdict> {
         let launch = Launch { schedule: Schedule::Threads, ..Launch::new(program, &self.options) };
-        Ok(launch.run(&mut *self.target, |session| bench::run(session, progress))?.0)
+        match launch.run(&mut *self.target, |session| bench::run(session, progress)) {
+            Ok((timing, _)) => Ok(timing),
+            Err(stop) => Err(self.blame(program, stop)),
+        }
+    }
+
+    /// The verdict on a run without values. An index out of range is the program's mistake, but
+    /// only values tell it from the target's, so the model now computes them as far as the run came.
+    pub(crate) fn blame(&self, program: &Program, stop: Stop) -> Verdict {
+        let Stop::Finding(finding) = &stop else { return stop.into() };
+        let mut reached = program.clone();
+        if let (Some(repeat), Some(step)) = (&mut reached.repeat, finding.step) {
+            repeat.count = step + 1;
+            reached.after.clear();
+        }
+        if reached.validate_for_evaluation().is_err() {
+            return stop.into();
+        }
+        let mut model = Evaluator::new(&program.mesh);
+        let mistake = reached
+            .instructions(self.options.seed)
+            .take_while(|_| !self.options.interrupt.is_raised())
+            .find_map(|instruction| instruction.and_then(|each| model.apply(&each)).err());
+        mistake.map_or_else(|| stop.into(), Verdict::Invalid)
     }
 }
 

@@ -13,3 +13,6 @@ pub mod steady;
 pub mod teardown;
 pub mod traffic;
 pub mod value;
+
+#[cfg(test)]
+mod canaries;

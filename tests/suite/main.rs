@@ -1,6 +1,7 @@
 //! The verifier applied to the runtime.
 
 mod cuda;
+mod cli;
 mod programs;
 
 #[global_allocator]

@@ -1,0 +1,220 @@
+//! The command, as its users meet it.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Read};
+use std::process::{Command, Output, Stdio};
+
+use serde_json::{Value, json};
+use shardcheck::Fault;
+use tempfile::TempDir;
+
+const FSDP_ADAMW: &str = include_str!("../../workloads/fsdp-adamw.shard");
+const UNEVEN_MEAN: &str =
+    "mesh(dp=2)\nx = tensor([1.0, 2.0, 6.0], at=[Shard(0)])\nw = neg(x)\ny = mean(x)\n";
+
+/// A folder to work in.
+struct Desk(TempDir);
+
+impl Desk {
+    fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    fn with(name: &str, program: &str) -> Self {
+        let desk = Self::new();
+        fs::write(desk.0.path().join(name), program).unwrap();
+        desk
+    }
+
+    /// `line` is split as a shell would split it.
+    fn command(&self, line: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_shardcheck"));
+        command.args(shlex::split(line).unwrap()).current_dir(self.0.path());
+        command
+    }
+
+    /// Standard output and standard error.
+    #[track_caller]
+    fn run(&self, line: &str, status: i32) -> (String, String) {
+        expect_status(self.command(line).output().unwrap(), status)
+    }
+
+    #[track_caller]
+    fn json(&self, line: &str, status: i32) -> Value {
+        serde_json::from_str(&self.run(&format!("{line} --json"), status).0).unwrap()
+    }
+}
+
+#[track_caller]
+fn expect_status(output: Output, status: i32) -> (String, String) {
+    let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    assert_eq!(output.status.code(), Some(status), "{out}{err}");
+    assert!(!err.contains("panicked") && !out.contains('\x1b'), "{out}{err}");
+    (out, err)
+}
+
+fn growth(report: &Value) -> [f64; 3] {
+    ["specs", "spec_references", "heap_bytes"]
+        .map(|key| report["growth_per_step"][key].as_f64().unwrap())
+}
+
+#[test]
+fn check_runs_the_workloads_and_then_random_programs() {
+    let desk = Desk::new();
+    let (out, _) = desk.run("check --cases 100", 0);
+    for expected in [
+        "fsdp-adamw: pass",
+        "changing-shapes: pass",
+        "transformer: pass",
+        "cache entries 1024 of at most 1024",
+        "live specs",
+        "coverage: ",
+        "pass: 104 programs checked",
+    ] {
+        assert!(out.contains(expected), "no {expected:?} in {out}");
+    }
+    assert_eq!(out.matches("growth per step: 0 specs, 0 references, 0 heap bytes").count(), 4);
+    assert_eq!(fs::read_dir(desk.0.path()).unwrap().count(), 0, "a pass leaves nothing behind");
+}
+
+#[test]
+fn a_number_of_cases_gives_the_same_report_with_any_jobs() {
+    let desk = Desk::new();
+    let [one, three] = [1, 3].map(|jobs| {
+        let line = format!(
+            "check --random-only --cases 2000 --seed 5 --inject kernel-error --jobs {jobs}"
+        );
+        let mut report = desk.json(&line, 1);
+        report["seconds"].take();
+        report
+    });
+    assert_eq!(one, three);
+}
+
+#[test]
+fn the_workload_grows_by_nothing_on_three_ranks() {
+    // The width changes the time of a step, and nothing that is counted.
+    let desk = Desk::with("three.shard", &FSDP_ADAMW.replace("dp=1", "dp=3").replace("256", "8"));
+    let report = desk.json("leak three.shard --steps 300", 0);
+    assert_eq!((&report["verdict"], growth(&report)), (&json!("pass"), [0.0; 3]));
+    assert_eq!(report["workloads"][0]["steps"], 300);
+    assert_eq!(report["workloads"][0]["steady_state"]["kind"], "recurs");
+    assert!(desk.0.path().join("shardcheck-out/dhat-heap.json").is_file());
+}
+
+#[test]
+fn leaked_specs_are_measured_and_traced_to_a_line() {
+    let report = Desk::new().json("leak fsdp-adamw --steps 2000 --inject scalar-spec-leak", 1);
+    assert_eq!((growth(&report)[0], &report["findings"][0]["kind"]), (80.0, &json!("leak")));
+    let message = report["findings"][0]["message"].as_str().unwrap();
+    assert!(message.contains("allocated at core/src/layout/spec.rs:"), "{message}");
+}
+
+#[test]
+fn leaked_references_fail_although_the_specs_are_flat() {
+    let report = Desk::new().json("leak fsdp-adamw --steps 2000 --inject spec-reference-leak", 1);
+    assert_eq!(growth(&report)[..2], [0.0, 80.0]);
+}
+
+#[test]
+fn a_run_too_short_to_tell_is_extended_or_unchecked() {
+    let program = |rows| {
+        format!(
+            "mesh(dp=2)\nlimits(cache_entries=400)\nfor i in range(5):\n    x = randn([{rows}])\n    y = neg(x)\n"
+        )
+    };
+    let report = Desk::with("a.shard", &program("i + 1")).json("leak a.shard", 0);
+    assert_eq!(report["workloads"][0]["cache_entries"], json!({"live": 400, "bound": 400}));
+
+    let (_, err) = Desk::with("a.shard", &program("20 - i")).run("leak a.shard", 3);
+    assert!(err.contains("still filling") && err.contains("cannot be extended"), "{err}");
+}
+
+#[test]
+fn bench_gives_a_time_per_step() {
+    let report = Desk::new().json("bench fsdp-foreach-uneven --steps 5", 0);
+    assert!(report["step_ms"].as_f64() > Some(0.0));
+    assert_eq!(report["timing"]["steps"], 5);
+}
+
+#[test]
+fn a_bad_program_gets_its_place_and_cause() {
+    let desk = Desk::with("bad.shard", "mesh(dp=2)\nx = randn([2, 3])\ny = matmul(x, z)\n");
+    for command in ["run", "leak", "bench"] {
+        let (_, err) = desk.run(&format!("{command} bad.shard"), 2);
+        assert!(err.contains("bad.shard:3:15") && err.contains("`z` is not defined"), "{err}");
+    }
+    assert_eq!(desk.json("run bad.shard", 2)["verdict"], "error");
+    assert!(desk.run("run missing.shard", 2).1.contains("fsdp-adamw"));
+    desk.run("check --inject nothing", 2);
+    desk.run("check --time soon", 2);
+}
+
+#[test]
+fn an_index_out_of_range_is_the_programs_mistake() {
+    let program = "mesh(dp=2)\nw = randn([3, 2])\nfor i in range(9):\n    at = full([1], i)\n    y = embedding(at, w)\n";
+    let desk = Desk::with("index.shard", program);
+    for command in ["run", "bench"] {
+        assert!(desk.run(&format!("{command} index.shard"), 2).1.contains("index.shard:5:"));
+    }
+}
+
+#[test]
+fn a_finding_is_shrunk_saved_and_replayed() {
+    let desk = Desk::with("mean.shard", UNEVEN_MEAN);
+    let report = desk.json("run . --inject mean-by-local-size --out \"it's $HOME\"", 1);
+    let finding = &report["findings"][0];
+    assert_eq!((&finding["cause"], &finding["statements"]), (&json!("value-mean"), &json!(2)));
+    assert_eq!(finding["found_in"], json!(["./mean.shard:4"]));
+
+    let replay = finding["replay"].as_str().unwrap().strip_prefix("shardcheck ").unwrap();
+    let (out, _) = desk.run(replay, 1);
+    assert!(out.starts_with("error[value]: y differs from the model"), "{out}");
+    desk.run(&replay.replace("--inject mean-by-local-size", ""), 0);
+}
+
+#[test]
+fn a_saved_finding_is_never_overwritten() {
+    let desk = Desk::with("mean.shard", UNEVEN_MEAN);
+    let earlier = desk.0.path().join("shardcheck-out/value-mean/program.shard");
+    fs::create_dir_all(earlier.parent().unwrap()).unwrap();
+    fs::write(&earlier, "mesh(dp=8)\n").unwrap();
+    let report = desk.json("run mean.shard --inject mean-by-local-size", 1);
+    assert_eq!(report["findings"][0]["path"], "shardcheck-out/value-mean-2/program.shard");
+    assert_eq!(fs::read_to_string(earlier).unwrap(), "mesh(dp=8)\n");
+}
+
+#[test]
+fn faults_are_listed_one_name_a_line() {
+    let names: Vec<_> = Fault::ALL.iter().map(|fault| fault.name()).collect();
+    assert_eq!(Desk::new().run("faults", 0).0.lines().collect::<Vec<_>>(), names);
+}
+
+#[test]
+fn an_unwritable_folder_or_a_closed_pipe_gets_a_message() {
+    let desk = Desk::with("mean.shard", UNEVEN_MEAN);
+    assert!(desk.run("run mean.shard --out mean.shard/out", 2).1.contains("cannot write to"));
+
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let (_, err) =
+        expect_status(desk.command("run mean.shard").stdout(writer).output().unwrap(), 2);
+    assert!(err.contains("cannot write to standard output"), "{err}");
+}
+
+#[cfg(unix)]
+#[test]
+fn an_interrupt_keeps_the_findings_so_far() {
+    let desk = Desk::new();
+    let line = "check --random-only --keep-going --time 5m --jobs 1 --inject mean-by-local-size";
+    let mut child =
+        desk.command(line).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let (mut out, mut text) = (BufReader::new(child.stdout.take().unwrap()), String::new());
+    out.read_line(&mut text).unwrap();
+    let kill = format!("kill -INT {}", child.id());
+    assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+    out.read_to_string(&mut text).unwrap();
+    let (_, err) = expect_status(child.wait_with_output().unwrap(), 1);
+    assert!(err.contains("interrupted") && text.contains("\nfail: "), "{text}{err}");
+    assert!(fs::read_dir(desk.0.path().join("shardcheck-out")).unwrap().count() > 0);
+}
