@@ -149,7 +149,9 @@ impl Verifier {
         file: Option<&Path>,
         measured: &mut Measured,
     ) -> Result<(), Stop> {
-        let Some((from, to, Growth { heap_bytes: Some(bytes), .. })) = soak.history.growth() else {
+        let Some((from, to, Growth { heap_bytes: Some(bytes), buffers_in_use, .. })) =
+            soak.history.growth()
+        else {
             return Ok(());
         };
         let unwritable = |error: std::io::Error| Stop::Unchecked(error.to_string());
@@ -160,6 +162,8 @@ impl Verifier {
         if let Some(late) = kept.filter(|_| bytes > 0.0) {
             self.profile(program, Profiling { until_step: from, file: Some(&early) })?;
             measured.sites = heap::grown_sites(&early, late, to - from).map_err(unwritable)?;
+            // Buffers that only grow with the shapes would hide the leak.
+            measured.sites.retain(|site| buffers_in_use > 0.0 || !site.is_buffer());
         }
         Ok(())
     }

@@ -56,6 +56,14 @@ pub struct Site {
     pub bytes_per_step: f64,
 }
 
+impl Site {
+    /// Whether the pool asked the device for these bytes, which makes them tensor buffers.
+    pub(crate) fn is_buffer(&self) -> bool {
+        let is_pool = |line: &String| line.starts_with("core/src/device/pool.rs:");
+        !is_pool(&self.location) && self.callers.first().is_some_and(is_pool)
+    }
+}
+
 impl fmt::Display for Site {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let bytes = crate::report::Figure(self.bytes_per_step);
