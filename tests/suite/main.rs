@@ -2,7 +2,10 @@
 
 mod cuda;
 mod cli;
+mod exhaustive;
+mod faults;
 mod programs;
+mod random;
 
 #[global_allocator]
 static ALLOCATOR: shardcheck::Allocator = shardcheck::Allocator;

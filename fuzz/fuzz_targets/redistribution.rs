@@ -1,0 +1,7 @@
+//! Chains of redistributions and their gradients, against the model.
+
+#![no_main]
+
+use shardcheck::generate::Kind;
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| shardcheck_fuzz::verify(Kind::Redistribution, bytes));

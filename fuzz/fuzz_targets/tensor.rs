@@ -1,0 +1,7 @@
+//! Ops on tensors and their gradients, against the model.
+
+#![no_main]
+
+use shardcheck::generate::Kind;
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| shardcheck_fuzz::verify(Kind::Tensor, bytes));

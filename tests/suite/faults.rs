@@ -1,0 +1,44 @@
+//! The ordinary random cases find every injected fault, and the finding shrinks to a few lines.
+
+use shardcheck::{Fault, Options, Search, Verifier};
+use shardcheck_model::{Op, Program};
+
+const MAX_CASES: u64 = 20_000;
+
+fn statement_limit(program: &Program) -> usize {
+    if program.statements().any(|statement| statement.op == Op::Sequential) { 12 } else { 8 }
+}
+
+fn find(fault: Fault) -> Result<(), String> {
+    let mut options = Options::default();
+    options.fault = Some(fault);
+    let found = Search::new(options.clone()).cases(MAX_CASES).jobs(1).run(|_| {});
+    let case = found.cases.first().ok_or(format!("not found in {MAX_CASES} cases"))?;
+    if case.program.statements().count() > statement_limit(&case.program) {
+        return Err(format!("the shrunk program is too long:\n{}", case.program));
+    }
+    // What a user would replay is the text.
+    let saved = Program::parse(&case.program.to_string()).map_err(|error| error.to_string())?;
+    options.seed = case.seed;
+    options.ill_shaped = case.ill_shaped;
+    let replayed = Verifier::new(options.clone()).verify(&saved);
+    if replayed.finding().map(|finding| finding.kind) != Some(case.finding.kind) {
+        return Err(format!("a replay gives: {}\n{saved}", replayed.verdict));
+    }
+    options.fault = None;
+    let mended = Verifier::new(options).verify(&saved);
+    if !mended.passed() {
+        return Err(format!("it fails without the fault: {}\n{saved}", mended.verdict));
+    }
+    Ok(())
+}
+
+#[test]
+fn every_fault_is_found_and_shrunk() {
+    assert!(Fault::ALL.len() >= 20);
+    let missed: Vec<String> = Fault::ALL
+        .iter()
+        .filter_map(|&fault| Some(format!("{}: {}", fault.name(), find(fault).err()?)))
+        .collect();
+    assert!(missed.is_empty(), "{}", missed.join("\n"));
+}
