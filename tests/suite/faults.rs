@@ -1,6 +1,6 @@
 //! The ordinary random cases find every injected fault, and the finding shrinks to a few lines.
 
-use shardcheck::{Fault, Options, Search, Verifier};
+use shardcheck::{Extras, Fault, Options, Search, Verifier};
 use shardcheck_model::{Op, Program};
 
 const MAX_CASES: u64 = 20_000;
@@ -20,6 +20,8 @@ fn find(fault: Fault) -> Result<(), String> {
     // What a user would replay is the text.
     let saved = Program::parse(&case.program.to_string()).map_err(|error| error.to_string())?;
     options.seed = case.seed;
+    // As `shardcheck run` does, so that a short loop is extended.
+    options.extras = Extras::Always;
     options.ill_shaped = case.ill_shaped;
     let replayed = Verifier::new(options.clone()).verify(&saved);
     if replayed.finding().map(|finding| finding.kind) != Some(case.finding.kind) {
