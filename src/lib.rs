@@ -43,5 +43,5 @@ pub use runner::bench::Timing;
 pub use search::{Search, Searched};
 pub use shardcheck_core::Fault;
 pub use source::{Source, SourceError};
-pub use target::native::quiet_runtime_panics;
+pub use target::native::{Job, quiet_runtime_panics};
 pub use verifier::{Outcome, Verdict, Verifier};

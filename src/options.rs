@@ -5,6 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use shardcheck_core::Fault;
 
+use crate::Job;
+
 /// The settings of a [`Verifier`](crate::Verifier).
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -23,6 +25,8 @@ pub struct Options {
     pub extras: Extras,
     /// Ends the work early, as unchecked.
     pub interrupt: Interrupt,
+    /// Processes to use as the ranks of a GPU target. Without them all ranks are in this process.
+    pub job: Option<Job>,
 }
 
 /// A runtime that can be tested.

@@ -7,7 +7,9 @@ use std::time::Duration;
 use std::{fs, io};
 
 use shardcheck::report::{Filed, Replay, Report, Status};
-use shardcheck::{Case, Extras, Finding, Options, Search, Source, SourceError, Verdict, Verifier};
+use shardcheck::{
+    Case, Extras, Finding, Options, Search, Source, SourceError, Verdict, Verifier, generate,
+};
 use shardcheck_model::Program;
 
 use super::args::{Check, Looping};
@@ -47,7 +49,7 @@ impl Context {
         self.probe_out()?;
         if !check.random_only {
             for source in Source::bundled() {
-                self.soak(&source?, None);
+                self.soak(&self.fitted(source?), None);
                 let failed = self.report.verdict == Status::Fail && !check.keep_going;
                 if failed || self.options.interrupt.is_raised() {
                     return Ok(());
@@ -61,6 +63,11 @@ impl Context {
             .keep_going(check.keep_going);
         if let Some(time) = check.time.or(check.cases.is_none().then_some(DEFAULT_TIME)) {
             search = search.time(time);
+        }
+        if let Some(job) = &self.options.job {
+            let mut generator = generate::Options::default();
+            generator.ranks = Some(job.world_size());
+            search = search.generator(generator).jobs(1);
         }
         let bar = console::progress("random", "programs", check.cases);
         let found = search.run_reporting(
@@ -80,7 +87,7 @@ impl Context {
     pub fn run(&mut self, paths: &[PathBuf]) -> Result<(), Refusal> {
         let mut sources = Vec::new();
         for path in paths {
-            sources.extend(Source::open_all(path)?);
+            sources.extend(Source::open_all(path)?.into_iter().map(|source| self.fitted(source)));
         }
         sources.iter().try_for_each(|source| source.check(Program::validate_for_evaluation))?;
         self.probe_out()?;
@@ -107,7 +114,7 @@ impl Context {
     }
 
     pub fn leak(&mut self, looping: &Looping) -> Result<(), Refusal> {
-        let source = open_loop(looping)?;
+        let source = self.open_loop(looping)?;
         self.probe_out()?;
         let profile = self.out.join(PROFILE_FILE);
         let unwritable = |error| Refusal::Unwritable { path: profile.clone(), error };
@@ -125,7 +132,7 @@ impl Context {
     }
 
     pub fn bench(&mut self, looping: &Looping) -> Result<(), Refusal> {
-        let source = open_loop(looping)?;
+        let source = self.open_loop(looping)?;
         let bar = console::progress(&source.name, "steps", Some(source.program.steps()));
         let result = Verifier::new(self.options.clone())
             .bench(&source.program, &|steps| bar.set_position(steps));
@@ -215,18 +222,28 @@ impl Context {
         let unwritable = |error| Refusal::Unwritable { path: self.out.clone(), error };
         tempfile::tempfile_in(existing).map(drop).map_err(unwritable)
     }
-}
 
-fn open_loop(looping: &Looping) -> Result<Source, Refusal> {
-    let mut source = Source::open(&looping.file)?;
-    if let (Some(repeat), Some(steps)) = (&mut source.program.repeat, looping.steps) {
-        repeat.count = steps;
+    /// Moves a program onto a mesh of the job's size, if there is a job.
+    fn fitted(&self, mut source: Source) -> Source {
+        let fit = self.options.job.as_ref().map(|job| job.fit(&source.program.mesh));
+        if let Some(mesh) = fit.filter(|mesh| *mesh != source.program.mesh) {
+            console::complain(DOUBTFUL, "note", format!("{} runs on {mesh}", source.name));
+            source.program.mesh = mesh;
+        }
+        source
     }
-    source.check(Program::validate)?;
-    if source.program.body().is_empty() {
-        return Err(Refusal::NoLoop(source.name));
+
+    fn open_loop(&self, looping: &Looping) -> Result<Source, Refusal> {
+        let mut source = self.fitted(Source::open(&looping.file)?);
+        if let (Some(repeat), Some(steps)) = (&mut source.program.repeat, looping.steps) {
+            repeat.count = steps;
+        }
+        source.check(Program::validate)?;
+        if source.program.body().is_empty() {
+            return Err(Refusal::NoLoop(source.name));
+        }
+        Ok(source)
     }
-    Ok(source)
 }
 
 /// The file and line at which a finding showed.

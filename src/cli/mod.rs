@@ -10,9 +10,10 @@ use std::time::Instant;
 
 use clap::Parser;
 use shardcheck::report::{Report, Status};
-use shardcheck::{Fault, Interrupt, Options};
+use shardcheck::{Fault, Interrupt, Job, Options, TargetKind};
+use shardcheck_core::Error;
 
-use args::{Arguments, Command};
+use args::{Arguments, Command, Common};
 use commands::{Context, Refusal};
 
 /// What a shell reports for a process that SIGINT ended.
@@ -20,12 +21,40 @@ const INTERRUPTED: i32 = 130;
 
 pub fn main() -> ExitCode {
     let Arguments { command, common } = Arguments::parse();
-    let start = Instant::now();
     let mut options = Options::default();
     (options.target, options.fault, options.seed) = (common.target, common.inject, common.seed);
+    // This comes before any thread is started.
+    if common.target != TargetKind::Native && !matches!(command, Command::Faults) {
+        match Job::from_env() {
+            Ok(job) => options.job = job,
+            Err(error) => return without_job(&error).into(),
+        }
+    }
     stop_on_interrupt(options.interrupt.clone());
     shardcheck::quiet_runtime_panics();
+    ExitCode::from(match options.job.clone() {
+        None => execute(command, common, options),
+        Some(job) if job.rank() > 0 => {
+            job.serve(common.target).unwrap_or_else(|it| without_job(&it))
+        }
+        Some(job) => {
+            let exit_code = execute(command, common, options);
+            // If a rank has been lost, the others know already.
+            _ = job.finish(exit_code);
+            exit_code
+        }
+    })
+}
 
+/// The job never came together, or fell apart.
+fn without_job(error: &Error) -> u8 {
+    console::complain(console::BAD, "error", error);
+    let is_usage = matches!(error, Error::Invalid { .. });
+    if is_usage { Status::Error } else { Status::Unchecked }.exit_code()
+}
+
+fn execute(command: Command, common: Common, options: Options) -> u8 {
+    let start = Instant::now();
     let mut context =
         Context { options, out: common.out, json: common.json, report: Report::new() };
     let result = match command {
@@ -51,10 +80,10 @@ pub fn main() -> ExitCode {
     exit(report.verdict, printed)
 }
 
-fn exit(status: Status, printed: io::Result<()>) -> ExitCode {
-    let Err(error) = printed else { return status.exit_code().into() };
+fn exit(status: Status, printed: io::Result<()>) -> u8 {
+    let Err(error) = printed else { return status.exit_code() };
     console::complain(console::BAD, "error", format!("cannot write to standard output: {error}"));
-    status.max(Status::Error).exit_code().into()
+    status.max(Status::Error).exit_code()
 }
 
 /// The first Ctrl-C ends the work after the current statement, and the second ends the process.

@@ -10,6 +10,7 @@ pub(crate) mod native;
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use shardcheck_core::DeviceKind;
 use shardcheck_model::{
     Collective, Dense, Diagnostic, Family, Instruction, Layout, LocalData, Mesh, Op, RuntimeLimits,
@@ -36,7 +37,11 @@ pub(crate) trait Ranks {
 }
 
 pub(crate) fn open(options: &Options) -> Box<dyn Target> {
-    Box::new(native::Native::new(device(options.target), options.fault))
+    let (device, fault) = (device(options.target), options.fault);
+    match options.job.clone() {
+        Some(job) => Box::new(native::Processes { job, device, fault }),
+        None => Box::new(native::Native::new(device, fault)),
+    }
 }
 
 fn device(target: TargetKind) -> DeviceKind {
@@ -51,6 +56,9 @@ fn device(target: TargetKind) -> DeviceKind {
 impl Options {
     /// Starts the target once, and says why if this machine cannot.
     pub fn probe_target(&self) -> Result<(), String> {
+        if let Some(job) = self.job.clone() {
+            return native::Processes { job, device: device(self.target), fault: None }.probe();
+        }
         let launcher = shardcheck_core::Launcher::new(1).device(device(self.target));
         launcher.run(|_| Ok(())).map(drop).map_err(|error| error.to_string())
     }
@@ -77,7 +85,7 @@ pub(crate) enum Schedule {
 }
 
 /// A failure that is no mistake of the runtime's, and that it must contain.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Mishap {
     /// The rank ends instead of serving this request, counted from 0, while the others serve it.
     Quit { rank: usize, request: u64, manner: Manner },
@@ -85,7 +93,7 @@ pub(crate) enum Mishap {
     Memory { bytes: usize },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Manner {
     Error,
     Panic,
@@ -93,11 +101,13 @@ pub(crate) enum Manner {
 }
 
 /// An instruction with the data that it creates, which is the same for the model and every target.
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Work {
     pub instruction: Instruction,
     pub data: Data,
 }
 
+#[derive(Serialize, Deserialize)]
 pub(crate) enum Data {
     None,
     Tensor(LocalData),
@@ -115,7 +125,7 @@ impl Work {
     }
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Request {
     pub work: Vec<Work>,
     /// The work is ill-shaped: wait for any error that the device finds, and assign nothing.
@@ -136,7 +146,7 @@ pub(crate) struct Response {
     pub heap_bytes: Option<i64>,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Reply {
     /// Why the rank refused the work. It has changed nothing and stays usable.
     pub rejection: Option<String>,
@@ -151,6 +161,7 @@ pub(crate) struct Reply {
 }
 
 /// What one rank holds of a subject.
+#[derive(Serialize, Deserialize)]
 pub(crate) enum Sighting {
     Held(Shard),
     /// There is no such gradient or state.
@@ -159,6 +170,7 @@ pub(crate) enum Sighting {
     Deferred,
 }
 
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Shard {
     /// The global shape.
     pub shape: Vec<usize>,
@@ -167,7 +179,7 @@ pub(crate) struct Shard {
 }
 
 /// How a rank ended.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Exit {
     pub failure: Option<Failure>,
     /// What it held once its tensors were dropped and its caches cleared.
@@ -176,13 +188,13 @@ pub(crate) struct Exit {
     pub peak_bytes: usize,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Failure {
     pub kind: FailureKind,
     pub message: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum FailureKind {
     /// The machine lacks something that the target needs.
     Unavailable,

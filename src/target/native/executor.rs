@@ -19,18 +19,39 @@ use crate::target::{Data, Sighting, Work};
 /// A checkpoint is synced to its disk, which would take longer than all else in a small program.
 const MEMORY_FOLDER: &str = "/dev/shm";
 
-/// The folder of a launch's checkpoints, made when it is first needed and removed with this.
-#[derive(Default)]
-pub struct Slots(OnceLock<std::io::Result<TempDir>>);
+/// The folder of a launch's checkpoints.
+pub enum Slots {
+    /// It is made when it is first needed, and removed with this.
+    Own(OnceLock<Result<TempDir>>),
+    /// It belongs to rank 0's process.
+    Shared(PathBuf),
+}
+
+impl Default for Slots {
+    fn default() -> Self {
+        Self::Own(OnceLock::new())
+    }
+}
 
 impl Slots {
+    /// Ranks on several machines are taken to share the working directory.
+    pub fn make_folder(is_on_one_machine: bool) -> Result<TempDir> {
+        let folder = if is_on_one_machine {
+            tempfile::tempdir_in(Path::new(MEMORY_FOLDER)).or_else(|_| tempfile::tempdir())
+        } else {
+            tempfile::tempdir_in(".")
+        };
+        folder.map_err(|error| Error::Unavailable(format!("no folder for checkpoints: {error}")))
+    }
+
     fn path(&self, slot: i64) -> Result<PathBuf> {
-        let make =
-            || tempfile::tempdir_in(Path::new(MEMORY_FOLDER)).or_else(|_| tempfile::tempdir());
-        match self.0.get_or_init(make) {
-            Ok(folder) => Ok(folder.path().join(slot.to_string())),
-            Err(error) => Err(Error::Unavailable(format!("no folder for checkpoints: {error}"))),
-        }
+        let folder = match self {
+            Self::Own(own) => {
+                own.get_or_init(|| Self::make_folder(true)).as_ref().map_err(Error::clone)?.path()
+            }
+            Self::Shared(folder) => folder,
+        };
+        Ok(folder.join(slot.to_string()))
     }
 }
 

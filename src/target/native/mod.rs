@@ -1,15 +1,18 @@
-//! `shardcheck-core` as a target, with all ranks in this process.
+//! `shardcheck-core` as a target, with all ranks in this process or with a process for each.
 
 mod convert;
 mod create;
 mod executor;
 mod functions;
+mod job;
 mod lockstep;
 mod net;
 mod worker;
 
 use shardcheck_core::{DeviceKind, Fault, Launcher, Limits, Scheduler};
 
+pub use job::Job;
+pub(crate) use job::Processes;
 pub use worker::quiet_runtime_panics;
 
 use super::{Drive, Exit, Mishap, Schedule, Setup, Target};
@@ -30,10 +33,7 @@ impl Native {
 
 impl Target for Native {
     fn launch(&mut self, setup: &Setup<'_>, drive: &mut Drive<'_>) -> Vec<Exit> {
-        let launcher = Launcher::new(setup.mesh.ranks())
-            .device(self.device)
-            .limits(limits(setup))
-            .fault(self.fault);
+        let launcher = launcher(setup, self.device, self.fault);
         let slots = Slots::default();
         let lockstep = Lockstep::new(setup, self.device == DeviceKind::Cpu, &slots, drive);
         let body = |rank| lockstep.attend(&rank);
@@ -43,6 +43,10 @@ impl Target for Native {
         };
         lockstep.finish(results)
     }
+}
+
+fn launcher(setup: &Setup<'_>, device: DeviceKind, fault: Option<Fault>) -> Launcher {
+    Launcher::new(setup.mesh.ranks()).device(device).limits(limits(setup)).fault(fault)
 }
 
 fn limits(setup: &Setup<'_>) -> Limits {
