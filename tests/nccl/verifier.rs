@@ -1,5 +1,7 @@
 //! The `shardcheck` command as the processes of a job.
 
+use std::process::Command;
+
 use serde_json::Value;
 
 use crate::job::{Ended, Job, Running, assert_mentions};
@@ -25,12 +27,14 @@ pub fn report(ended: &Ended) -> Value {
     serde_json::from_str(&ended.stdout).unwrap_or_else(|_| panic!("{}", ended.stderr))
 }
 
+fn command(job: &Job, rank: usize, arguments: &str) -> Command {
+    let mut command = job.rank_of(SHARDCHECK, rank);
+    command.args(arguments.split(' ')).args(["--target", "cuda-emulation", "--json"]);
+    command
+}
+
 fn start(job: &Job, arguments: &str) -> Vec<Running> {
-    let start = |rank| {
-        let mut command = job.rank_of(SHARDCHECK, rank);
-        job.start(command.args(arguments.split(' ')).args(["--target", "cuda-emulation", "--json"]))
-    };
-    (0..job.world_size).map(start).collect()
+    (0..job.world_size).map(|rank| job.start(&mut command(job, rank, arguments))).collect()
 }
 
 /// Runs the command on every rank. All must exit with `status`, and only rank 0 may report.
@@ -61,11 +65,14 @@ fn four_processes_agree_with_the_model_on_random_programs() {
 
 #[test]
 fn a_fault_in_a_reduction_is_found_and_shrunk_on_the_jobs_mesh() {
-    let arguments = "run program.shard --inject missing-gradient-division";
-    let finding = &shardcheck(&with_program(3, TRAINING), arguments, 1)["findings"][0];
-    assert_eq!(finding["kind"], "gradient");
+    let program = "mesh(dp=2)\nw = randn([2])\nx = randn([7], at=[Partial(\"avg\")])\n\
+                   y = redistribute(x, at=[Shard(0)])\n";
+    let job = with_program(3, program);
+    assert_eq!(shardcheck(&job, "run program.shard", 0)["verdict"], "pass");
+    let report = shardcheck(&job, "run program.shard --inject missing-gradient-division", 1);
+    let finding = &report["findings"][0];
+    assert!(finding["kind"] == "value" && finding["statements"] == 2, "{finding}");
     assert_mentions(finding["program"].as_str().unwrap(), &["mesh(dp=3)"]);
-    assert!(finding["statements"].as_u64().unwrap() < 10, "{finding}");
 }
 
 #[test]
@@ -92,6 +99,17 @@ fn a_loop_is_bounded_unless_it_leaks() {
     assert!(growth["specs"] == 0.0 && growth["heap_bytes"] == 0.0, "{growth}");
     let report = shardcheck(&job, "leak program.shard --inject spec-reference-leak", 1);
     assert!(report["growth_per_step"]["spec_references"].as_f64().unwrap() > 0.0, "{report}");
+}
+
+#[test]
+fn one_rank_without_nccl_leaves_the_check_unmade() {
+    let job = Job::new(2);
+    let [first, mut second] = [0, 1].map(|rank| command(&job, rank, "check"));
+    second.env("SHARDCHECK_NCCL", "missing.so");
+    let ranks = [first, second].map(|mut rank| job.start(&mut rank)).map(Running::wait);
+    assert_eq!(ranks.each_ref().map(|ended| ended.status), [Some(3); 2]);
+    assert_eq!(ranks[0].stderr.lines().count(), 1, "{}", ranks[0].stderr);
+    assert_mentions(&ranks[0].stderr, &["rank 1", "missing.so"]);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! cargo run --release -p shardcheck-core --features hub --example distilgpt2 -- --mesh dp=3
+//! torchrun --standalone --nproc-per-node 4 --no-python target/release/examples/distilgpt2 --device cuda
 //! ```
 
 mod gpt2;
@@ -13,11 +14,11 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Instant;
 
-use clap::Parser;
+use clap::{Parser, ValueEnum};
 use serde::Deserialize;
 use shardcheck_core::nn::Module;
 use shardcheck_core::optim::{AdamW, Optimizer};
-use shardcheck_core::{Error, Launcher, Rank, Result, checkpoint};
+use shardcheck_core::{DeviceKind, Error, Launcher, Process, Rank, Result, checkpoint};
 
 use gpt2::{Gpt2, Size, train_step};
 
@@ -33,8 +34,12 @@ struct Arguments {
     #[arg(long, default_value = "distilbert/distilgpt2")]
     model: String,
     /// Sizes of the axes: dp=3 is FSDP, replica=2,dp=2 is HSDP, dp=2,tp=2 adds tensor parallelism
-    #[arg(long, default_value = "dp=1", value_delimiter = ',', value_parser = parse_axis)]
+    /// [default: dp over a launcher's processes, or dp=1]
+    #[arg(long, value_delimiter = ',', value_parser = parse_axis)]
     mesh: Vec<(String, usize)>,
+    /// Where to train. Under torchrun, srun or mpirun each process takes a GPU
+    #[arg(long, value_enum, default_value_t = Device::Cpu)]
+    device: Device,
     /// Save to this folder after the steps
     #[arg(long)]
     save: Option<PathBuf>,
@@ -44,6 +49,16 @@ struct Arguments {
     /// Stop after this step
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(0..=5))]
     until: u8,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Device {
+    Cpu,
+    Cuda,
+    /// The CUDA kernels on the host, far too slow for a step
+    #[cfg(feature = "cuda-emulation")]
+    #[value(hide = true)]
+    CudaEmulation,
 }
 
 fn parse_axis(text: &str) -> Result<(String, usize), String> {
@@ -114,23 +129,46 @@ fn train(
     Ok(all_match)
 }
 
-fn run(arguments: &Arguments) -> Result<bool> {
+/// The file of weights. Each machine's first process downloads it, and the others then find it.
+fn locate_weights(model: &str, process: Option<&mut Process>) -> Result<PathBuf> {
+    if let Some(process) = process {
+        if process.local_rank() == 0 {
+            weights::locate(model)?;
+        }
+        process.exchange(&[])?;
+    }
+    weights::locate(model)
+}
+
+fn run(mut arguments: Arguments) -> Result<bool> {
+    let mut process = Process::from_env()?.filter(|process| process.world_size() > 1);
+    if arguments.mesh.is_empty() {
+        arguments.mesh.push(("dp".to_owned(), process.as_ref().map_or(1, Process::world_size)));
+    }
     let reference: Reference = serde_json::from_str(include_str!("reference.json"))
         .map_err(|error| Error::invalid("reference", error))?;
     let weights = if arguments.resume.is_some() {
         PathBuf::new()
     } else {
-        weights::locate(&arguments.model)?
+        locate_weights(&arguments.model, process.as_mut())?
     };
     let world_size =
         arguments.mesh.iter().fold(1usize, |ranks, (_, size)| ranks.saturating_mul(*size));
-    let matches =
-        Launcher::new(world_size).run(|rank| train(&rank, arguments, &weights, &reference))?;
-    Ok(matches.into_iter().all(|matches| matches))
+    let launcher = Launcher::new(world_size).device(match arguments.device {
+        Device::Cpu => DeviceKind::Cpu,
+        Device::Cuda => DeviceKind::Cuda,
+        #[cfg(feature = "cuda-emulation")]
+        Device::CudaEmulation => DeviceKind::EmulatedCuda,
+    });
+    let body = |rank| train(&rank, &arguments, &weights, &reference);
+    match &mut process {
+        Some(process) => launcher.run_process(process, body),
+        None => Ok(launcher.run(body)?.into_iter().all(|matches| matches)),
+    }
 }
 
 fn main() -> ExitCode {
-    match run(&Arguments::parse()) {
+    match run(Arguments::parse()) {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) => ExitCode::from(1),
         Err(error) => {
