@@ -1,7 +1,7 @@
 //! The verifier applied to the runtime.
 
-mod cuda;
 mod cli;
+mod cuda;
 mod exhaustive;
 mod faults;
 mod programs;

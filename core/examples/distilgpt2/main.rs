@@ -1,7 +1,7 @@
 //! Fine-tunes distilgpt2 for five steps, and compares each with what PyTorch computes on one device.
 //!
 //! ```text
-//! cargo run --release -p shardcheck-core --features hub --example distilgpt2 -- --mesh dp=3
+//! cargo run --release --example distilgpt2 -- --mesh dp=3
 //! torchrun --standalone --nproc-per-node 4 --no-python target/release/examples/distilgpt2 --device cuda
 //! ```
 

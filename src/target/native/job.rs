@@ -16,7 +16,8 @@ use shardcheck_model::{Axis, Mesh, RuntimeLimits};
 use super::executor::Slots;
 use super::worker::{End, Worker, failure};
 use crate::target::{
-    Drive, Exit, FailureKind, Halted, Mishap, Ranks, Reply, Request, Response, Schedule, Setup, Target,
+    Drive, Exit, FailureKind, Halted, Mishap, Ranks, Reply, Request, Response, Schedule, Setup,
+    Target,
 };
 use crate::{TargetKind, heap};
 
