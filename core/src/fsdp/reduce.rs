@@ -56,7 +56,8 @@ impl Postponed for Group {
 
 fn accumulate(member: &Member, local: Array) -> Result<()> {
     let leaf = member.parameter.leaf()?;
-    let grad = Tensor::new(leaf.rank(), leaf.0.form.clone(), local);
+    // A view would keep the whole flat buffer alive once its neighbours' gradients are replaced.
+    let grad = Tensor::new(leaf.rank(), leaf.0.form.clone(), local.compact()?);
     leaf.leaf().expect("a parameter is a leaf").accumulate(grad)
 }
 
@@ -72,8 +73,7 @@ impl Group {
         let (rank, grid) = (&self.mesh.rank, &self.mesh.grid);
         if members.is_empty() || self.data_axes().all(|axis| grid.sizes[axis] == 1) {
             let mut each = members.iter().zip(shares);
-            return each
-                .try_for_each(|(member, share)| accumulate(member, share.local().compact()?));
+            return each.try_for_each(|(member, share)| accumulate(member, share.local()));
         }
 
         pass.finish_reduction()?;
