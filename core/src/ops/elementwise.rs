@@ -32,7 +32,8 @@ impl Elementwise {
         match self.op {
             _ if self.dtype == DType::Bool && self.op != MapOp::Copy => Linear::No,
             MapOp::Copy if first == self.dtype => Linear::Always,
-            MapOp::Copy if self.dtype.is_float() => Linear::Jointly,
+            // Integer parts may cancel exactly, which they no longer do once each is rounded.
+            MapOp::Copy if self.dtype.is_float() && first.is_float() => Linear::Jointly,
             MapOp::Neg => Linear::Jointly,
             MapOp::Relu if self.faults.has(Fault::NonlinearOnPartial) => Linear::Jointly,
             MapOp::AddScaled if self.is_splittable(0) && self.is_splittable(1) => Linear::Jointly,
