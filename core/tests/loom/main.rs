@@ -120,6 +120,7 @@ fn a_mismatch_fails_both_ranks() {
 fn a_buffer_is_not_reused_while_a_peer_reads_it() {
     type Buffer = Option<Arc<UnsafeCell<usize>>>;
     explore::<Buffer>(2, |rendezvous, rank| {
+        #[expect(clippy::arc_with_non_send_sync, reason = "the rendezvous is its lock")]
         let own = Arc::new(UnsafeCell::new(0));
         // SAFETY: loom fails the test if this races with another access.
         let write = |value| own.with_mut(|buffer| unsafe { *buffer = value });

@@ -23,7 +23,10 @@ fn programs(folder: &str) -> Vec<(PathBuf, Program)> {
 #[test]
 fn all_are_valid_and_print_back() {
     for (path, program) in programs("workloads").into_iter().chain(programs("tests/regressions")) {
-        assert_eq!(program.validate_for_evaluation(), Ok(()), "{}", path.display());
+        let is_ill_shaped = fs::read_to_string(&path).unwrap().contains("# shardcheck: ill-shaped");
+        let mistake =
+            program.validate_for_evaluation().err().map(|each| each.cause.binds_runtimes());
+        assert_eq!(mistake, is_ill_shaped.then_some(true), "{}", path.display());
         assert_eq!(Program::parse(&program.to_string()), Ok(program));
     }
 }
