@@ -26,15 +26,11 @@ impl Split {
     fn of(placements: &[Placement], shape: &[usize], mesh: &Mesh) -> Self {
         let mut split = Self::Even;
         for (dim, &size) in shape.iter().enumerate() {
-            // The first rank holds the longest chunk, and the last the shortest.
-            let (mut longest, mut shortest) = (size, size);
-            for (placement, axis) in placements.iter().zip(&mesh.axes) {
-                if *placement == Placement::Shard(dim) {
-                    longest = longest.div_ceil(axis.size);
-                    shortest =
-                        shortest.saturating_sub(shortest.div_ceil(axis.size) * (axis.size - 1));
-                }
-            }
+            let axes = placements.iter().zip(&mesh.axes);
+            let splitting = axes.filter(|(placement, _)| **placement == Placement::Shard(dim));
+            let parts = splitting.map(|(_, axis)| axis.size);
+            let longest = parts.clone().fold(size, usize::div_ceil);
+            let shortest = shortest_chunk(size, parts);
             if shortest == 0 {
                 return Self::Empty;
             }
@@ -44,6 +40,14 @@ impl Split {
         }
         split
     }
+}
+
+/// A longer chunk can have a shorter last piece, so each length of chunk is split further.
+fn shortest_chunk(size: usize, mut parts: impl Iterator<Item = usize> + Clone) -> usize {
+    let Some(count) = parts.next() else { return size };
+    let first = size.div_ceil(count);
+    let last = size.saturating_sub(first * (count - 1));
+    shortest_chunk(first, parts.clone()).min(shortest_chunk(last, parts))
 }
 
 impl fmt::Display for Split {
@@ -162,6 +166,22 @@ pub struct Summary {
 }
 
 impl Summary {
+    /// Adds what another run reached.
+    pub(crate) fn merge(&mut self, other: &Self) {
+        if self.reachable == 0 {
+            return self.clone_from(other);
+        }
+        for cell in &other.cells {
+            let place = (&cell.op, &cell.placement, cell.split);
+            match self.cells.iter_mut().find(|own| (&own.op, &own.placement, own.split) == place) {
+                Some(own) => own.count += cell.count,
+                None => self.cells.push(cell.clone()),
+            }
+        }
+        self.never_reached.retain(|each| other.never_reached.contains(each));
+        self.reached = self.reachable.saturating_sub(self.never_reached.len());
+    }
+
     fn count(&mut self, reached: bool, describe: impl FnOnce() -> String) {
         self.reachable += 1;
         if reached {

@@ -3,17 +3,21 @@
 //! The whole run is measured by the allocator's own count, which costs next to nothing. dhat then
 //! repeats as much of it as it needs to confirm the count, or to name the lines that grew.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use shardcheck_model::Program;
 
 use crate::finding::{Finding, Kind};
+use crate::heap::Profile;
+use crate::oracle::bound;
 use crate::report::Figure;
 use crate::runner::soak::{Budget, Profiling, Soak};
+use crate::runner::timeline::Timeline;
 use crate::runner::{Launch, Stop};
-use crate::target::Measure;
-use crate::{Growth, Site, SteadyState, Verdict, Verifier, heap};
+use crate::target::{Census, Measure};
+use crate::{Growth, HeapSite, Series, Site, SteadyState, Verdict, Verifier};
 
 /// The fewest steps over which dhat confirms that nothing grows.
 const MIN_CONFIRMED_STEPS: u64 = 16;
@@ -49,6 +53,18 @@ pub struct Measured {
     pub profiled: Option<Profiled>,
     /// The lines of the runtime whose allocations grew, largest first.
     pub sites: Vec<Site>,
+    /// The model's bound on each count of the census, with the cache full.
+    pub bounds: BTreeMap<String, usize>,
+    /// The heap allocations of all ranks, over the second half of the run.
+    pub allocations_per_step: Option<f64>,
+    /// The sizes of the busiest rank's collectives, over the second half of the run.
+    pub collective_bytes_per_step: Option<f64>,
+    /// The peak of the profiled heap, with the buffers that lie in it. It needs a profile's file.
+    pub peak_heap_bytes: Option<u64>,
+    /// All sites of that profile, the largest at the peak first.
+    pub heap_sites: Vec<HeapSite>,
+    /// The counts over the steps.
+    pub series: Series,
 }
 
 /// A count and its bound.
@@ -73,6 +89,41 @@ pub struct Profiled {
     pub heap_bytes_per_step: f64,
 }
 
+impl Measured {
+    fn of(soak: &Soak) -> Self {
+        let limits = bound::limits(&soak.bound, &soak.held);
+        let held = |measure| Held { live: soak.held[measure], bound: limits[measure] };
+        let loosest = bound::limits(&soak.bound, &Census::from_fn(|_| usize::MAX));
+        let bounds = Measure::ALL.into_iter().filter(|&each| loosest[each] < usize::MAX);
+        let timeline = soak.timeline.as_ref();
+        Self {
+            steps: soak.steps,
+            growth_per_step: soak.history.growth().map(|(_, _, growth)| growth),
+            specs: held(Measure::Specs),
+            spec_references: held(Measure::SpecReferences),
+            cache_entries: held(Measure::CacheEntries),
+            bounds: bounds.map(|each| (each.name().to_owned(), loosest[each])).collect(),
+            allocations_per_step: timeline.and_then(Timeline::allocations_per_step),
+            collective_bytes_per_step: timeline.and_then(Timeline::collective_bytes_per_step),
+            series: timeline.map(Timeline::series).unwrap_or_default(),
+            ..Self::default()
+        }
+    }
+
+    fn add_heap_sites(&mut self, profile: Option<&Path>) -> Result<(), Stop> {
+        if let Some(file) = profile {
+            self.heap_sites = read(file)?.sites();
+            self.peak_heap_bytes = Some(self.heap_sites.iter().map(|site| site.peak_bytes).sum());
+        }
+        Ok(())
+    }
+}
+
+fn read(profile: &Path) -> Result<Profile, Stop> {
+    let failure = |error| format!("dhat could not write {}: {error}", profile.display());
+    Profile::read(profile).map_err(|error| Stop::Unchecked(failure(error)))
+}
+
 impl Verifier {
     /// Tells whether a loop is bounded for any number of steps. No values are compared. dhat's
     /// profile is written to `profile`, and `progress` gets the steps done.
@@ -83,21 +134,14 @@ impl Verifier {
         progress: &(dyn Fn(u64) + Sync),
     ) -> LeakOutcome {
         let mut soak = Soak::new(program, Budget::thorough(program));
+        soak.timeline = Some(Timeline::default());
         let result = if program.body().is_empty() {
             Err(Stop::Unchecked("the program has no loop".to_owned()))
         } else {
             let launch = Launch::new(program, &self.options);
             launch.run(&mut *self.target, |session| soak.run(session, progress))
         };
-        let held = |measure| Held { live: soak.held[measure], bound: soak.limits[measure] };
-        let mut measured = Measured {
-            steps: soak.steps,
-            growth_per_step: soak.history.growth().map(|(_, _, growth)| growth),
-            specs: held(Measure::Specs),
-            spec_references: held(Measure::SpecReferences),
-            cache_entries: held(Measure::CacheEntries),
-            ..Measured::default()
-        };
+        let mut measured = Measured::of(&soak);
         let verdict = match result {
             Ok((Some(open), _)) => Verdict::Unchecked(open),
             Ok((None, _)) => {
@@ -119,6 +163,12 @@ impl Verifier {
         LeakOutcome { verdict, measured }
     }
 
+    /// Writes dhat's profile of the statements before the loop, or of a program that has none.
+    pub fn profile_start(&mut self, program: &Program, file: &Path) -> Verdict {
+        let profiled = self.profile(program, Profiling { until_step: 0, file: Some(file) });
+        profiled.map_or_else(Verdict::from, |_| Verdict::Pass)
+    }
+
     fn confirm(
         &mut self,
         program: &Program,
@@ -132,6 +182,7 @@ impl Verifier {
         }
         let until_step = soak.history.first_flat_window(MIN_CONFIRMED_STEPS).unwrap_or(soak.steps);
         measured.profiled = self.profile(program, Profiling { until_step, file })?;
+        measured.add_heap_sites(file)?;
         if let Some(profiled) = measured.profiled.filter(|each| each.heap_bytes_per_step > 0.0) {
             let rate = Figure(profiled.heap_bytes_per_step);
             let message = format!("heap bytes grow by {rate} per step under dhat");
@@ -154,14 +205,14 @@ impl Verifier {
         else {
             return Ok(());
         };
-        let unwritable = |error: std::io::Error| Stop::Unchecked(error.to_string());
-        let folder = tempfile::tempdir().map_err(unwritable)?;
+        let folder = tempfile::tempdir().map_err(|error| Stop::Unchecked(error.to_string()))?;
         let [early, late] = ["early.json", "late.json"].map(|name| folder.path().join(name));
         let kept = file.or((bytes > 0.0).then_some(&late));
         measured.profiled = self.profile(program, Profiling { until_step: to, file: kept })?;
+        measured.add_heap_sites(file)?;
         if let Some(late) = kept.filter(|_| bytes > 0.0) {
             self.profile(program, Profiling { until_step: from, file: Some(&early) })?;
-            measured.sites = heap::grown_sites(&early, late, to - from).map_err(unwritable)?;
+            measured.sites = read(late)?.grown_since(&read(&early)?, to - from);
             // Buffers that only grow with the shapes would hide the leak.
             measured.sites.retain(|site| buffers_in_use > 0.0 || !site.is_buffer());
         }

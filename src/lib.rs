@@ -18,10 +18,12 @@
 //! # Ok::<(), shardcheck_model::Diagnostic>(())
 //! ```
 
+pub mod campaign;
 pub mod coverage;
 mod finding;
 pub mod generate;
 mod heap;
+mod known;
 mod leak;
 mod options;
 mod oracle;
@@ -35,11 +37,13 @@ mod target;
 mod verifier;
 
 pub use finding::{Case, Finding, Kind};
-pub use heap::{Allocator, Site};
+pub use heap::{Allocator, HeapSite, Site, quiet_heap_profiler};
+pub use known::Known;
 pub use leak::{Held, LeakOutcome, Measured, Profiled};
 pub use options::{Extras, Interrupt, Options, TargetKind};
 pub use oracle::steady::{Growth, SteadyState};
 pub use runner::bench::Timing;
+pub use runner::timeline::{RankSeries, Series};
 pub use search::{Search, Searched};
 pub use shardcheck_core::Fault;
 pub use source::{Source, SourceError};

@@ -13,7 +13,7 @@ use shardcheck_model::Program;
 
 use crate::coverage::Coverage;
 use crate::options::derive_seed;
-use crate::{Case, Finding, Options, Outcome, Verdict, Verifier, generate};
+use crate::{Case, Finding, Known, Options, Outcome, Verdict, Verifier, generate};
 
 const BATCH_CASES: u64 = 64;
 
@@ -33,6 +33,7 @@ pub struct Search {
     time: Option<Duration>,
     jobs: usize,
     keep_going: bool,
+    known: Known,
 }
 
 /// What a [`Search`] did.
@@ -88,6 +89,7 @@ impl Search {
             time: None,
             jobs: 1,
             keep_going: false,
+            known: Known::default(),
         }
     }
 
@@ -121,6 +123,17 @@ impl Search {
         Self { keep_going, ..self }
     }
 
+    /// Goes on after a finding with one of these causes, which is still reported.
+    #[must_use]
+    pub fn known(self, known: Known) -> Self {
+        Self { known, ..self }
+    }
+
+    /// Whether any failure ends the search. A cause is only certain once its case is shrunk.
+    fn ends_at_failure(&self) -> bool {
+        !self.keep_going && self.known.is_empty()
+    }
+
     /// Searches, and tells `progress` the number of programs checked now and then.
     pub fn run(&self, progress: impl FnMut(u64)) -> Searched {
         self.run_reporting(progress, |_| {})
@@ -146,7 +159,7 @@ impl Search {
             Ledger { search: self, verifier, found: Searched::default(), causes: BTreeSet::new() };
         let mut merge = |ledger: &mut Ledger<'_>, batch: Batch| {
             // The other jobs would only slow the shrinking down.
-            if !self.keep_going && !batch.failures.is_empty() {
+            if self.ends_at_failure() && !batch.failures.is_empty() {
                 ended.store(true, Ordering::Relaxed);
             }
             let flow = ledger.merge(batch, &mut report);
@@ -206,7 +219,9 @@ impl Search {
             if let Verdict::Fail(finding) = outcome.verdict {
                 batch.failures.push((program, finding, seed));
             }
-            if batch.totals.stopped.is_some() || (!self.keep_going && !batch.failures.is_empty()) {
+            if batch.totals.stopped.is_some()
+                || (self.ends_at_failure() && !batch.failures.is_empty())
+            {
                 break;
             }
         }
@@ -216,7 +231,7 @@ impl Search {
 }
 
 impl Searched {
-    fn count(&mut self, outcome: &Outcome) {
+    pub(crate) fn count(&mut self, outcome: &Outcome) {
         match &outcome.verdict {
             Verdict::Pass | Verdict::Fail(_) => self.programs += 1,
             Verdict::Invalid(_) => self.invalid += 1,
@@ -256,7 +271,9 @@ impl Ledger<'_> {
                 self.found.cases.push(case);
             }
         }
-        if self.found.stopped.is_some() || (self.found.failed > 0 && !self.search.keep_going) {
+        let Search { keep_going, known, .. } = self.search;
+        let has_new = self.found.cases.iter().any(|case| !known.contains(&case.finding.cause));
+        if self.found.stopped.is_some() || (has_new && !keep_going) {
             ControlFlow::Break(())
         } else {
             ControlFlow::Continue(())

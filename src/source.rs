@@ -10,7 +10,12 @@ use shardcheck_model::{Diagnostic, Position, Program};
 use crate::report::Excerpt;
 
 /// A file with this comment on a line of its own is run with [`Options::ill_shaped`](crate::Options).
-pub(crate) const ILL_SHAPED_MARK: &str = "# shardcheck: ill-shaped";
+const ILL_SHAPED_MARK: &str = "# shardcheck: ill-shaped";
+
+/// A program as it is saved.
+pub(crate) fn file_text(program: &Program, ill_shaped: bool) -> String {
+    if ill_shaped { format!("{program}{ILL_SHAPED_MARK}\n") } else { program.to_string() }
+}
 
 macro_rules! workloads {
     ($($name:literal),*) => {

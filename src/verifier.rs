@@ -7,6 +7,7 @@ use shardcheck_model::{Diagnostic, Evaluator, Op, Program};
 
 use crate::coverage::Coverage;
 use crate::finding::{Case, Finding, Kind, Trial};
+use crate::heap::{self, Profiler};
 use crate::options::derive_seed;
 use crate::runner::compare::{self, REPLAYED_INSTRUCTIONS, Role, Tally};
 use crate::runner::soak::{Budget, Soak};
@@ -19,6 +20,9 @@ const EXTRAS: [(Trial, u64); 4] =
     [(Trial::Replay, 32), (Trial::Threads, 128), (Trial::Failure, 16), (Trial::Soak, 8)];
 /// A loop this long is always soaked.
 const LONG_LOOP_STEPS: u64 = 64;
+/// Of the soaks of loops this long, one in `PROFILED_ODDS` has dhat keep the books of the heap.
+const PROFILED_LOOP_STEPS: u64 = 1000;
+const PROFILED_ODDS: u64 = 8;
 /// Only a large program takes this long, and what it has shrunk to by then is kept.
 const MAX_SHRINK_TIME: Duration = Duration::from_secs(20);
 
@@ -220,8 +224,14 @@ impl Verifier {
             Trial::Soak if program.body().is_empty() || record.tally.had_bad_index => return Ok(()),
             Trial::Soak => {
                 let mut soak = Soak::new(program, budget);
-                let (open, _) =
-                    launch.run(&mut *self.target, |session| soak.run(session, &|_| {}))?;
+                let is_profiled = program.steps() >= PROFILED_LOOP_STEPS
+                    && self.options.extras == Extras::Sampled
+                    && seed.is_multiple_of(PROFILED_ODDS)
+                    && heap::is_measured();
+                let (open, _) = launch.run(&mut *self.target, |session| {
+                    let _profiler = is_profiled.then(|| Profiler::start(None));
+                    soak.run(session, &|_| {})
+                })?;
                 record.steady_state = soak.steady_state.map(Ok).or(open.map(Err));
                 return Ok(());
             }

@@ -82,6 +82,11 @@ impl Rank {
         hasher.finish()
     }
 
+    /// The sum of [`Collective::bytes`] over all that this rank has taken part in.
+    pub fn collective_bytes(&self) -> u64 {
+        self.link().total_bytes.get()
+    }
+
     /// Empties the propagation cache and the buffer pool.
     pub fn clear_caches(&self) {
         self.0.dispatcher.clear_cache();

@@ -2,6 +2,7 @@
 
 #![no_main]
 
+use libfuzzer_sys::{Corpus, fuzz_target};
 use shardcheck::generate::Kind;
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| shardcheck_fuzz::verify(Kind::Looping, bytes));
+fuzz_target!(|bytes: &[u8]| -> Corpus { shardcheck_fuzz::verify(Kind::Looping, bytes) });

@@ -1,11 +1,12 @@
 //! The command line's grammar.
 
+use std::num::NonZero;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::builder::{PathBufValueParser, PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, value_parser};
-use shardcheck::{Fault, TargetKind};
+use shardcheck::{Fault, Known, TargetKind};
 
 const MAX_JOBS: i64 = 1024;
 const EXIT_STATUS: &str = "Exit status: 0 nothing found; 1 a finding; 2 bad usage or a bad file; \
@@ -13,7 +14,7 @@ const EXIT_STATUS: &str = "Exit status: 0 nothing found; 1 a finding; 2 bad usag
 
 /// Finds leaks, wrong gradients and hangs in sharded training.
 #[derive(Parser)]
-#[command(version, after_help = EXIT_STATUS)]
+#[command(version, after_help = EXIT_STATUS, args_override_self = true)]
 pub struct Arguments {
     #[command(subcommand)]
     pub command: Command,
@@ -35,6 +36,16 @@ pub enum Command {
     Leak(Looping),
     /// Time one loop, without the model or the profiler
     Bench(Looping),
+    /// Compare two reports, as Markdown for a pull request
+    Compare(Compare),
+    /// Fuzz for hours, or go on doing so; ci/campaign builds the fuzz targets and calls this
+    Campaign(Campaign),
+    /// Join the folders of a campaign's shards
+    Merge {
+        /// The --out of each shard
+        #[arg(required = true, value_name = "DIR")]
+        folders: Vec<PathBuf>,
+    },
     /// List the faults that --inject takes
     Faults,
 }
@@ -53,6 +64,9 @@ pub struct Check {
     /// Skip the bundled workloads
     #[arg(long)]
     pub random_only: bool,
+    /// Skip the random programs
+    #[arg(long, conflicts_with_all = ["random_only", "cases", "time"])]
+    pub workloads_only: bool,
     /// Go on after a finding, and report one for each cause
     #[arg(long)]
     pub keep_going: bool,
@@ -68,6 +82,39 @@ pub struct Looping {
 }
 
 #[derive(Args)]
+pub struct Compare {
+    /// The report from before the change, or its folder
+    pub base: PathBuf,
+    /// The report from after it
+    pub head: PathBuf,
+    /// Fail if a workload's peak heap rose by more than this
+    #[arg(long, value_name = "PERCENT", default_value_t = 10.0, value_parser = percent)]
+    pub max_peak_rise: f64,
+}
+
+#[derive(Args)]
+pub struct Campaign {
+    /// The time to spend, such as 8h, counting the runs that this one resumes
+    #[arg(long, value_parser = humantime::parse_duration)]
+    pub time: Duration,
+    /// The folder of the built fuzz targets
+    #[arg(long, value_name = "DIR")]
+    pub fuzzers: PathBuf,
+    /// Processes to run at once [default: the number of cores]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=MAX_JOBS))]
+    pub jobs: Option<u16>,
+    /// Do the part of machine I of N, counted from 1
+    #[arg(long, value_name = "I/N", default_value = "1/1", value_parser = shard)]
+    pub shard: (u32, u32),
+    /// A program that takes more seconds than this is a finding
+    #[arg(long, value_name = "SECONDS", default_value_t = 60, value_parser = value_parser!(u32).range(1..))]
+    pub timeout: u32,
+    /// A process that holds more than this is a finding
+    #[arg(long, value_name = "MIB", default_value_t = 4096, value_parser = value_parser!(u32).range(1..))]
+    pub max_memory: u32,
+}
+
+#[derive(Args)]
 #[command(next_help_heading = "Common options")]
 pub struct Common {
     /// The runtime under test
@@ -79,12 +126,45 @@ pub struct Common {
     /// Make the runtime commit a mistake; `shardcheck faults` lists them
     #[arg(long, global = true, value_name = "FAULT", value_parser = fault(), hide_possible_values = true)]
     pub inject: Option<Fault>,
-    /// The folder for findings and profiles
-    #[arg(long, global = true, value_name = "DIR", default_value = "shardcheck-out")]
-    pub out: PathBuf,
+    /// The folder for reports and findings [default: shardcheck-out, or shardcheck-campaign]
+    #[arg(long, global = true, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+    /// A file of causes, one a line, that are reported but do not fail the run
+    #[arg(long, global = true, value_name = "FILE", value_parser = PathBufValueParser::new().try_map(known))]
+    pub known: Option<Known>,
     /// Print one JSON object instead of text
     #[arg(long, global = true)]
     pub json: bool,
+}
+
+impl Command {
+    /// A campaign has a folder of its own, so that replaying its findings leaves its report alone.
+    pub fn default_out(&self) -> PathBuf {
+        let is_campaign = matches!(self, Self::Campaign(_) | Self::Merge { .. });
+        if is_campaign { "shardcheck-campaign" } else { "shardcheck-out" }.into()
+    }
+}
+
+/// The value of `--jobs`.
+pub fn jobs(asked: Option<u16>) -> usize {
+    asked.map_or_else(|| std::thread::available_parallelism().map_or(1, NonZero::get), usize::from)
+}
+
+fn known(path: PathBuf) -> Result<Known, String> {
+    let bytes = std::fs::read(path).map_err(|error| error.to_string())?;
+    Known::parse(&bytes).map_err(|mistake| mistake.message)
+}
+
+fn percent(text: &str) -> Result<f64, &'static str> {
+    let number = text.trim_end_matches('%').parse().ok();
+    number.filter(|number| *number >= 0.0).ok_or("expected a number that is not negative")
+}
+
+fn shard(text: &str) -> Result<(u32, u32), &'static str> {
+    let numbers = text.split_once('/').and_then(|(i, n)| i.parse().ok().zip(n.parse().ok()));
+    numbers
+        .filter(|(i, n)| (1..=*n).contains(i))
+        .ok_or("expected I/N with I from 1 to N, such as 2/4")
 }
 
 fn fault() -> impl TypedValueParser<Value = Fault> {

@@ -1,65 +1,39 @@
-//! What each command does.
+//! The commands that run programs.
 
-use std::fmt::Display;
-use std::num::NonZero;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
-use std::{fs, io};
 
-use shardcheck::report::{Filed, Replay, Report, Status};
-use shardcheck::{
-    Case, Extras, Finding, Options, Search, Source, SourceError, Verdict, Verifier, generate,
-};
+use shardcheck::report::{Replay, Status};
+use shardcheck::{Case, Extras, Finding, Kind, Search, Source, Verdict, Verifier, generate};
 use shardcheck_model::Program;
 
-use super::args::{Check, Looping};
-use super::console::{self, BAD, DOUBTFUL};
+use super::args::{self, Check, Looping};
+use super::console::{self, DOUBTFUL};
+use super::context::{Context, Refusal};
 
 const DEFAULT_TIME: Duration = Duration::from_secs(10);
-const PROFILE_FILE: &str = "dhat-heap.json";
-
-/// Why a command cannot start.
-#[derive(Debug, thiserror::Error)]
-pub enum Refusal {
-    #[error(transparent)]
-    Source(#[from] SourceError),
-    #[error("{0} has no loop with statements to repeat")]
-    NoLoop(String),
-    #[error("cannot write to {}: {error}", path.display())]
-    Unwritable { path: PathBuf, error: io::Error },
-    #[error("{0}")]
-    Unavailable(String),
-}
-
-impl Refusal {
-    pub fn status(&self) -> Status {
-        if matches!(self, Self::Unavailable(_)) { Status::Unchecked } else { Status::Error }
-    }
-}
-
-pub struct Context {
-    pub options: Options,
-    pub out: PathBuf,
-    pub json: bool,
-    pub report: Report,
-}
+/// `run` plots and profiles this many of the loops that pass.
+const MOST_MEASURED: usize = 8;
 
 impl Context {
     pub fn check(&mut self, check: &Check) -> Result<(), Refusal> {
-        self.probe_out()?;
+        self.prepare_out()?;
         if !check.random_only {
             for source in Source::bundled() {
-                self.soak(&self.fitted(source?), None);
+                self.soak(&self.fitted(source?));
                 let failed = self.report.verdict == Status::Fail && !check.keep_going;
                 if failed || self.options.interrupt.is_raised() {
                     return Ok(());
                 }
             }
         }
-        let cores = || std::thread::available_parallelism().map_or(1, NonZero::get);
+        if check.workloads_only {
+            return Ok(());
+        }
         let mut search = Search::new(self.options.clone())
             .cases(check.cases.unwrap_or(u64::MAX))
-            .jobs(check.jobs.map_or_else(cores, usize::from))
+            .jobs(args::jobs(check.jobs))
+            .known(self.known.clone())
             .keep_going(check.keep_going);
         if let Some(time) = check.time.or(check.cases.is_none().then_some(DEFAULT_TIME)) {
             search = search.time(time);
@@ -72,7 +46,7 @@ impl Context {
         let bar = console::progress("random", "programs", check.cases);
         let found = search.run_reporting(
             |programs| bar.set_position(programs),
-            |case| bar.suspend(|| self.file(case, Replay::Run, None)),
+            |case| bar.suspend(|| self.file_shrunk(case, None)),
         );
         drop(bar);
         self.report.add_search(self.options.seed, &found);
@@ -90,7 +64,7 @@ impl Context {
             sources.extend(Source::open_all(path)?.into_iter().map(|source| self.fitted(source)));
         }
         sources.iter().try_for_each(|source| source.check(Program::validate_for_evaluation))?;
-        self.probe_out()?;
+        self.prepare_out()?;
         let mut options = self.options.clone();
         options.extras = Extras::Always;
         let mut verifier = Verifier::new(options);
@@ -99,13 +73,24 @@ impl Context {
             verifier.set_ill_shaped(source.is_ill_shaped());
             let outcome = verifier.verify(&source.program);
             self.report.add_file(&source.name, &outcome);
+            let has_room = self.report.workloads.len() < MOST_MEASURED;
+            if has_room && outcome.passed() && matches!(outcome.steady_state, Some(Ok(_))) {
+                let options = verifier.options().clone();
+                let verdict = bar.suspend(|| self.measure(&source.name, &source.program, options));
+                bar.suspend(|| self.settle_unshrunk(source, verdict, Replay::Leak));
+            }
             if let Some(finding) = bar.suspend(|| self.settle(source, outcome.verdict)) {
                 let case = verifier.shrink(&source.program, &finding);
-                bar.suspend(|| self.file(&case, Replay::Run, Some(origin(source, &finding))));
+                bar.suspend(|| self.file_shrunk(&case, Some(origin(source, &finding))));
             }
             if self.options.interrupt.is_raised() {
                 break;
             }
+        }
+        if let Some(first) = sources.first().filter(|_| self.report.workloads.is_empty()) {
+            verifier.set_ill_shaped(first.is_ill_shaped());
+            // The program has its verdict already.
+            verifier.profile_start(&first.program, &self.main_profile());
         }
         if self.report.files.len() < sources.len() {
             self.problem(Status::Unchecked, "interrupted before the last program");
@@ -115,16 +100,8 @@ impl Context {
 
     pub fn leak(&mut self, looping: &Looping) -> Result<(), Refusal> {
         let source = self.open_loop(looping)?;
-        self.probe_out()?;
-        let profile = self.out.join(PROFILE_FILE);
-        let unwritable = |error| Refusal::Unwritable { path: profile.clone(), error };
-        fs::create_dir_all(&self.out).map_err(unwritable)?;
-        // An earlier run's profile must not pass for this one's.
-        match fs::remove_file(&profile) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(unwritable(error)),
-            _ => {}
-        }
-        self.soak(&source, Some(&profile));
+        self.prepare_out()?;
+        self.soak(&source);
         let workload = self.report.workloads.last();
         self.report.growth_per_step =
             workload.and_then(|workload| workload.measured.growth_per_step);
@@ -147,20 +124,22 @@ impl Context {
         Ok(())
     }
 
-    fn soak(&mut self, source: &Source, profile: Option<&Path>) {
-        let mut verifier = Verifier::new(self.options.clone());
-        verifier.set_ill_shaped(source.is_ill_shaped());
-        let bar = console::progress(&source.name, "steps", Some(source.program.steps()));
-        let outcome = verifier.leak(&source.program, profile, &|steps| {
-            bar.set_position(steps);
-            // The run is being extended.
-            if steps > source.program.steps() {
-                bar.set_length(steps.next_power_of_two());
-            }
-        });
-        drop(bar);
-        self.report.add_workload(&source.name, &outcome);
-        self.settle_unshrunk(source, outcome.verdict, Replay::Leak);
+    fn soak(&mut self, source: &Source) {
+        let mut options = self.options.clone();
+        options.ill_shaped = source.is_ill_shaped();
+        let verdict = self.measure(&source.name, &source.program, options);
+        self.report.programs += u64::from(matches!(verdict, Verdict::Pass | Verdict::Fail(_)));
+        self.settle_unshrunk(source, verdict, Replay::Leak);
+    }
+
+    /// Files a shrunk case. A leak in a loop also gets its plots.
+    fn file_shrunk(&mut self, case: &Case, origin: Option<String>) {
+        let is_new = self.file(case, Replay::Run, origin);
+        if is_new && case.finding.kind == Kind::Leak && !case.program.body().is_empty() {
+            let mut options = self.options.clone();
+            (options.seed, options.ill_shaped) = (case.seed, case.ill_shaped);
+            self.measure(&case.finding.cause, &case.program, options);
+        }
     }
 
     /// The figures of a leak or a timing belong to the program as it was given.
@@ -184,43 +163,6 @@ impl Context {
             }
         }
         None
-    }
-
-    /// Saves and prints a finding at once, unless its cause is known.
-    fn file(&mut self, case: &Case, replay: Replay, origin: Option<String>) {
-        let mut known = self.report.findings.iter_mut();
-        if let Some(known) = known.find(|known| known.cause == case.finding.cause) {
-            return known.found_in.extend(origin);
-        }
-        let mut filed = Filed::new(case, replay, &self.options, &self.out);
-        filed.found_in.extend(origin);
-        if let Err(error) = filed.save() {
-            self.problem(
-                Status::Error,
-                Refusal::Unwritable { path: filed.path.clone().into(), error },
-            );
-        }
-        let text = filed.to_string();
-        let (label, rest) = text.split_once(':').unwrap_or_default();
-        // Nobody reads on, so stop. The summary then fails too, and that is reported.
-        if !self.json && console::print(format!("{BAD}{label}{BAD:#}:{rest}\n")).is_err() {
-            self.options.interrupt.raise();
-        }
-        self.report.add_finding(filed);
-    }
-
-    pub fn problem(&mut self, status: Status, problem: impl Display) {
-        let (style, label) =
-            if status == Status::Error { (BAD, "error") } else { (DOUBTFUL, "unchecked") };
-        console::complain(style, label, &problem);
-        self.report.add_problem(status, problem);
-    }
-
-    /// Refuses an `--out` that cannot be written before any time is spent, and leaves nothing behind.
-    fn probe_out(&self) -> Result<(), Refusal> {
-        let existing = self.out.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
-        let unwritable = |error| Refusal::Unwritable { path: self.out.clone(), error };
-        tempfile::tempfile_in(existing).map(drop).map_err(unwritable)
     }
 
     /// Moves a program onto a mesh of the job's size, if there is a job.

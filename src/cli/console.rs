@@ -15,6 +15,10 @@ pub fn print(text: impl Display) -> io::Result<()> {
     writeln!(anstream::stdout(), "{text}")
 }
 
+pub fn print_json(value: &impl serde::Serialize) -> io::Result<()> {
+    print(serde_json::to_string_pretty(value)?)
+}
+
 /// Prints to standard error. If that is closed too, there is nobody left to tell.
 pub fn complain(style: Style, label: &str, text: impl Display) {
     _ = writeln!(anstream::stderr(), "{style}{label}{style:#}: {text}");

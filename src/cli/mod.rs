@@ -1,20 +1,23 @@
 //! From arguments to an exit status.
 
 mod args;
+mod campaign;
 mod commands;
+mod compare;
 mod console;
+mod context;
 
 use std::io;
 use std::process::ExitCode;
 use std::time::Instant;
 
 use clap::Parser;
-use shardcheck::report::{Report, Status};
+use shardcheck::report::Status;
 use shardcheck::{Fault, Interrupt, Job, Options, TargetKind};
 use shardcheck_core::Error;
 
 use args::{Arguments, Command, Common};
-use commands::{Context, Refusal};
+use context::{Context, Refusal};
 
 /// What a shell reports for a process that SIGINT ended.
 const INTERRUPTED: i32 = 130;
@@ -32,6 +35,7 @@ pub fn main() -> ExitCode {
     }
     stop_on_interrupt(options.interrupt.clone());
     shardcheck::quiet_runtime_panics();
+    shardcheck::quiet_heap_profiler();
     ExitCode::from(match options.job.clone() {
         None => execute(command, common, options),
         Some(job) if job.rank() > 0 => {
@@ -55,27 +59,39 @@ fn without_job(error: &Error) -> u8 {
 
 fn execute(command: Command, common: Common, options: Options) -> u8 {
     let start = Instant::now();
-    let mut context =
-        Context { options, out: common.out, json: common.json, report: Report::new() };
-    let result = match command {
-        Command::Faults => return exit(Status::Pass, list_faults(common.json)),
+    let (out, json) = (common.out.unwrap_or_else(|| command.default_out()), common.json);
+    let mut context = Context::new(options, out, common.known.unwrap_or_default(), json);
+    let result = match &command {
+        Command::Faults => return exit(Status::Pass, list_faults(json)),
+        Command::Compare(compare) => match compare::compare(compare, json) {
+            Ok((status, printed)) => return exit(status, printed),
+            Err(error) => Err(error.into()),
+        },
+        Command::Campaign(campaign) => context.campaign(campaign),
+        Command::Merge { folders } => context.merge(folders),
         _ if let Err(reason) = context.options.probe_target() => Err(Refusal::Unavailable(reason)),
-        Command::Check(check) => context.check(&check),
-        Command::Run { files } => context.run(&files),
-        Command::Leak(looping) => context.leak(&looping),
-        Command::Bench(looping) => context.bench(&looping),
+        Command::Check(check) => context.check(check),
+        Command::Run { files } => context.run(files),
+        Command::Leak(looping) => context.leak(looping),
+        Command::Bench(looping) => context.bench(looping),
     };
     if let Err(refusal) = &result {
         context.problem(refusal.status(), refusal);
     }
-    let mut report = context.report;
-    report.seconds = start.elapsed().as_secs_f64();
-    let printed = match (common.json, result) {
-        (true, _) => {
-            serde_json::to_string_pretty(&report).map_err(io::Error::from).and_then(console::print)
+    if context.report.campaign.is_none() {
+        context.report.seconds = start.elapsed().as_secs_f64();
+    }
+    if matches!(command, Command::Check(_) | Command::Run { .. } | Command::Leak(_)) {
+        context.save(result.is_ok());
+    }
+    let Context { report, page, .. } = context;
+    let printed = match (json, result, page) {
+        (true, ..) => console::print_json(&report),
+        (false, Ok(()), None) => console::print(&report),
+        (false, Ok(()), Some(page)) => {
+            console::print(format!("{report}\nreport: {}", page.display()))
         }
-        (false, Ok(())) => console::print(&report),
-        (false, Err(_)) => Ok(()),
+        (false, Err(_), _) => Ok(()),
     };
     exit(report.verdict, printed)
 }
@@ -104,5 +120,5 @@ fn list_faults(json: bool) -> io::Result<()> {
     }
     let entry = |fault: &Fault| serde_json::json!({"name": fault.name(), "description": fault.description()});
     let faults: Vec<_> = Fault::ALL.iter().map(entry).collect();
-    console::print(format!("{:#}", serde_json::json!({"faults": faults})))
+    console::print_json(&serde_json::json!({"faults": faults}))
 }

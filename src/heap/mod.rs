@@ -4,23 +4,27 @@
 //! threads do not disturb a measurement. Only what happens inside [`in_runtime`] is counted.
 
 mod profile;
+mod sites;
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-pub use profile::Site;
-pub(crate) use profile::{Profiler, grown_sites};
+pub(crate) use profile::Profiler;
+pub use profile::quiet_heap_profiler;
+pub(crate) use sites::Profile;
+pub use sites::{HeapSite, Site};
 
 struct Meter {
     in_runtime: Cell<bool>,
     profiling: Cell<bool>,
     bytes: Cell<i64>,
+    allocations: Cell<u64>,
 }
 
 thread_local! {
     // It has no destructor, so the allocator can reach it at any point of a thread's life.
     static METER: Meter = const {
-        Meter { in_runtime: Cell::new(false), profiling: Cell::new(false), bytes: Cell::new(0) }
+        Meter { in_runtime: Cell::new(false), profiling: Cell::new(false), bytes: Cell::new(0), allocations: Cell::new(0) }
     };
 }
 
@@ -52,6 +56,7 @@ fn count(change_bytes: i64) -> Route {
     METER.with(|meter| {
         if meter.in_runtime.get() {
             meter.bytes.set(meter.bytes.get().wrapping_add(change_bytes));
+            meter.allocations.set(meter.allocations.get() + u64::from(change_bytes > 0));
         }
         match (meter.profiling.get(), meter.in_runtime.get()) {
             (false, _) => Route::System,
@@ -141,6 +146,11 @@ pub(crate) fn runtime_bytes() -> i64 {
             meter.bytes.get()
         }
     })
+}
+
+/// How often the runtime has allocated or grown a block on this thread.
+pub(crate) fn runtime_allocations() -> u64 {
+    METER.with(|meter| meter.allocations.get())
 }
 
 /// Whether [`Allocator`] is the global allocator.

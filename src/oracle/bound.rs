@@ -29,7 +29,7 @@ pub fn check(bound: &CensusBound, replies: &[Reply]) -> Judgement {
             let message = format!("rank {rank} holds more {name} than the program needs");
             return Err(Finding::new(Kind::Leak, message)
                 .note(format!("{held} {name}, against a bound of {limit}"))
-                .about(name));
+                .about(measure.topic()));
         }
     }
     Ok(())

@@ -217,7 +217,7 @@ fn containment() {
     let keeps = |setup: &Setup<'_>, exit: &mut Exit| {
         exit.census[Measure::BuffersInUse] = usize::from(setup.mishap.is_some());
     };
-    assert_eq!(at_exit(keeps), "leak-buffers-in-use");
+    assert_eq!(at_exit(keeps), "leak-buffers");
 }
 
 #[test]

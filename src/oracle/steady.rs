@@ -64,6 +64,31 @@ pub enum SteadyState {
     },
 }
 
+impl Growth {
+    pub(crate) fn rates(&self) -> [f64; 6] {
+        let Self {
+            specs,
+            spec_references,
+            heap_bytes,
+            autograd_nodes,
+            buffers_in_use,
+            cache_entries,
+        } = *self;
+        [
+            specs,
+            spec_references,
+            heap_bytes.unwrap_or(0.0),
+            autograd_nodes,
+            buffers_in_use,
+            cache_entries,
+        ]
+    }
+
+    pub(crate) fn is_any(&self) -> bool {
+        self.rates().iter().any(|&rate| rate > 0.0)
+    }
+}
+
 impl fmt::Display for Growth {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} specs, {} references", Figure(self.specs), Figure(self.spec_references))?;
@@ -228,7 +253,7 @@ impl History {
             let rate = Figure(rise(before, last, quantity) as f64 / (last.end - before.end) as f64);
             let finding = Finding::new(Kind::Leak, format!("{name} grow by {rate} per step"));
             let note = format!("the growth has not slowed by step {}", last.end);
-            return Trend::Leaking(finding.note(note).about(name));
+            return Trend::Leaking(finding.note(note).about(quantity.map_or(name, Measure::topic)));
         }
         if rise(before, last, Some(Measure::CacheEntries)) > 0 {
             return Trend::Open("the cache is still filling");

@@ -12,7 +12,7 @@ pub fn check(exits: &[Exit]) -> Judgement {
             let message = format!("{} outlive the program on rank {rank}", first.name());
             return Err(Finding::new(Kind::Leak, message)
                 .note(format!("with all dropped and the caches cleared, {}", counts.join(", ")))
-                .about(first.name()));
+                .about(first.topic()));
         }
     }
     Ok(())

@@ -1,13 +1,27 @@
-//! What a command found, as plain data. `--json` prints it as it is.
+//! What a command found, as plain data, and the forms in which it is shown and stored.
 
+mod chart;
+mod compare;
+mod figures;
+mod folder;
+mod html;
+mod junit;
+mod markdown;
 mod save;
+mod summary;
 mod text;
 
 use serde::{Deserialize, Serialize};
+use shardcheck_model::Program;
 
+pub use compare::Comparison;
+pub(crate) use figures::Figure;
+pub use folder::ReportError;
+pub(crate) use folder::{REPORT_FILE, replace};
 pub use save::Replay;
-pub(crate) use text::{Excerpt, Figure};
+pub(crate) use text::Excerpt;
 
+use crate::campaign::Campaign;
 use crate::coverage::Summary;
 use crate::{Growth, Kind, Measured, Searched, SteadyState, Timing};
 
@@ -79,6 +93,9 @@ pub struct Report {
     /// From `check`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub random: Option<Random>,
+    /// From `campaign` and `merge`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub campaign: Option<Campaign>,
 }
 
 /// A finding as it is reported. It displays as a compiler's error does.
@@ -107,6 +124,8 @@ pub struct Filed {
     pub path: String,
     /// The shell command that shows it again.
     pub replay: String,
+    /// Whether `--known` lists its cause, so that it does not fail the run.
+    pub known: bool,
 }
 
 /// Counts of observed elements.
@@ -127,6 +146,8 @@ pub struct Workload {
     pub name: String,
     /// Its own verdict.
     pub verdict: Status,
+    /// Its text, with the loop's count as it was asked for.
+    pub program: String,
     /// Its figures.
     #[serde(flatten)]
     pub measured: Measured,
@@ -147,7 +168,7 @@ pub struct FileResult {
 }
 
 /// The random programs of a `check`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Random {
     /// The seed that decided them.
@@ -191,17 +212,23 @@ impl Report {
 
     /// Notes a finding.
     pub fn add_finding(&mut self, finding: Filed) {
-        self.verdict = Status::Fail;
+        if !finding.known {
+            self.verdict = Status::Fail;
+        }
         self.findings.push(finding);
     }
 
-    /// Counts a loop that ran under the leak checks.
-    pub fn add_workload(&mut self, name: &str, outcome: &crate::LeakOutcome) {
-        let verdict = Status::from(&outcome.verdict);
-        self.programs += u64::from(matches!(verdict, Status::Pass | Status::Fail));
+    /// The findings that fail the run.
+    pub fn new_findings(&self) -> impl Iterator<Item = &Filed> {
+        self.findings.iter().filter(|finding| !finding.known)
+    }
+
+    /// Adds the figures of a loop that ran under the leak checks.
+    pub fn add_workload(&mut self, name: &str, program: &Program, outcome: &crate::LeakOutcome) {
         self.workloads.push(Workload {
             name: name.to_owned(),
-            verdict,
+            verdict: Status::from(&outcome.verdict),
+            program: program.to_string(),
             measured: outcome.measured.clone(),
         });
     }

@@ -1,13 +1,16 @@
 //! Turns a case into a file and a command that shows it again.
 
-use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::{fs, io};
 
 use shardcheck_model::Program;
 
-use super::Filed;
-use crate::source::ILL_SHAPED_MARK;
-use crate::{Case, Options, TargetKind};
+use super::{Filed, replace};
+use crate::source::file_text;
+use crate::{Case, Kind, Options, TargetKind};
+
+const PROGRAM_FILE: &str = "program.shard";
+const INPUT_FILE: &str = "input.bin";
 
 /// The command that shows a finding again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,16 +28,13 @@ impl Filed {
     /// Describes a case that [`save`](Self::save) will put into a folder of its own under `out`.
     pub fn new(case: &Case, replay: Replay, options: &Options, out: &Path) -> Self {
         let Case { program, finding, seed, ill_shaped } = case;
-        let mut text = program.to_string();
+        let text = file_text(program, *ill_shaped);
         let printed = Program::parse(&text).ok();
         let line = finding
             .statement
             .zip(printed.as_ref())
             .and_then(|(index, printed)| Some(printed.statements().nth(index)?.position.line));
-        if *ill_shaped {
-            text += &format!("{ILL_SHAPED_MARK}\n");
-        }
-        let path = free_path(out, &finding.cause, &text).to_string_lossy().into_owned();
+        let path = free_path(out, &finding.cause, PROGRAM_FILE, text.as_bytes());
         let notes = finding.notes.iter().map(String::as_str);
         Self {
             kind: finding.kind,
@@ -52,31 +52,86 @@ impl Filed {
             found_in: Vec::new(),
             replay: command(replay, &path, *seed, options),
             path,
+            known: false,
         }
+    }
+
+    /// Describes a crash on bytes that are no program. `replay` gets their path, quoted for a shell.
+    pub(crate) fn of_input(
+        cause: String,
+        message: String,
+        input: &[u8],
+        out: &Path,
+        replay: impl FnOnce(&str) -> String,
+    ) -> Self {
+        let path = free_path(out, &cause, INPUT_FILE, input);
+        let (program, statements, line, step, operands, found_in, known) = Default::default();
+        let (kind, replay) = (Kind::Crash, replay(&quoted(&path)));
+        Self {
+            kind,
+            cause,
+            message,
+            program,
+            statements,
+            line,
+            step,
+            operands,
+            found_in,
+            path,
+            replay,
+            known,
+        }
+    }
+
+    pub(crate) fn quoted_path(&self) -> String {
+        quoted(&self.path)
     }
 
     /// Writes the program to its [`path`](Self::path), whole or not at all, and the finding beside it.
     pub fn save(&self) -> io::Result<()> {
+        self.save_bytes(self.program.as_bytes())
+    }
+
+    pub(crate) fn save_bytes(&self, bytes: &[u8]) -> io::Result<()> {
         let path = Path::new(&self.path);
-        let folder = path.parent().unwrap_or(Path::new("."));
-        std::fs::create_dir_all(folder)?;
-        let partial = path.with_extension("partial");
-        std::fs::write(&partial, &self.program)?;
-        std::fs::rename(&partial, path)?;
-        writeln!(std::fs::File::create(folder.join("finding.txt"))?, "{self}")
+        replace(path, bytes)?;
+        replace(&path.with_file_name("finding.txt"), format!("{self}\n").as_bytes())
+    }
+
+    /// Copies a finding of the report in `folder`, which may have been moved since, to `out`.
+    pub(crate) fn copy_to(&self, folder: &Path, out: &Path) -> io::Result<Self> {
+        let (file, bytes) = if self.program.is_empty() {
+            let own = Path::new(&self.path).parent().and_then(Path::file_name).unwrap_or_default();
+            (INPUT_FILE, fs::read(folder.join(own).join(INPUT_FILE))?)
+        } else {
+            (PROGRAM_FILE, self.program.clone().into_bytes())
+        };
+        let path = free_path(out, &self.cause, file, &bytes);
+        let replay = self.replay.replacen(&quoted(&self.path), &quoted(&path), 1);
+        let copy = Self { path, replay, ..self.clone() };
+        copy.save_bytes(&bytes).map(|()| copy)
     }
 }
 
-/// A folder that holds another program is kept: it may be all that is left of a night's search.
-fn free_path(out: &Path, cause: &str, text: &str) -> PathBuf {
-    let mut folder = cause.to_owned();
+/// A folder that holds another case is kept: it may be all that is left of a night's search.
+fn free_path(out: &Path, cause: &str, file: &str, bytes: &[u8]) -> String {
+    // A cause that was read from a report must not lead out of the folder.
+    let cause = cause.replace(|each: char| !each.is_alphanumeric() && each != '_', "-");
+    let mut folder = cause.clone();
     for number in 2u64.. {
-        match std::fs::read(out.join(&folder).join("program.shard")) {
-            Ok(other) if other != text.as_bytes() => folder = format!("{cause}-{number}"),
+        match fs::read(out.join(&folder).join(file)) {
+            Ok(other) if other != bytes => folder = format!("{cause}-{number}"),
             _ => break,
         }
     }
-    out.join(folder).join("program.shard")
+    out.join(folder).join(file).to_string_lossy().into_owned()
+}
+
+/// A path as one word of a command.
+fn quoted(path: &str) -> String {
+    let path = if path.starts_with('-') { format!("./{path}") } else { path.to_owned() };
+    // Only a NUL cannot be quoted, and no path has one.
+    shlex::try_quote(&path).unwrap_or_default().into_owned()
 }
 
 fn command(replay: Replay, path: &str, seed: u64, options: &Options) -> String {
@@ -85,9 +140,7 @@ fn command(replay: Replay, path: &str, seed: u64, options: &Options) -> String {
         Replay::Leak => "leak",
         Replay::Bench => "bench",
     };
-    let path = if path.starts_with('-') { format!("./{path}") } else { path.to_owned() };
-    // Only a NUL cannot be quoted, and no path has one.
-    let mut command = format!("shardcheck {verb} {}", shlex::try_quote(&path).unwrap_or_default());
+    let mut command = format!("shardcheck {verb} {}", quoted(path));
     if options.target != TargetKind::default() {
         command += &format!(" --target {}", options.target.name());
     }

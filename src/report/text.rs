@@ -2,30 +2,18 @@
 
 use std::fmt::{self, Display};
 
+use super::figures::{Count, Figure};
 use super::{FileResult, Filed, Random, Report, Status, Workload};
 use crate::Held;
+use crate::campaign::Activity;
 
 /// Longer lines are cut when they are quoted.
 const MAX_QUOTED_CHARS: usize = 200;
 /// A longer program is quoted only at the line of the finding.
 const MAX_QUOTED_LINES: usize = 16;
 
-/// A rate with the digits that matter, which reads as 0 only if it is 0.
-pub(crate) struct Figure(pub f64);
-
-impl Display for Figure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self(value) = *self;
-        if value.fract() == 0.0 {
-            return write!(f, "{value}");
-        }
-        let decimals = (1.0 - value.abs().log10().floor()).max(1.0) as usize;
-        write!(f, "{value:.decimals$}")
-    }
-}
-
 /// Users' text without the characters that a terminal would obey.
-fn printable(text: &str) -> String {
+pub(super) fn printable(text: &str) -> String {
     let replace = |each: char| match each {
         '\t' => ' ',
         _ if each.is_control() => char::REPLACEMENT_CHARACTER,
@@ -62,7 +50,8 @@ impl Display for Filed {
         let lines: Vec<_> = (1..).zip(self.program.lines()).collect();
         let is_short = lines.len() <= MAX_QUOTED_LINES;
         let width = lines.len().to_string().len();
-        writeln!(f, "error[{}]: {}", self.kind, message.next().unwrap_or_default())?;
+        let label = if self.known { "known" } else { "error" };
+        writeln!(f, "{label}[{}]: {}", self.kind, printable(message.next().unwrap_or_default()))?;
         let line = self.line.map(|line| format!(":{line}")).unwrap_or_default();
         writeln!(f, "{:width$}--> {}{line}", "", printable(&self.path))?;
         for (number, text) in lines {
@@ -107,7 +96,7 @@ impl Display for Held {
 
 impl Display for Workload {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { name, verdict, measured } = self;
+        let Self { name, verdict, measured, .. } = self;
         write!(f, "{}: {verdict} after {}", printable(name), Count(measured.steps, "step"))?;
         if let Some(state) = measured.steady_state {
             write!(f, "; {state}")?;
@@ -163,11 +152,25 @@ impl Display for Random {
     }
 }
 
+impl Display for Activity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { name, executions, seconds, .. } = self;
+        write!(f, "{name}: {executions} in {seconds:.0} s, {:.0} a second", self.rate())?;
+        match (self.corpus, self.coverage.last()) {
+            (Some(corpus), Some((_, edges))) => write!(f, "; {edges} edges; corpus of {corpus}"),
+            _ => Ok(()),
+        }
+    }
+}
+
 impl Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.workloads.iter().try_for_each(|workload| writeln!(f, "{workload}"))?;
         self.files.iter().try_for_each(|file| writeln!(f, "{file}"))?;
         self.random.iter().try_for_each(|random| writeln!(f, "{random}"))?;
+        for activity in self.campaign.iter().flat_map(|campaign| &campaign.activities) {
+            writeln!(f, "{activity}")?;
+        }
         if let Some(timing) = self.timing {
             let [median, low, high] = [timing.median_ms, timing.p10_ms, timing.p90_ms];
             let steps = Count(timing.steps, "step");
@@ -176,7 +179,7 @@ impl Display for Report {
                 "{median:.3} ms per step: the median of {steps}, most between {low:.3} and {high:.3} ms"
             );
         }
-        let (programs, findings) = (self.programs, self.findings.len() as u64);
+        let (programs, findings) = (self.programs, self.new_findings().count() as u64);
         write!(
             f,
             "{}: {} checked in {:.1} s, {}",
@@ -185,20 +188,14 @@ impl Display for Report {
             self.seconds,
             Count(findings, "finding")
         )?;
+        if let known @ 1.. = self.findings.len() as u64 - findings {
+            write!(f, " and {known} known")?;
+        }
         let elements = self.elements.checked + self.elements.unchecked;
         if elements > 0 {
             let percent = Figure(100.0 * self.elements.unchecked as f64 / elements as f64);
             write!(f, "; {percent}% of {} unchecked", Count(elements, "element"))?;
         }
         Ok(())
-    }
-}
-
-/// A number of things.
-struct Count(u64, &'static str);
-
-impl Display for Count {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}{}", self.0, self.1, if self.0 == 1 { "" } else { "s" })
     }
 }

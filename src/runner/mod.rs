@@ -3,6 +3,7 @@
 pub mod bench;
 pub mod compare;
 pub mod soak;
+pub mod timeline;
 
 use std::sync::Arc;
 

@@ -3,8 +3,9 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use shardcheck_model::{Checker, Program, Repetition, Statement, Step};
+use shardcheck_model::{CensusBound, Checker, Program, Repetition, Statement, Step};
 
+use super::timeline::Timeline;
 use super::{Session, Stop};
 use crate::finding::Finding;
 use crate::heap::Profiler;
@@ -61,12 +62,14 @@ pub struct Profiling<'a> {
 /// A soak's state, which outlives the run however that ends.
 pub struct Soak {
     pub history: History,
+    /// Only a soak that will be reported keeps one.
+    pub timeline: Option<Timeline>,
     pub repetition: Option<Repetition>,
     pub steps: u64,
     pub steady_state: Option<SteadyState>,
     /// The most that a rank held after the last step, and its bound.
     pub held: Census,
-    pub limits: Census,
+    pub bound: CensusBound,
     budget: Budget,
     checker: Checker,
     /// The first broken bound.
@@ -79,11 +82,12 @@ impl Soak {
         let repetition = program.repetition();
         Self {
             history: History::new(repetition, program.mesh.ranks()),
+            timeline: None,
             repetition,
             steps: 0,
             steady_state: None,
             held: Census::default(),
-            limits: Census::default(),
+            bound: CensusBound::default(),
             budget,
             checker: Checker::new(&program.mesh),
             excess: None,
@@ -127,6 +131,7 @@ impl Soak {
     ) -> Result<Option<String>, Stop> {
         let program = session.program;
         self.statements(session, &program.before, None)?;
+        self.timeline.iter_mut().for_each(Timeline::start);
         let mut reason = "there are too few steps";
         for end in self.window_ends() {
             while self.steps < end {
@@ -148,6 +153,7 @@ impl Soak {
                 progress(self.steps);
             }
             self.history.close_window();
+            self.timeline.iter_mut().for_each(Timeline::close_window);
             match self.history.trend() {
                 _ if self.excess.is_some() && end >= STEPS_TO_MEASURE => return Ok(None),
                 Trend::Leaking(finding) => return Err(session.conclude(finding)),
@@ -227,9 +233,10 @@ impl Soak {
             let bound = self.checker.census_bound(&program.limits);
             if let Some(steps) = completes {
                 self.history.record(steps, response);
+                self.timeline.iter_mut().for_each(|each| each.record(steps, response, &bound));
                 let censuses = response.replies.iter().map(|reply| reply.census);
                 self.held = censuses.fold(Census::default(), Census::max);
-                self.limits = bound::limits(&bound, &self.held);
+                self.bound = bound;
             }
             if self.excess.is_none() {
                 let excess = bound::check(&bound, &response.replies).err();

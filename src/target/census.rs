@@ -47,6 +47,16 @@ impl Measure {
             Self::PendingCollectives => "pending collectives",
         }
     }
+
+    /// What a leak of it is filed under. Counts that one mistake raises together share a topic.
+    pub fn topic(self) -> &'static str {
+        match self {
+            Self::SpecReferences => Self::Specs.name(),
+            Self::BuffersInUse | Self::BytesInUse => "buffers",
+            Self::BuffersPooled | Self::BytesPooled => "pool",
+            other => other.name(),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -154,10 +154,19 @@ pub(crate) struct Reply {
     pub sightings: Vec<Sighting>,
     /// The collectives of FSDP's groups.
     pub traffic: Vec<Collective>,
+    /// The sizes of all its collectives since it started.
+    pub collective_bytes: u64,
     pub census: Census,
     /// A hash of all the rank's bookkeeping.
     pub fingerprint: u64,
     pub elapsed: Duration,
+}
+
+impl Reply {
+    /// To refuse an ill-shaped statement is right, whatever becomes of the other ranks.
+    pub fn wrongful_rejection(&self, request: &Request) -> Option<String> {
+        self.rejection.clone().filter(|_| !request.attempt)
+    }
 }
 
 /// What one rank holds of a subject.

@@ -2,56 +2,16 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader, Read};
-use std::process::{Command, Output, Stdio};
+use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
 use shardcheck::Fault;
-use tempfile::TempDir;
+
+use crate::desk::{Desk, expect_status};
 
 const FSDP_ADAMW: &str = include_str!("../../workloads/fsdp-adamw.shard");
 const UNEVEN_MEAN: &str =
     "mesh(dp=2)\nx = tensor([1.0, 2.0, 6.0], at=[Shard(0)])\nw = neg(x)\ny = mean(x)\n";
-
-/// A folder to work in.
-struct Desk(TempDir);
-
-impl Desk {
-    fn new() -> Self {
-        Self(tempfile::tempdir().unwrap())
-    }
-
-    fn with(name: &str, program: &str) -> Self {
-        let desk = Self::new();
-        fs::write(desk.0.path().join(name), program).unwrap();
-        desk
-    }
-
-    /// `line` is split as a shell would split it.
-    fn command(&self, line: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_shardcheck"));
-        command.args(shlex::split(line).unwrap()).current_dir(self.0.path());
-        command
-    }
-
-    /// Standard output and standard error.
-    #[track_caller]
-    fn run(&self, line: &str, status: i32) -> (String, String) {
-        expect_status(self.command(line).output().unwrap(), status)
-    }
-
-    #[track_caller]
-    fn json(&self, line: &str, status: i32) -> Value {
-        serde_json::from_str(&self.run(&format!("{line} --json"), status).0).unwrap()
-    }
-}
-
-#[track_caller]
-fn expect_status(output: Output, status: i32) -> (String, String) {
-    let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-    assert_eq!(output.status.code(), Some(status), "{out}{err}");
-    assert!(!err.contains("panicked") && !out.contains('\x1b'), "{out}{err}");
-    (out, err)
-}
 
 fn growth(report: &Value) -> [f64; 3] {
     ["specs", "spec_references", "heap_bytes"]
@@ -74,7 +34,9 @@ fn check_runs_the_workloads_and_then_random_programs() {
         assert!(out.contains(expected), "no {expected:?} in {out}");
     }
     assert_eq!(out.matches("growth per step: 0 specs, 0 references, 0 heap bytes").count(), 4);
-    assert_eq!(fs::read_dir(desk.0.path()).unwrap().count(), 0, "a pass leaves nothing behind");
+    for file in ["report.json", "report.md", "report.html", "junit.xml", "dhat-heap.json"] {
+        assert!(desk.path("shardcheck-out").join(file).is_file(), "no {file}");
+    }
 }
 
 #[test]
@@ -99,7 +61,7 @@ fn the_workload_grows_by_nothing_on_three_ranks() {
     assert_eq!((&report["verdict"], growth(&report)), (&json!("pass"), [0.0; 3]));
     assert_eq!(report["workloads"][0]["steps"], 300);
     assert_eq!(report["workloads"][0]["steady_state"]["kind"], "recurs");
-    assert!(desk.0.path().join("shardcheck-out/dhat-heap.json").is_file());
+    assert!(desk.path("shardcheck-out/dhat-heap.json").is_file());
 }
 
 #[test]
@@ -176,7 +138,7 @@ fn a_finding_is_shrunk_saved_and_replayed() {
 #[test]
 fn a_saved_finding_is_never_overwritten() {
     let desk = Desk::with("mean.shard", UNEVEN_MEAN);
-    let earlier = desk.0.path().join("shardcheck-out/value-mean/program.shard");
+    let earlier = desk.path("shardcheck-out/value-mean/program.shard");
     fs::create_dir_all(earlier.parent().unwrap()).unwrap();
     fs::write(&earlier, "mesh(dp=8)\n").unwrap();
     let report = desk.json("run mean.shard --inject mean-by-local-size", 1);
@@ -216,5 +178,5 @@ fn an_interrupt_keeps_the_findings_so_far() {
     out.read_to_string(&mut text).unwrap();
     let (_, err) = expect_status(child.wait_with_output().unwrap(), 1);
     assert!(err.contains("interrupted") && text.contains("\nfail: "), "{text}{err}");
-    assert!(fs::read_dir(desk.0.path().join("shardcheck-out")).unwrap().count() > 0);
+    assert!(fs::read_dir(desk.path("shardcheck-out")).unwrap().count() > 0);
 }

@@ -1,11 +1,17 @@
 //! The verifier applied to the runtime.
 
+#[cfg(unix)]
+mod campaign;
 mod cli;
+mod compare;
 mod cuda;
+mod desk;
+mod economy;
 mod exhaustive;
 mod faults;
 mod programs;
 mod random;
+mod reports;
 
 #[global_allocator]
 static ALLOCATOR: shardcheck::Allocator = shardcheck::Allocator;

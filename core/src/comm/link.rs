@@ -26,6 +26,8 @@ pub(crate) struct Link {
     pub communicator: Rc<dyn Communicator>,
     /// The collectives so far, while someone asks for them.
     pub trace: RefCell<Option<Vec<Collective>>>,
+    /// The sizes of all collectives so far.
+    pub total_bytes: Cell<u64>,
     pending: Rc<Cell<usize>>,
 }
 
@@ -68,7 +70,8 @@ impl Pending {
 
 impl Link {
     pub fn new(communicator: Rc<dyn Communicator>) -> Self {
-        Self { communicator, trace: RefCell::new(None), pending: Rc::default() }
+        let (trace, total_bytes, pending) = Default::default();
+        Self { communicator, trace, total_bytes, pending }
     }
 
     /// Collectives in flight. Each holds one event.
@@ -121,8 +124,9 @@ impl Link {
         let signature = Signature { kind, peers, block_len, dtype, owner: owner.cloned() };
         let result = Array::empty(send.pool(), &shape, dtype)?;
         assert!(send.len() == signature.send_len() && result.len() == signature.receive_len());
+        let bytes = send.len().max(result.len()) * dtype.size_bytes();
+        self.total_bytes.update(|total| total + bytes as u64);
         if let Some(trace) = self.trace.borrow_mut().as_mut() {
-            let bytes = send.len().max(result.len()) * dtype.size_bytes();
             let group = owner.map(|owner| Arc::clone(&owner.name));
             trace.push(Collective { kind, axis: peers.axis, bytes, group });
         }

@@ -145,13 +145,16 @@ fn follow(worker: &mut Worker<'_>) -> End {
 /// Serves rank 0's `request`, and returns each rank's encoded reply and heap. To keep the heap's count
 /// true, it is called, and its result dropped, inside [`heap::in_runtime`].
 fn round(worker: &mut Worker<'_>, request: &[u8]) -> Result<Vec<Vec<u8>>, End> {
-    let reply = match &worker.rank.exchange(request)?[0][..] {
+    let request: Request = match &worker.rank.exchange(request)?[0][..] {
         [] => return Err(End::Done),
-        request => worker.serve(&decode(request)?)?,
+        request => decode(request)?,
     };
+    let reply = worker.serve(&request)?;
+    let refusal = reply.wrongful_rejection(&request);
+    drop(request);
     let heap_bytes = heap::runtime_bytes();
     let replies = worker.rank.exchange(&encode(&(&reply, heap_bytes))?);
-    replies.map_err(|error| reply.rejection.map_or(End::Failed(error), End::Refused))
+    replies.map_err(|error| refusal.map_or(End::Failed(error), End::Refused))
 }
 
 /// Rank 0, as the verifier sees it.

@@ -110,8 +110,8 @@ impl<'a, 'd> Lockstep<'a, 'd> {
         worker.rank.barrier()?;
         let request = self.board().request.clone().ok_or(End::Done)?;
         let reply = worker.serve(&request)?;
+        let rejection = reply.wrongful_rejection(&request);
         drop(request);
-        let rejection = reply.rejection.clone();
         {
             let response = &mut self.board().response;
             response.replies[worker.rank.index()] = reply;

@@ -115,6 +115,7 @@ impl<'a> Worker<'a> {
         }
         reply.traffic =
             traffic.iter().filter_map(convert::owed_collective).collect::<Result<_>>()?;
+        reply.collective_bytes = rank.collective_bytes();
         reply.census = convert::census(&rank.census());
         if request.wants_fingerprint {
             reply.fingerprint = rank.fingerprint();

@@ -1,0 +1,97 @@
+//! The side of a campaign that runs inside a fuzz target. It knows no fuzz engine.
+
+use std::collections::BTreeSet;
+use std::env;
+use std::path::PathBuf;
+
+use arbitrary::Unstructured;
+use shardcheck_model::Program;
+
+use crate::report::{Report, replace};
+use crate::{Options, Searched, Verifier, generate};
+
+pub(super) const FAULT_VARIABLE: &str = "SHARDCHECK_INJECT";
+/// The folder for inputs with a finding. With it, a finding does not end the process.
+pub(super) const SUSPECTS_VARIABLE: &str = "SHARDCHECK_SUSPECTS";
+/// The file for a report of the programs that ran, which is written at the end.
+pub(super) const TALLY_VARIABLE: &str = "SHARDCHECK_TALLY";
+/// With it, an input is a program's text, and this is the seed to run it with.
+pub(super) const TEXT_SEED_VARIABLE: &str = "SHARDCHECK_TEXT_SEED";
+/// Comes before a finding's cause on standard error, and in the name of its input's file.
+pub(super) const FINDING_MARK: &str = "finding=";
+
+/// Runs a fuzz engine's inputs as programs, under every oracle. `SHARDCHECK_INJECT` names a fault.
+pub struct Harness {
+    verifier: Verifier,
+    tally: Searched,
+    suspects: Option<PathBuf>,
+    text_seed: Option<u64>,
+    causes: BTreeSet<String>,
+}
+
+/// The program that a fuzz input stands for, and the seed to run it with.
+pub(super) fn decode(kind: generate::Kind, input: &[u8]) -> (Program, u64) {
+    let mut bytes = Unstructured::new(input);
+    let seed = bytes.arbitrary::<u16>().unwrap_or(0).into();
+    (generate::Options { kind: Some(kind), ..Default::default() }.program(&mut bytes), seed)
+}
+
+impl Harness {
+    /// Takes its settings from the environment, since the engine owns the command line.
+    ///
+    /// # Panics
+    /// If `SHARDCHECK_INJECT` names no fault.
+    pub fn from_env() -> Self {
+        let parse =
+            |name: String| name.parse().unwrap_or_else(|it| panic!("{FAULT_VARIABLE}: {it}"));
+        let fault = env::var(FAULT_VARIABLE).ok().map(parse);
+        Self {
+            verifier: Verifier::new(Options { fault, ill_shaped: true, ..Options::default() }),
+            tally: Searched::default(),
+            suspects: env::var_os(SUSPECTS_VARIABLE).map(PathBuf::from),
+            text_seed: env::var(TEXT_SEED_VARIABLE).ok().and_then(|seed| seed.parse().ok()),
+            causes: BTreeSet::new(),
+        }
+    }
+
+    /// Whether the input had no finding, and so may join the corpus.
+    ///
+    /// # Panics
+    /// On a finding outside a campaign, with the shrunk program. That is how an engine learns of it.
+    pub fn check(&mut self, kind: generate::Kind, input: &[u8]) -> bool {
+        let (program, seed) = match self.text_seed.map(|seed| (Program::parse_bytes(input), seed)) {
+            None => decode(kind, input),
+            Some((Ok(program), seed)) => (program, seed),
+            Some((Err(_), _)) => return false,
+        };
+        self.verifier.set_seed(seed);
+        let outcome = self.verifier.verify(&program);
+        self.tally.count(&outcome);
+        let Some(finding) = outcome.finding() else { return true };
+        let marked = format!("{FINDING_MARK}{}", finding.cause);
+        match &self.suspects {
+            // The campaign shrinks it, outside the engine's limit on time.
+            Some(_) if self.causes.contains(&finding.cause) => {}
+            Some(folder) if replace(&folder.join(&marked), input).is_ok() => {
+                self.causes.insert(finding.cause.clone());
+            }
+            _ if self.text_seed.is_some() => panic!("{marked}\n{finding}"),
+            _ => {
+                let case = self.verifier.shrink(&program, finding);
+                panic!("{marked}\n{}\nwith --seed {}:\n{}", case.finding, case.seed, case.program);
+            }
+        }
+        false
+    }
+}
+
+impl Drop for Harness {
+    fn drop(&mut self) {
+        let Some(file) = env::var_os(TALLY_VARIABLE) else { return };
+        self.tally.coverage = self.verifier.take_coverage();
+        let mut report = Report::new();
+        report.add_search(0, &self.tally);
+        // Without it the campaign only reports less coverage than there was.
+        _ = serde_json::to_vec(&report).map(|bytes| replace(file.as_ref(), &bytes));
+    }
+}

@@ -1,0 +1,204 @@
+//! The report of a running campaign: who gets the next slice, and what the slices found.
+
+use std::io;
+use std::path::Path;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use super::slice::{Slice, Tally};
+use super::{Activity, Campaign, CampaignError, Event, Plan, Result, Task, merge};
+use crate::options::derive_seed;
+use crate::report::{Filed, REPORT_FILE, Report, ReportError, Status};
+
+/// Slices are short enough for the smallest share to get this many.
+const FEWEST_TURNS: f64 = 3.0;
+/// libFuzzer counts whole seconds, and a kill costs what the running slices have not yet reported.
+const SHORTEST_SLICE: Duration = Duration::from_secs(1);
+const LONGEST_SLICE: Duration = Duration::from_secs(300);
+const UNFINISHED: &str = "the campaign has not finished; the same command goes on with it";
+
+pub struct Journal<'a> {
+    plan: &'a Plan,
+    listen: &'a (dyn Fn(Event<'_>) + Sync),
+    start: Instant,
+    /// The time of the runs that this one resumes.
+    earlier: Duration,
+    state: Mutex<State>,
+}
+
+struct State {
+    /// Without its campaign, and with no verdict yet.
+    report: Report,
+    campaign: Campaign,
+    /// The tasks that can run, each with the time of its running slices.
+    tasks: Vec<(Task, Duration)>,
+}
+
+impl State {
+    fn activity(&mut self, task: Task) -> &mut Activity {
+        merge::activity(&mut self.campaign, task.name())
+    }
+}
+
+impl<'a> Journal<'a> {
+    pub fn open(
+        plan: &'a Plan,
+        mut tasks: Vec<Task>,
+        listen: &'a (dyn Fn(Event<'_>) + Sync),
+    ) -> Result<Self> {
+        let fresh = Campaign {
+            seed: plan.options.seed,
+            fault: plan.options.fault.map(|fault| fault.name().to_owned()),
+            shards: vec![plan.shard.0],
+            shard_count: plan.shard.1,
+            ..Campaign::default()
+        };
+        let (report, mut campaign) = unfinished(plan, &fresh)?.unwrap_or((Report::new(), fresh));
+        campaign.budget_seconds = plan.time.as_secs_f64();
+        tasks.iter().for_each(|task| _ = merge::activity(&mut campaign, task.name()));
+        // Machines with little time then start with different tasks.
+        let first = (plan.shard.0 as usize).saturating_sub(1) % tasks.len();
+        tasks.rotate_left(first);
+        let earlier = Duration::try_from_secs_f64(report.seconds).unwrap_or_default();
+        let tasks = tasks.into_iter().map(|task| (task, Duration::ZERO)).collect();
+        let state = Mutex::new(State { report, campaign, tasks });
+        let journal = Self { plan, listen, start: Instant::now(), earlier, state };
+        journal.save(&journal.state())?;
+        Ok(journal)
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn clock(&self, at: Instant) -> Duration {
+        self.earlier + at.saturating_duration_since(self.start)
+    }
+
+    /// A slice for the task that is furthest behind its share, while there is time.
+    pub fn next_slice(&'a self) -> Result<Option<(Task, Slice<'a>)>> {
+        let State { campaign, tasks, .. } = &mut *self.state();
+        let left = self.plan.time.saturating_sub(self.clock(Instant::now()));
+        let weights: f64 = tasks.iter().map(|(task, _)| task.weight()).sum();
+        let length =
+            self.plan.time.as_secs_f64() * self.plan.jobs as f64 / (weights * FEWEST_TURNS);
+        let length = Duration::from_secs_f64(length.min(LONGEST_SLICE.as_secs_f64()));
+        let length = length.min(left).max(SHORTEST_SLICE);
+        let share = |(task, running): &(Task, Duration)| {
+            let done = campaign.activities.iter().find(|each| each.name == task.name());
+            (done.map_or(0.0, |done| done.seconds) + running.as_secs_f64()) / task.weight()
+        };
+        let next = tasks.iter_mut().min_by(|a, b| share(a).total_cmp(&share(b)));
+        // Every task gets a turn, however short the time.
+        let Some((task, running)) = next.filter(|next| !left.is_zero() || share(next) == 0.0)
+        else {
+            return Ok(None);
+        };
+        *running += length;
+        campaign.slices += 1;
+        let machine = derive_seed(campaign.seed, self.plan.shard.0.into());
+        // libFuzzer's seed is a positive 32-bit number.
+        let seed = (derive_seed(machine, campaign.slices) >> 34) + 1;
+        Ok(Some((*task, Slice::new(self.plan, self, seed, length)?)))
+    }
+
+    pub fn close_slice(&self, task: Task, slice: &Slice<'_>, tally: Tally) -> Result<()> {
+        let state = &mut *self.state();
+        if let Some((_, running)) = state.tasks.iter_mut().find(|(each, _)| *each == task) {
+            *running -= slice.length;
+        }
+        let mut coverage = tally.edges;
+        state.report.programs += tally.programs.programs;
+        let random = state.report.random.get_or_insert_default();
+        random.seed = state.campaign.seed;
+        merge::add_programs(random, &tally.programs);
+        if task == Task::Random {
+            coverage.push((Instant::now(), random.coverage.reached as u64));
+        }
+        tally.workload.into_iter().for_each(|each| merge::add_workload(&mut state.report, each));
+        let coverage =
+            coverage.into_iter().map(|(at, count)| (self.clock(at).as_secs_f64(), count));
+        let activity = state.activity(task);
+        activity.corpus = tally.corpus.or(activity.corpus);
+        merge::add_work(activity, slice.start.elapsed().as_secs_f64(), tally.executions, coverage);
+        self.save(state).map(drop)
+    }
+
+    pub fn set_corpus(&self, task: Task, inputs: u64) {
+        self.state().activity(task).corpus = Some(inputs);
+    }
+
+    /// Gives no more slices to a task that cannot work.
+    pub fn give_up(&self, task: Task, reason: &str) {
+        let mut state = self.state();
+        if state.tasks.extract_if(.., |(each, _)| *each == task).count() > 0 {
+            state.report.problems.push(format!("{} was given up: {reason}", task.name()));
+        }
+    }
+
+    /// Whether the cause is filed. If so, the activity is noted as one that found it.
+    pub fn has(&self, cause: &str, activity: &str) -> bool {
+        merge::note_origin(&mut self.state().report, cause, activity)
+    }
+
+    /// Files a finding unless its cause is there. `save` puts it into the given folder.
+    pub fn file(
+        &self,
+        cause: &str,
+        activity: &str,
+        save: impl FnOnce(&Path) -> io::Result<Filed>,
+    ) -> Result<()> {
+        let state = &mut *self.state();
+        if merge::note_origin(&mut state.report, cause, activity) {
+            return Ok(());
+        }
+        let mut finding = save(&self.plan.out).map_err(ReportError::writing(&self.plan.out))?;
+        (finding.found_in, finding.known) =
+            (vec![activity.to_owned()], self.plan.known.contains(cause));
+        state.report.findings.push(finding.clone());
+        self.save(state)?;
+        (self.listen)(Event::Found(&finding));
+        Ok(())
+    }
+
+    pub fn finish(&self) -> Result<Report> {
+        let mut state = self.state();
+        state.campaign.finished = !self.plan.options.interrupt.is_raised();
+        self.save(&state)
+    }
+
+    fn save(&self, state: &State) -> Result<Report> {
+        let mut report = state.report.clone();
+        report.seconds = self.clock(Instant::now()).as_secs_f64();
+        report.campaign = Some(state.campaign.clone());
+        if !state.campaign.finished {
+            report.add_problem(Status::Unchecked, UNFINISHED);
+        }
+        merge::judge(&mut report, &self.plan.known);
+        report.save(&self.plan.out)?;
+        (self.listen)(Event::Saved(&report));
+        Ok(report)
+    }
+}
+
+/// The campaign in the plan's folder, if it has yet to finish.
+fn unfinished(plan: &Plan, fresh: &Campaign) -> Result<Option<(Report, Campaign)>> {
+    if !plan.out.join(REPORT_FILE).exists() {
+        return Ok(None);
+    }
+    let mut report = Report::open(&plan.out)?;
+    let Some(mut campaign) = report.campaign.take().filter(|campaign| !campaign.finished) else {
+        return Ok(None);
+    };
+    let settings = |each: &Campaign| (each.fault.clone(), each.shards.clone(), each.shard_count);
+    if settings(&campaign) != settings(fresh) {
+        let reason = format!(
+            "it holds an unfinished campaign with another --shard or --inject; \
+            choose another --out, or remove its {REPORT_FILE}"
+        );
+        return Err(CampaignError::Mismatch { path: plan.out.clone(), reason });
+    }
+    campaign.resumed += 1;
+    report.problems.retain(|problem| problem != UNFINISHED);
+    Ok(Some((report, campaign)))
+}

@@ -1,0 +1,258 @@
+//! A night of fuzzing, as short slices of work in child processes.
+//!
+//! No crash, hang or blow-up of the code under test can end the campaign, because none of it runs
+//! in this process. The report is saved after every slice and is the campaign's whole state, so a
+//! campaign that was killed goes on from it. `ci/campaign` builds the fuzz targets and calls [`run`].
+
+mod child;
+mod fuzzer;
+mod harness;
+mod journal;
+mod merge;
+mod search;
+mod slice;
+mod soak;
+mod triage;
+
+use std::fs::{self, File, TryLockError};
+use std::path::PathBuf;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+pub use harness::Harness;
+pub use merge::merge;
+
+use crate::report::{Filed, Report, ReportError};
+use crate::{Known, Options};
+use fuzzer::FuzzTarget;
+use journal::Journal;
+use slice::Slice;
+
+/// What a campaign is to do.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Plan {
+    /// The `shardcheck` command.
+    pub command: PathBuf,
+    /// The folder of the built fuzz targets.
+    pub fuzzers: PathBuf,
+    /// The folder for the report, the findings and the corpus.
+    pub out: PathBuf,
+    /// The time to spend, counting that of earlier runs which it resumes.
+    pub time: Duration,
+    /// Slices to run at once.
+    pub jobs: usize,
+    /// Which machine this is, from 1, and of how many.
+    pub shard: (u32, u32),
+    /// One program that takes longer than this is a finding.
+    pub timeout: Duration,
+    /// So is a process that holds more than this.
+    pub max_memory_mib: u64,
+    /// The causes that do not fail it.
+    pub known: Known,
+    /// Its seed, fault and interrupt.
+    pub options: Options,
+}
+
+impl Plan {
+    /// One job on one machine, with 60 seconds and 4 GiB for a program.
+    pub fn new(command: PathBuf, fuzzers: PathBuf, out: PathBuf, time: Duration) -> Self {
+        let (known, options) = Default::default();
+        let (timeout, max_memory_mib) = (Duration::from_secs(60), 4096);
+        Self {
+            command,
+            fuzzers,
+            out,
+            time,
+            jobs: 1,
+            shard: (1, 1),
+            timeout,
+            max_memory_mib,
+            known,
+            options,
+        }
+    }
+}
+
+/// A campaign's part of a [`Report`].
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Campaign {
+    /// The time that it was given.
+    pub budget_seconds: f64,
+    /// Whether that is spent and the corpus minimized.
+    pub finished: bool,
+    /// How often it went on from its report.
+    pub resumed: u64,
+    /// The seed from which each slice's is derived.
+    pub seed: u64,
+    /// The fault that was injected.
+    pub fault: Option<String>,
+    /// The machines that this report covers, from 1.
+    pub shards: Vec<u32>,
+    /// The machines that shared the work.
+    pub shard_count: u32,
+    /// The slices that were started.
+    pub slices: u64,
+    /// What the time went to.
+    pub activities: Vec<Activity>,
+}
+
+/// One fuzz target, or another kind of work.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Activity {
+    /// A fuzz target's name, or `random`, `soak` or `cuda`.
+    pub name: String,
+    /// The time of its slices.
+    pub seconds: f64,
+    /// Its inputs or programs, or the steps of the soak.
+    pub executions: u64,
+    /// The inputs that a fuzz target keeps.
+    pub corpus: Option<u64>,
+    /// Seconds into the campaign, and what it had reached by then: edges of code for a fuzz target,
+    /// and otherwise combinations of op, placement and split.
+    pub coverage: Vec<(f64, u64)>,
+}
+
+impl Activity {
+    /// Executions per second and core.
+    pub fn rate(&self) -> f64 {
+        if self.seconds > 0.0 { self.executions as f64 / self.seconds } else { 0.0 }
+    }
+}
+
+/// Why a campaign cannot start or go on.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum CampaignError {
+    /// Its folder cannot be read or written.
+    #[error(transparent)]
+    Report(#[from] ReportError),
+    /// Another process holds its folder.
+    #[error("another campaign is running in {}", .0.display())]
+    Busy(PathBuf),
+    /// A program that it needs is missing.
+    #[error("cannot run {}: {error}; ci/campaign builds what a campaign needs", path.display())]
+    Unrunnable {
+        /// Its path.
+        path: PathBuf,
+        /// The reason.
+        error: std::io::Error,
+    },
+    /// A folder holds something else than is needed.
+    #[error("{}: {reason}", path.display())]
+    Mismatch {
+        /// Its path.
+        path: PathBuf,
+        /// What it holds.
+        reason: String,
+    },
+}
+
+type Result<T, E = CampaignError> = std::result::Result<T, E>;
+
+/// What happens in a campaign, as it happens.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Event<'a> {
+    /// The report was saved.
+    Saved(&'a Report),
+    /// A finding with a new cause was saved.
+    Found(&'a Filed),
+}
+
+/// A kind of slice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Task {
+    Fuzz(FuzzTarget),
+    Random,
+    Soak,
+    Cuda,
+}
+
+impl Task {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Fuzz(target) => target.name(),
+            Self::Random => "random",
+            Self::Soak => "soak",
+            Self::Cuda => "cuda",
+        }
+    }
+
+    /// Its share of the time.
+    fn weight(self) -> f64 {
+        match self {
+            Self::Fuzz(
+                FuzzTarget::Redistribution | FuzzTarget::Parser | FuzzTarget::Checkpoint,
+            ) => 1.0,
+            Self::Random | Self::Soak => 2.0,
+            Self::Fuzz(_) | Self::Cuda => 3.0,
+        }
+    }
+}
+
+/// Runs a campaign, or goes on with the unfinished one in its folder. An interrupt leaves it unfinished.
+pub fn run(plan: &Plan, listen: &(dyn Fn(Event<'_>) + Sync)) -> Result<Report> {
+    for target in FuzzTarget::ALL {
+        let path = plan.fuzzers.join(target.name());
+        fs::metadata(&path).map_err(|error| CampaignError::Unrunnable { path, error })?;
+    }
+    let _lock = lock(plan)?;
+    // Whatever is there belongs to slices that were killed.
+    _ = fs::remove_dir_all(slice::work_folder(plan));
+    let mut tasks =
+        [FuzzTarget::ALL.map(Task::Fuzz).as_slice(), &[Task::Random, Task::Soak]].concat();
+    if search::has_gpu(plan)? {
+        tasks.push(Task::Cuda);
+    }
+    let journal = Journal::open(plan, tasks, listen)?;
+    in_parallel(plan, || {
+        let Some((task, slice)) = journal.next_slice()? else { return Ok(false) };
+        let tally = match task {
+            Task::Fuzz(target) => fuzzer::fuzz(&slice, target),
+            Task::Random | Task::Cuda => search::check(&slice, task == Task::Cuda),
+            Task::Soak => soak::soak(&slice),
+        }?;
+        journal.close_slice(task, &slice, tally).map(|()| true)
+    })?;
+    let untidy = Mutex::new(FuzzTarget::ALL.to_vec());
+    in_parallel(plan, || {
+        let Some(target) = untidy.lock().ok().and_then(|mut rest| rest.pop()) else {
+            return Ok(false);
+        };
+        let inputs = fuzzer::tidy(&Slice::new(plan, &journal, 0, Duration::ZERO)?, target)?;
+        journal.set_corpus(Task::Fuzz(target), inputs);
+        Ok(true)
+    })?;
+    _ = fs::remove_dir_all(slice::work_folder(plan));
+    journal.finish()
+}
+
+fn lock(plan: &Plan) -> Result<File> {
+    let path = plan.out.join("lock");
+    let file = fs::create_dir_all(&plan.out).and_then(|()| File::create(&path));
+    let file = file.map_err(ReportError::writing(&plan.out))?;
+    match file.try_lock() {
+        Err(TryLockError::WouldBlock) => Err(CampaignError::Busy(plan.out.clone())),
+        // Some network file systems have no locks.
+        Ok(()) | Err(TryLockError::Error(_)) => Ok(file),
+    }
+}
+
+/// Every job repeats `work` while that gives true. The first error stops them all.
+fn in_parallel(plan: &Plan, work: impl Fn() -> Result<bool> + Sync) -> Result<()> {
+    let interrupt = &plan.options.interrupt;
+    let job = || {
+        while !interrupt.is_raised() && work().inspect_err(|_| interrupt.raise())? {}
+        Ok(())
+    };
+    std::thread::scope(|scope| {
+        let jobs: Vec<_> = (0..plan.jobs).map(|_| scope.spawn(job)).collect();
+        jobs.into_iter()
+            .try_for_each(|job| job.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    })
+}

@@ -1,0 +1,38 @@
+//! A slice of `shardcheck check`, whose unguided programs come several times as fast as a fuzzer's.
+
+use std::process::Command;
+
+use super::slice::{self, HIGHEST_STATUS, Slice, Tally};
+use super::{Plan, Result, Task, child, triage};
+
+/// A search may take this many timeouts beyond its time, to shrink what it found.
+const SHRINKING_TIMEOUTS: u32 = 10;
+
+/// Asked of a child, so that this process holds no context on the card.
+pub fn has_gpu(plan: &Plan) -> Result<bool> {
+    let mut command = Command::new(&plan.command);
+    command.args(["check", "--random-only", "--cases=1", "--target=cuda", "--out"]);
+    command.arg(slice::work_folder(plan).join("probe"));
+    let unchecked = crate::report::Status::Unchecked.exit_code().into();
+    Ok(child::supervise(plan, &mut command, SHRINKING_TIMEOUTS * plan.timeout)?.code()
+        != Some(unchecked))
+}
+
+pub fn check(slice: &Slice<'_>, on_gpu: bool) -> Result<Tally> {
+    let (task, target) = if on_gpu { (Task::Cuda, "cuda") } else { (Task::Random, "native") };
+    let mut words =
+        ["check", "--random-only", "--keep-going", "--jobs=1"].map(str::to_owned).to_vec();
+    words.extend([format!("--target={target}"), format!("--time={}ms", slice.length.as_millis())]);
+    words.extend(slice.flags(slice.seed));
+    let answer = slice.ask(&words, None, slice.length + SHRINKING_TIMEOUTS * slice.plan.timeout)?;
+    slice.adopt(&answer, task.name())?;
+    if let Some(symptom) = answer.ending.symptom(HIGHEST_STATUS) {
+        // The program died with the process, but the seed leads to it again.
+        let replay = format!("shardcheck {}", words.join(" "));
+        triage::file_bytes(slice, task.name(), replay.as_bytes(), symptom, |_| replay.clone())?;
+    } else if answer.ending.code().is_some_and(|code| code > 1) {
+        slice.journal.give_up(task, &answer.ending.last_words());
+    }
+    let programs = answer.report.and_then(|report| report.random).unwrap_or_default();
+    Ok(Tally { executions: programs.programs, programs, ..Tally::default() })
+}

@@ -1,0 +1,115 @@
+//! One short stretch of a campaign's work, and the commands that it runs.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use tempfile::TempDir;
+
+use super::child::{self, Ending};
+use super::journal::Journal;
+use super::{Plan, Result};
+use crate::report::{Random, Report, ReportError, Workload};
+
+/// The highest exit status that `shardcheck` gives of its own accord.
+pub const HIGHEST_STATUS: i32 = 3;
+
+pub struct Slice<'a> {
+    pub plan: &'a Plan,
+    pub journal: &'a Journal<'a>,
+    pub seed: u64,
+    pub start: Instant,
+    pub length: Duration,
+    folder: TempDir,
+}
+
+/// What a slice did. Its findings go to the journal as they come.
+#[derive(Default)]
+pub struct Tally {
+    pub executions: u64,
+    /// The executions that were programs, and what they reached.
+    pub programs: Random,
+    /// The edges of code that a fuzz target had reached, and when.
+    pub edges: Vec<(Instant, u64)>,
+    pub corpus: Option<u64>,
+    pub workload: Option<Workload>,
+}
+
+/// How a `shardcheck` command ended. Its findings lie in a folder that goes with this.
+pub struct Answer {
+    pub ending: Ending,
+    pub report: Option<Report>,
+    pub folder: TempDir,
+}
+
+pub fn work_folder(plan: &Plan) -> PathBuf {
+    plan.out.join("work")
+}
+
+fn scratch_in(parent: &Path) -> Result<TempDir> {
+    let folder = fs::create_dir_all(parent).and_then(|()| tempfile::tempdir_in(parent));
+    Ok(folder.map_err(ReportError::writing(parent))?)
+}
+
+impl<'a> Slice<'a> {
+    pub fn new(
+        plan: &'a Plan,
+        journal: &'a Journal<'a>,
+        seed: u64,
+        length: Duration,
+    ) -> Result<Self> {
+        let folder = scratch_in(&work_folder(plan))?;
+        Ok(Self { plan, journal, seed, start: Instant::now(), length, folder })
+    }
+
+    /// Nothing after an interrupt.
+    pub fn time_left(&self) -> Duration {
+        if self.is_interrupted() {
+            Duration::ZERO
+        } else {
+            self.length.saturating_sub(self.start.elapsed())
+        }
+    }
+
+    pub fn is_interrupted(&self) -> bool {
+        self.plan.options.interrupt.is_raised()
+    }
+
+    /// A path that goes with the slice.
+    pub fn scratch(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub fn write_scratch(&self, name: &str, bytes: impl AsRef<[u8]>) -> Result<PathBuf> {
+        let path = self.scratch(name);
+        fs::write(&path, bytes).map_err(ReportError::writing(&path))?;
+        Ok(path)
+    }
+
+    /// The flags that every `shardcheck` command of the campaign gets.
+    pub fn flags(&self, seed: u64) -> Vec<String> {
+        let fault = self.plan.options.fault.map(|fault| format!("--inject={}", fault.name()));
+        [format!("--seed={seed}")].into_iter().chain(fault).collect()
+    }
+
+    /// Runs `shardcheck` with these words, and then the file if there is one.
+    pub fn ask(&self, words: &[String], file: Option<&Path>, limit: Duration) -> Result<Answer> {
+        let folder = scratch_in(self.folder.path())?;
+        let mut command = Command::new(&self.plan.command);
+        command.args(words).arg("--out").arg(folder.path());
+        command.args(file.iter().flat_map(|file| [Path::new("--"), file]));
+        let ending = child::supervise(self.plan, &mut command, limit)?;
+        Ok(Answer { ending, report: Report::open(folder.path()).ok(), folder })
+    }
+
+    /// Files the findings of a command, and says whether it had any.
+    pub fn adopt(&self, answer: &Answer, activity: &str) -> Result<bool> {
+        let findings = answer.report.as_ref().map_or(&[][..], |report| &report.findings);
+        for finding in findings {
+            self.journal
+                .file(&finding.cause, activity, |out| finding.copy_to(answer.folder.path(), out))?;
+        }
+        Ok(!findings.is_empty())
+    }
+}

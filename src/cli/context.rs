@@ -1,0 +1,167 @@
+//! What the commands share: the report, and the folder that it and the findings go to.
+
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use shardcheck::campaign::CampaignError;
+use shardcheck::report::{Filed, Replay, Report, ReportError, Status};
+use shardcheck::{Case, Known, Options, SourceError, Verdict, Verifier};
+use shardcheck_model::Program;
+
+use super::console::{self, BAD, DOUBTFUL};
+
+const MAIN_PROFILE: &str = "dhat-heap.json";
+const PAGE: &str = "report.html";
+
+/// Why a command cannot start.
+#[derive(Debug, thiserror::Error)]
+pub enum Refusal {
+    #[error(transparent)]
+    Source(#[from] SourceError),
+    #[error(transparent)]
+    Report(#[from] ReportError),
+    #[error(transparent)]
+    Campaign(#[from] CampaignError),
+    #[error("{0} has no loop with statements to repeat")]
+    NoLoop(String),
+    #[error("{0}")]
+    Usage(&'static str),
+    #[error("{0}")]
+    Unavailable(String),
+}
+
+impl Refusal {
+    pub fn status(&self) -> Status {
+        match self {
+            Self::Unavailable(_) | Self::Campaign(CampaignError::Unrunnable { .. }) => {
+                Status::Unchecked
+            }
+            _ => Status::Error,
+        }
+    }
+}
+
+pub struct Context {
+    pub options: Options,
+    pub out: PathBuf,
+    pub known: Known,
+    pub json: bool,
+    pub report: Report,
+    /// The page for a browser, once it is written.
+    pub page: Option<PathBuf>,
+}
+
+impl Context {
+    pub fn new(options: Options, out: PathBuf, known: Known, json: bool) -> Self {
+        Self { options, out, known, json, report: Report::new(), page: None }
+    }
+
+    /// Refuses an `--out` that cannot be written before any time is spent, and removes the profiles
+    /// of an earlier run, which must not pass for this one's.
+    pub fn prepare_out(&self) -> Result<(), ReportError> {
+        let prepare = || {
+            fs::create_dir_all(&self.out)?;
+            tempfile::tempfile_in(&self.out)?;
+            for entry in fs::read_dir(&self.out)? {
+                let path = entry?.path();
+                if path.file_name().and_then(|name| name.to_str()).is_some_and(is_profile) {
+                    fs::remove_file(path)?;
+                }
+            }
+            Ok(())
+        };
+        prepare().map_err(ReportError::writing(&self.out))
+    }
+
+    pub fn main_profile(&self) -> PathBuf {
+        self.out.join(MAIN_PROFILE)
+    }
+
+    fn profile(&self, workload: usize) -> PathBuf {
+        self.out.join(format!("dhat-heap-{}.json", workload + 1))
+    }
+
+    /// Runs a loop under the leak checks, and adds its figures to the report.
+    pub fn measure(&mut self, name: &str, program: &Program, options: Options) -> Verdict {
+        let bar = console::progress(name, "steps", Some(program.steps()));
+        let profile = self.profile(self.report.workloads.len());
+        let outcome = Verifier::new(options).leak(program, Some(&profile), &|steps| {
+            bar.set_position(steps);
+            // The run is being extended.
+            if steps > program.steps() {
+                bar.set_length(steps.next_power_of_two());
+            }
+        });
+        self.report.add_workload(name, program, &outcome);
+        outcome.verdict
+    }
+
+    /// Saves and prints a finding at once, and says so, unless the report has its cause already.
+    pub fn file(&mut self, case: &Case, replay: Replay, origin: Option<String>) -> bool {
+        let cause = &case.finding.cause;
+        if let Some(earlier) = self.report.findings.iter_mut().find(|each| each.cause == *cause) {
+            earlier.found_in.extend(origin);
+            return false;
+        }
+        let mut filed = Filed::new(case, replay, &self.options, &self.out);
+        filed.found_in.extend(origin);
+        filed.known = self.known.contains(cause);
+        if let Err(error) = filed.save() {
+            self.problem(Status::Error, ReportError::writing(Path::new(&filed.path))(error));
+        }
+        self.announce(&filed);
+        self.report.add_finding(filed);
+        true
+    }
+
+    pub fn announce(&self, finding: &Filed) {
+        let (text, style) = (finding.to_string(), if finding.known { DOUBTFUL } else { BAD });
+        let (label, rest) = text.split_once(':').unwrap_or_default();
+        // Nobody reads on, so stop. The summary then fails too, and that is reported.
+        if !self.json && console::print(format!("{style}{label}{style:#}:{rest}\n")).is_err() {
+            self.options.interrupt.raise();
+        }
+    }
+
+    pub fn problem(&mut self, status: Status, problem: impl Display) {
+        let (style, label) =
+            if status == Status::Error { (BAD, "error") } else { (DOUBTFUL, "unchecked") };
+        console::complain(style, label, &problem);
+        self.report.add_problem(status, problem);
+    }
+
+    /// Writes the report. That of a command which did not start only replaces an earlier one.
+    pub fn save(&mut self, has_started: bool) {
+        if !has_started && !self.out.join(PAGE).exists() {
+            return;
+        }
+        let chosen = self.choose_main_profile().map_err(ReportError::writing(&self.main_profile()));
+        match chosen.and_then(|()| self.report.save(&self.out)) {
+            Ok(()) => self.name_page(),
+            Err(error) => self.problem(Status::Error, error),
+        }
+    }
+
+    pub fn name_page(&mut self) {
+        self.page = Some(self.out.join(PAGE));
+    }
+
+    /// It is that of the first loop that failed, or else of the first.
+    fn choose_main_profile(&self) -> io::Result<()> {
+        let workloads = &self.report.workloads;
+        let failed = workloads.iter().position(|workload| workload.verdict == Status::Fail);
+        let chosen = self.profile(failed.unwrap_or(0));
+        match workloads.len() {
+            _ if !chosen.exists() => Ok(()),
+            0 => Ok(()),
+            1 => fs::rename(chosen, self.main_profile()),
+            _ => fs::copy(chosen, self.main_profile()).map(drop),
+        }
+    }
+}
+
+fn is_profile(file_name: &str) -> bool {
+    let number = file_name.strip_prefix("dhat-heap-").and_then(|rest| rest.strip_suffix(".json"));
+    file_name == MAIN_PROFILE || number.is_some_and(|number| number.parse::<usize>().is_ok())
+}

@@ -1,0 +1,212 @@
+//! The source lines behind a dhat profile, and behind the difference between two.
+
+use std::collections::BTreeMap;
+use std::ffi::c_void;
+use std::path::Path;
+use std::{fmt, fs, io};
+
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+/// The allocating line and its callers.
+const FRAMES_NAMED: usize = 4;
+/// The location of what the verifier allocates to drive the runtime.
+const OUTSIDE: &str = "outside the runtime";
+
+/// A line of the runtime whose allocations grew.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Site {
+    /// The line, as `core/src/file.rs:12`.
+    pub location: String,
+    /// The lines of the runtime that called it, innermost first.
+    pub callers: Vec<String>,
+    /// How fast its live bytes grew.
+    pub bytes_per_step: f64,
+}
+
+/// A line of the runtime that allocates. A tensor's buffer counts for the line that asked for it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct HeapSite {
+    /// The line, as `core/src/file.rs:12`.
+    pub location: String,
+    /// The function around it.
+    pub function: String,
+    /// Its live bytes when the whole heap was at its peak.
+    pub peak_bytes: u64,
+    /// Its allocations over the whole profile.
+    pub allocations: u64,
+}
+
+impl Site {
+    /// Whether the pool asked the device for these bytes, which makes them tensor buffers.
+    pub(crate) fn is_buffer(&self) -> bool {
+        let is_pool = |line: &String| line.starts_with("core/src/device/pool.rs:");
+        !is_pool(&self.location) && self.callers.first().is_some_and(is_pool)
+    }
+}
+
+impl fmt::Display for Site {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let bytes = crate::report::Figure(self.bytes_per_step);
+        write!(f, "{bytes} bytes per step allocated at {}", self.location)?;
+        self.callers.iter().try_for_each(|caller| write!(f, "\n      called from {caller}"))
+    }
+}
+
+#[derive(Deserialize)]
+struct Stored {
+    #[serde(rename = "pps")]
+    points: Vec<Point>,
+    #[serde(rename = "ftbl")]
+    frames: Vec<String>,
+}
+
+#[derive(Deserialize)]
+struct Point {
+    #[serde(rename = "eb")]
+    bytes_at_end: i64,
+    #[serde(rename = "gb")]
+    bytes_at_peak: u64,
+    #[serde(rename = "tbk")]
+    allocations: u64,
+    #[serde(rename = "fs")]
+    frames: Vec<usize>,
+}
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Line {
+    location: String,
+    function: String,
+}
+
+/// Each call stack of a profile, with its lines in the runtime, innermost first.
+pub(crate) struct Profile(Vec<(Point, Vec<Line>)>);
+
+impl Profile {
+    /// The file must come from this process, because its addresses are resolved here.
+    pub fn read(file: &Path) -> io::Result<Self> {
+        let Stored { points, frames } = serde_json::from_slice(&fs::read(file)?)?;
+        let mut resolved = FxHashMap::default();
+        let with_lines = |point: Point| {
+            let texts = point.frames.iter().filter_map(|&frame| frames.get(frame));
+            let mut addresses: Vec<_> = texts.filter_map(|frame| address(frame)).collect();
+            // Inlined frames share an address.
+            addresses.dedup();
+            let mut lines = Vec::new();
+            for at in addresses {
+                lines.extend_from_slice(resolved.entry(at).or_insert_with(|| runtime_lines(at)));
+            }
+            lines.dedup_by(|a, b| a.location == b.location);
+            (point, lines)
+        };
+        Ok(Self(points.into_iter().map(with_lines).collect()))
+    }
+
+    /// The sites that hold more than in the profile `early`, `steps` before this one, largest first.
+    pub fn grown_since(&self, early: &Self, steps: u64) -> Vec<Site> {
+        let mut growth = BTreeMap::<Vec<String>, i64>::new();
+        for (profile, sign) in [(early, -1), (self, 1)] {
+            for (point, lines) in &profile.0 {
+                let named = lines.iter().take(FRAMES_NAMED).map(|line| line.location.clone());
+                *growth.entry(named.collect()).or_default() += sign * point.bytes_at_end;
+            }
+        }
+        let site = |(lines, bytes): (Vec<String>, i64)| {
+            let (location, callers) = lines.split_first().filter(|_| bytes > 0)?;
+            let bytes_per_step = bytes as f64 / steps as f64;
+            Some(Site { location: location.clone(), callers: callers.to_vec(), bytes_per_step })
+        };
+        let mut sites: Vec<_> = growth.into_iter().filter_map(site).collect();
+        sites.sort_by(|a, b| b.bytes_per_step.total_cmp(&a.bytes_per_step));
+        sites
+    }
+
+    /// Every site, the largest at the peak first.
+    pub fn sites(&self) -> Vec<HeapSite> {
+        let outside = Line { location: OUTSIDE.to_owned(), function: String::new() };
+        let mut totals = BTreeMap::<&Line, (u64, u64)>::new();
+        for (point, lines) in &self.0 {
+            // All buffers come from one line of the device, which tells nothing.
+            let asker = lines.iter().find(|line| !line.location.starts_with("core/src/device/"));
+            let total = totals.entry(asker.or(lines.last()).unwrap_or(&outside)).or_default();
+            *total = (total.0 + point.bytes_at_peak, total.1 + point.allocations);
+        }
+        let site = |(line, (peak_bytes, allocations)): (&Line, _)| {
+            let Line { location, function } = line.clone();
+            HeapSite { location, function, peak_bytes, allocations }
+        };
+        let mut sites: Vec<_> = totals.into_iter().map(site).collect();
+        sites.sort_by_key(|site| std::cmp::Reverse(site.peak_bytes));
+        sites
+    }
+}
+
+/// A frame reads `0x55d0: name (src/vec/mod.rs:1:2)`.
+fn address(frame: &str) -> Option<usize> {
+    usize::from_str_radix(frame.strip_prefix("0x")?.split_once(':')?.0, 16).ok()
+}
+
+/// dhat keeps three components of a path, too few to tell the runtime's `core` from Rust's, so the
+/// address is resolved again.
+fn runtime_lines(address: usize) -> Vec<Line> {
+    let mut lines = Vec::new();
+    backtrace::resolve(address as *mut c_void, |symbol| {
+        let path = symbol.filename().map(|path| path.to_string_lossy().replace('\\', "/"));
+        if let (Some(file), Some(line @ 1..)) =
+            (path.as_deref().and_then(runtime_file), symbol.lineno())
+        {
+            let name = symbol.name().map(|name| format!("{name:#}")).unwrap_or_default();
+            let function = plain_name(&name).to_owned();
+            lines.push(Line { location: format!("core/src/{file}:{line}"), function });
+        }
+    });
+    lines
+}
+
+/// The part of a path below the runtime's `src`, in a checkout or in a registry's copy.
+fn runtime_file(path: &str) -> Option<&str> {
+    let (package, file) = path.rsplit_once("/src/")?;
+    let folder = package.rsplit('/').next()?;
+    let is_checkout = folder == "core" && !package.ends_with("library/core");
+    (is_checkout || folder.starts_with("shardcheck-core-")).then_some(file)
+}
+
+/// A function's name without its path or type arguments, which depend on whether it was inlined.
+fn plain_name(symbol: &str) -> &str {
+    let mut depth = 0usize;
+    let mut pieces = symbol.split_inclusive(['<', '>']).filter_map(|piece| {
+        let is_outside = depth == 0;
+        match piece.chars().last() {
+            Some('<') => depth += 1,
+            Some('>') => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+        is_outside.then(|| piece.trim_end_matches('<'))
+    });
+    let path = pieces.by_ref().filter(|piece| !piece.is_empty()).last().unwrap_or_default();
+    let name = path.rsplit("::").find(|name| !name.is_empty()).unwrap_or_default();
+    if name.starts_with('{') { "a closure" } else { name }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{plain_name, runtime_file};
+
+    #[test]
+    fn only_the_runtimes_files_are_named() {
+        assert_eq!(runtime_file("/home/a/src/x/core/src/layout/spec.rs"), Some("layout/spec.rs"));
+        assert_eq!(runtime_file("/r/src/i/shardcheck-core-0.1.0/src/rank.rs"), Some("rank.rs"));
+        assert_eq!(runtime_file("/rustc/59807/library/core/src/option.rs"), None);
+        assert_eq!(runtime_file("/r/src/i/smallvec-1.16.7/src/lib.rs"), None);
+    }
+
+    #[test]
+    fn a_function_has_one_name_whether_or_not_it_is_inlined() {
+        for symbol in ["run", "run<a::B<c::D>>", "a::b::Link::run", "<a::B as c::D<E>>::run"] {
+            assert_eq!(plain_name(symbol), "run");
+        }
+        assert_eq!(plain_name("a::run::{{closure}}"), plain_name("{closure#0}<a::B>"));
+    }
+}

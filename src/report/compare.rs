@@ -1,0 +1,254 @@
+//! Two reports as one page, for a pull request.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::Serialize;
+
+use super::figures::{Count, amount, bytes};
+use super::markdown::{Page, block, code};
+use super::summary::COLUMNS;
+use super::{Filed, Report, Status, Workload};
+use crate::{Growth, HeapSite, Measured};
+
+const MOST_SITES: usize = 5;
+
+/// What a change did. It displays as Markdown that fits in a comment on GitHub.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Comparison<'a> {
+    /// A failure if there is a regression, and unchecked if the head's report is incomplete.
+    pub verdict: Status,
+    /// What got worse, in Markdown.
+    pub regressions: Vec<String>,
+    /// What else a reviewer must know, such as an altered workload or bound, in Markdown.
+    pub notices: Vec<String>,
+    /// The findings whose causes only the head has.
+    pub findings: Vec<&'a Filed>,
+    #[serde(skip)]
+    pairs: Vec<Pair<'a>>,
+    #[serde(skip)]
+    problems: &'a [String],
+}
+
+/// One workload on both sides, or on one.
+#[derive(Clone, Copy, Debug)]
+struct Pair<'a> {
+    name: &'a str,
+    base: Option<&'a Workload>,
+    head: Option<&'a Workload>,
+}
+
+impl<'a> Comparison<'a> {
+    /// A workload's peak heap may rise by `max_peak_rise_percent`.
+    pub fn new(base: &'a Report, head: &'a Report, max_peak_rise_percent: f64) -> Self {
+        let has =
+            |report: &Report, cause: &str| report.findings.iter().any(|each| each.cause == cause);
+        let mut comparison = Self {
+            verdict: Status::Pass,
+            regressions: Vec::new(),
+            notices: Vec::new(),
+            findings: head.new_findings().filter(|each| !has(base, &each.cause)).collect(),
+            pairs: pairs(base, head),
+            problems: &head.problems,
+        };
+        let (regressions, notices) = (&mut comparison.regressions, &mut comparison.notices);
+        for pair in &comparison.pairs {
+            let sentence = |rest: String| format!("{} {rest}.", code(pair.name));
+            regressions.extend(pair.regressions(max_peak_rise_percent).into_iter().map(sentence));
+            notices.extend(pair.notices().into_iter().map(sentence));
+        }
+        regressions.extend(
+            comparison
+                .findings
+                .iter()
+                .map(|each| format!("{} is a new finding.", code(&each.cause))),
+        );
+        let gone = base.findings.iter().filter(|each| !has(head, &each.cause));
+        notices.extend(gone.map(|each| format!("{} is no longer found.", code(&each.cause))));
+        if !base.problems.is_empty() {
+            notices.push("The base's report is incomplete.".to_owned());
+        }
+        if !regressions.is_empty() {
+            comparison.verdict = Status::Fail;
+        } else if !head.problems.is_empty() {
+            comparison.verdict = Status::Unchecked;
+        }
+        comparison
+    }
+
+    fn headline(&self) -> String {
+        match self.verdict {
+            Status::Fail => Count(self.regressions.len() as u64, "regression").to_string(),
+            Status::Pass if self.notices.is_empty() && !self.pairs.iter().any(Pair::differs) => {
+                "no change".to_owned()
+            }
+            Status::Pass => "no regression".to_owned(),
+            _ => "incomplete".to_owned(),
+        }
+    }
+}
+
+fn pairs<'a>(base: &'a Report, head: &'a Report) -> Vec<Pair<'a>> {
+    let mut pairs = BTreeMap::new();
+    for (is_head, report) in [(false, base), (true, head)] {
+        for workload in &report.workloads {
+            let name = workload.name.as_str();
+            let pair = pairs.entry(name).or_insert(Pair { name, base: None, head: None });
+            *(if is_head { &mut pair.head } else { &mut pair.base }) = Some(workload);
+        }
+    }
+    let mut pairs: Vec<_> = pairs.into_values().collect();
+    pairs.sort_by_key(|pair| !pair.differs());
+    pairs
+}
+
+impl Pair<'_> {
+    fn both(&self) -> Option<(&Measured, &Measured)> {
+        Some((&self.base?.measured, &self.head?.measured))
+    }
+
+    fn is_altered(&self) -> bool {
+        self.base.zip(self.head).is_some_and(|(base, head)| base.program != head.program)
+    }
+
+    fn cells(&self) -> [(Option<String>, Option<String>); COLUMNS.len()] {
+        COLUMNS.map(|column| {
+            let cell = |side: Option<&Workload>| side.map(|side| column.of(&side.measured));
+            (cell(self.base), cell(self.head))
+        })
+    }
+
+    fn differs(&self) -> bool {
+        self.cells().iter().any(|(base, head)| base != head)
+    }
+
+    fn regressions(&self, max_peak_rise_percent: f64) -> Vec<String> {
+        let Some(head) = self.head else { return Vec::new() };
+        let mut found = Vec::new();
+        let growth = |side: &Workload| side.measured.growth_per_step.unwrap_or_default();
+        // A run without a verdict may only be filling its cache.
+        let leaked = self.base.filter(|base| base.verdict == Status::Fail);
+        let before: Growth = leaked.map(growth).unwrap_or_default();
+        let is_faster =
+            growth(head).rates().iter().zip(before.rates()).any(|(now, was)| *now > was);
+        if head.verdict == Status::Fail && is_faster {
+            found.push(format!("grows by {} per step", growth(head)));
+        } else if head.verdict == Status::Fail && leaked.is_none() {
+            found.push("fails the leak checks".to_owned());
+        }
+        if let Some((base, head)) = self.both().filter(|_| !self.is_altered())
+            && let Some((base, head)) = base.peak_heap_bytes.zip(head.peak_heap_bytes)
+            && let percent = 100.0 * (head as f64 - base as f64) / base as f64
+            && percent > max_peak_rise_percent
+        {
+            found.push(format!(
+                "has a peak heap {percent:.1}% higher, where {max_peak_rise_percent}% is allowed"
+            ));
+        }
+        found
+    }
+
+    fn notices(&self) -> Vec<String> {
+        let Some((base, head)) = self.both() else {
+            return vec![if self.head.is_some() { "is new" } else { "was removed" }.to_owned()];
+        };
+        if self.is_altered() {
+            return vec!["was altered by this change, so its peak heap is not judged".to_owned()];
+        }
+        let bound = |side: &Measured, name: &str| {
+            side.bounds.get(name).map_or("none".to_owned(), |&it| amount(it as f64))
+        };
+        let names = base
+            .bounds
+            .keys()
+            .chain(head.bounds.keys().filter(|&it| !base.bounds.contains_key(it)));
+        let altered = names.filter(|&name| base.bounds.get(name) != head.bounds.get(name));
+        let notice = |name: &String| {
+            let (was, is) = (bound(base, name), bound(head, name));
+            format!("had its bound on {} altered by this change, from {was} to {is}", code(name))
+        };
+        altered.map(notice).collect()
+    }
+
+    /// Lists the sites behind each figure that changed.
+    fn explain(&self, page: &mut Page) {
+        let Some(head) = self.head.filter(|_| self.differs()) else { return };
+        let grown = head.measured.sites.iter().take(MOST_SITES).map(|site| {
+            let callers = site.callers.iter().map(|caller| format!(", from {}", code(caller)));
+            let (rate, callers) = (bytes(site.bytes_per_step), callers.collect::<String>());
+            format!("{rate} per step allocated at {}{callers}", code(&site.location))
+        });
+        let mut items: Vec<_> = grown.collect();
+        let steps = |side: &Measured| side.profiled.map(|profiled| profiled.to_step);
+        // A leak ends its run early, and a profile of another length differs everywhere.
+        if let Some((base, head)) = self.both()
+            && let Some(steps) =
+                steps(head).filter(|&own| Some(own) == steps(base) || items.is_empty())
+        {
+            let mut add = |figure, unit: fn(f64) -> String, what: &str| {
+                for (location, rise) in changed_sites(base, head, figure) {
+                    let sign = if rise > 0.0 { "+" } else { "" };
+                    items.push(format!("{sign}{} {what}, at {}", unit(rise), code(location)));
+                }
+            };
+            add(|site| site.peak_bytes, bytes, "at the peak");
+            if base.profiled.is_some_and(|profiled| profiled.to_step == steps) {
+                add(|site| site.allocations, amount, &format!("allocations in {steps} steps"));
+            }
+        }
+        if !items.is_empty() {
+            page.start(format!("Sites in {}:", code(self.name)));
+            page.list(items);
+        }
+    }
+}
+
+/// The largest changes of a figure. Lines move between commits, so sites are matched by file and
+/// function, and named by their largest line.
+fn changed_sites<'a>(
+    base: &'a Measured,
+    head: &'a Measured,
+    figure: fn(&HeapSite) -> u64,
+) -> Vec<(&'a str, f64)> {
+    let mut changes = BTreeMap::<_, (&str, f64)>::new();
+    for (side, sign) in [(base, -1.0), (head, 1.0)] {
+        let mut sites: Vec<_> = side.heap_sites.iter().collect();
+        sites.sort_by_key(|site| figure(site));
+        for site in sites {
+            let file = site.location.split(':').next();
+            let change = changes.entry((file, &site.function)).or_default();
+            *change = (&site.location, change.1 + sign * figure(site) as f64);
+        }
+    }
+    let mut changes: Vec<_> = changes.into_values().filter(|(_, rise)| *rise != 0.0).collect();
+    changes.sort_by(|a, b| b.1.abs().total_cmp(&a.1.abs()));
+    changes.truncate(MOST_SITES);
+    changes
+}
+
+impl fmt::Display for Comparison<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut page = Page::default();
+        page.start(format!("## shardcheck: {}", self.headline()));
+        let regressions = self.regressions.iter().map(|each| format!("**Regression:** {each}"));
+        page.list(regressions.chain(self.notices.iter().cloned()));
+        self.problems.iter().for_each(|problem| page.start(block(problem)));
+        if !self.pairs.is_empty() {
+            page.table("Workload", &COLUMNS.map(|column| column.title));
+        }
+        for pair in &self.pairs {
+            let cells = pair.cells().map(|(base, head)| match (base, head) {
+                (Some(base), Some(head)) if base == head => head,
+                (base, head) => {
+                    let [base, head] = [base, head].map(|side| side.unwrap_or("absent".to_owned()));
+                    format!("{base} → **{head}**")
+                }
+            });
+            page.row(pair.name, cells);
+        }
+        self.pairs.iter().for_each(|pair| pair.explain(&mut page));
+        self.findings.iter().for_each(|finding| page.finding(finding));
+        f.write_str(page.finish().trim_end())
+    }
+}

@@ -1,0 +1,138 @@
+//! `report.md`, and the pieces of GitHub's Markdown that keep users' text as text.
+
+use super::summary::{self, ACTIVITY_TITLES, COLUMNS, Phrase};
+use super::text::printable;
+use super::{Filed, Report};
+
+/// GitHub refuses a comment of more than 65,536 characters. The rest is left for a caller's own lines.
+const MAX_BYTES: usize = 60_000;
+const MAX_NAME_CHARS: usize = 200;
+const MAX_BLOCK_CHARS: usize = 4_000;
+
+/// A page that leaves out whatever comes after it is full, so the important parts go first.
+#[derive(Default)]
+pub(super) struct Page {
+    text: String,
+    is_full: bool,
+}
+
+impl Page {
+    /// Adds a line to the current paragraph, list or table.
+    fn line(&mut self, line: impl AsRef<str>) {
+        self.is_full |= self.text.len() + line.as_ref().len() >= MAX_BYTES;
+        if !self.is_full {
+            self.text.extend([line.as_ref(), "\n"]);
+        }
+    }
+
+    /// Starts a paragraph, list or table.
+    pub fn start(&mut self, line: impl AsRef<str>) {
+        if !self.text.is_empty() {
+            self.line("");
+        }
+        self.line(line);
+    }
+
+    /// Starts a table whose first column holds names.
+    pub fn table(&mut self, first: &str, titles: &[&str]) {
+        self.start(format!("| {first} | {} |", titles.join(" | ")));
+        self.line(format!("| --- |{}", " ---: |".repeat(titles.len())));
+    }
+
+    pub fn row(&mut self, name: &str, cells: impl IntoIterator<Item = String>) {
+        let cells: Vec<_> = cells.into_iter().collect();
+        self.line(format!("| {} | {} |", code(name).replace('|', "\\|"), cells.join(" | ")));
+    }
+
+    pub fn finding(&mut self, finding: &Filed) {
+        self.start(format!("### {}", code(&finding.cause)));
+        self.start(block(&finding.to_string()));
+    }
+
+    pub fn list(&mut self, items: impl IntoIterator<Item = String>) {
+        let mut items = items.into_iter().map(|item| format!("- {item}"));
+        items.next().into_iter().for_each(|first| self.start(first));
+        items.for_each(|item| self.line(item));
+    }
+
+    pub fn finish(mut self) -> String {
+        if self.is_full {
+            self.text += "\nThe rest does not fit here. `report.json` has everything.\n";
+        }
+        self.text
+    }
+}
+
+fn cut(text: &str, most_chars: usize) -> String {
+    match text.char_indices().nth(most_chars) {
+        Some((end, _)) => format!("{}…", &text[..end]),
+        None => text.to_owned(),
+    }
+}
+
+/// More backticks than any run of them in the text.
+fn fence(text: &str, fewest: usize) -> String {
+    let longest = text.split(|each| each != '`').map(str::len).max().unwrap_or(0);
+    "`".repeat(fewest.max(longest + 1))
+}
+
+/// Users' text within a line. Only in code does GitHub make no links and mention nobody.
+pub(super) fn code(text: &str) -> String {
+    let text = cut(&printable(text), MAX_NAME_CHARS);
+    let fence = fence(&text, 1);
+    let space = if text.contains('`') || text.is_empty() { " " } else { "" };
+    format!("{fence}{space}{text}{space}{fence}")
+}
+
+/// Users' text as a block.
+pub(super) fn block(text: &str) -> String {
+    let lines: Vec<_> = text.lines().map(printable).collect();
+    let text = cut(&lines.join("\n"), MAX_BLOCK_CHARS);
+    let fence = fence(&text, 3);
+    format!("{fence}text\n{text}\n{fence}")
+}
+
+pub(super) fn page(report: &Report) -> String {
+    let mut page = Page::default();
+    let phrases = summary::headline(report).into_iter().map(|phrase| match phrase {
+        Phrase::Words(words) => words,
+        Phrase::Name(name) => code(&name),
+    });
+    page.start(format!("## shardcheck: {}", report.verdict));
+    page.start(phrases.collect::<String>());
+    report.problems.iter().for_each(|problem| page.start(block(problem)));
+    report.new_findings().for_each(|finding| page.finding(finding));
+    for finding in report.findings.iter().filter(|finding| finding.known) {
+        page.start(format!(
+            "Known: {}, replayed by {}",
+            code(&finding.cause),
+            code(&finding.replay)
+        ));
+    }
+    if let Some(campaign) = &report.campaign {
+        page.start("### Campaign");
+        page.start(summary::progress(report, campaign));
+        page.table("Activity", &ACTIVITY_TITLES);
+        for activity in &campaign.activities {
+            page.row(&activity.name, summary::activity_cells(activity));
+        }
+    }
+    if !report.workloads.is_empty() {
+        page.start("### Loops");
+        page.table("Loop", &[&["Verdict"], &COLUMNS.map(|column| column.title)[..]].concat());
+    }
+    for workload in &report.workloads {
+        let figures = COLUMNS.iter().map(|column| column.of(&workload.measured));
+        page.row(&workload.name, [summary::outcome(workload)].into_iter().chain(figures));
+    }
+    if let Some(random) = &report.random {
+        page.start("### Random programs");
+        page.start(block(&random.to_string()));
+    }
+    if !report.files.is_empty() {
+        page.start("### Programs");
+        page.table("Program", &["Verdict"]);
+        report.files.iter().for_each(|file| page.row(&file.name, [file.verdict.to_string()]));
+    }
+    page.finish()
+}

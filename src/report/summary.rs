@@ -1,0 +1,135 @@
+//! What the HTML and the Markdown page both say.
+
+use super::figures::{Count, amount, bytes, duration};
+use super::{Report, Status, Workload};
+use crate::Measured;
+use crate::campaign::{Activity, Campaign};
+
+/// Part of a sentence. A name comes from users, so each page must show it as mere text.
+pub(super) enum Phrase {
+    Words(String),
+    Name(String),
+}
+
+/// The verdict in a sentence.
+pub(super) fn headline(report: &Report) -> Vec<Phrase> {
+    use Phrase::{Name, Words};
+    let programs = Count(report.programs, "program");
+    let findings: Vec<_> = report.new_findings().collect();
+    let leaker = report.workloads.iter().find_map(|workload| {
+        let growth = workload.measured.growth_per_step.filter(|growth| growth.is_any())?;
+        let is_source = |origin: &String| origin.starts_with(&workload.name);
+        findings.first()?.found_in.iter().any(is_source).then_some((workload, growth))
+    });
+    match (report.verdict, &findings[..], leaker) {
+        (Status::Fail, [_], Some((workload, growth))) => {
+            vec![Name(workload.name.clone()), Words(format!(" leaks {growth} per step."))]
+        }
+        (Status::Fail, [first, others @ ..], _) => {
+            let count = Count(findings.len() as u64, "finding");
+            let more = if others.is_empty() { "." } else { " and more." };
+            vec![
+                Words(format!("{count} in {programs}: ")),
+                Name(first.cause.clone()),
+                Words(more.into()),
+            ]
+        }
+        (Status::Pass, ..) => {
+            let nothing = if report.findings.is_empty() { "Nothing" } else { "Nothing new" };
+            let is_bounded = |workload: &Workload| workload.verdict == Status::Pass;
+            let loops = match &report.workloads[..] {
+                [_, ..] if report.workloads.iter().all(is_bounded) => ", and no loop grows",
+                _ => "",
+            };
+            vec![Words(format!("{nothing} was found in {programs}{loops}."))]
+        }
+        _ => vec![Words(format!("The check is incomplete after {programs}."))],
+    }
+}
+
+/// A figure of a workload that pages show and `compare` follows.
+pub(super) struct Column {
+    pub title: &'static str,
+    pub cell: fn(&Measured) -> Option<String>,
+}
+
+pub(super) const COLUMNS: [Column; 5] = [
+    Column {
+        title: "Live specs",
+        cell: |measured| {
+            let [live, bound] =
+                [measured.specs.live, measured.specs.bound].map(|each| amount(each as f64));
+            Some(format!("{live} of at most {bound}"))
+        },
+    },
+    Column {
+        title: "Growth per step",
+        cell: |measured| {
+            let growth = measured.growth_per_step?;
+            let is_none = !growth.is_any() && growth.heap_bytes.is_some();
+            Some(if is_none { "none".to_owned() } else { growth.to_string() })
+        },
+    },
+    Column { title: "Peak heap", cell: |measured| Some(bytes(measured.peak_heap_bytes? as f64)) },
+    Column {
+        title: "Allocations per step",
+        cell: |measured| measured.allocations_per_step.map(amount),
+    },
+    Column {
+        title: "Collective bytes per step",
+        cell: |measured| measured.collective_bytes_per_step.map(bytes),
+    },
+];
+
+impl Column {
+    pub fn of(&self, measured: &Measured) -> String {
+        (self.cell)(measured).unwrap_or_else(|| "not measured".to_owned())
+    }
+}
+
+/// How a loop's run ended.
+pub(super) fn outcome(Workload { verdict, measured, .. }: &Workload) -> String {
+    let state = measured.steady_state.map(|state| format!("; {state}")).unwrap_or_default();
+    format!("{verdict} after {}{state}", Count(measured.steps, "step"))
+}
+
+pub(super) const ACTIVITY_TITLES: [&str; 5] =
+    ["Time", "Executions", "Per second", "Edges", "Corpus"];
+
+pub(super) fn activity_cells(activity: &Activity) -> [String; 5] {
+    let edges = activity.corpus.and(activity.coverage.last()).map(|&(_, edges)| edges);
+    let optional = |count: Option<u64>| count.map(|count| amount(count as f64)).unwrap_or_default();
+    [
+        duration(activity.seconds),
+        amount(activity.executions as f64),
+        amount(activity.rate().round()),
+        optional(edges),
+        optional(activity.corpus),
+    ]
+}
+
+/// How far a campaign has come.
+pub(super) fn progress(report: &Report, campaign: &Campaign) -> String {
+    let (spent, budget) = (duration(report.seconds), duration(campaign.budget_seconds));
+    let mut text = format!("It ran for {spent} of {budget}");
+    if campaign.resumed > 0 {
+        text += &format!(", and was resumed {}", Count(campaign.resumed, "time"));
+    }
+    if campaign.shard_count > 1 {
+        text += &format!(", on {} of {} shards", campaign.shards.len(), campaign.shard_count);
+    }
+    text + "."
+}
+
+/// The combinations that were never reached, as each op with its placements and splits.
+pub(super) fn never_reached(report: &Report) -> Vec<(&str, Vec<&str>)> {
+    let mut ops: Vec<(&str, Vec<&str>)> = Vec::new();
+    for each in report.random.iter().flat_map(|random| &random.coverage.never_reached) {
+        let (op, case) = each.split_once(" on ").unwrap_or((each, "at all"));
+        match ops.last_mut().filter(|(last, _)| *last == op) {
+            Some((_, cases)) => cases.push(case),
+            None => ops.push((op, vec![case])),
+        }
+    }
+    ops
+}

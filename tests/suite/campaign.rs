@@ -1,0 +1,170 @@
+//! `shardcheck campaign` and `merge`, over a stand-in for the fuzz targets. `ci/fuzz-smoke` runs the
+//! real ones.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::process::Stdio;
+use std::time::Duration;
+
+use arbitrary::Unstructured;
+use rand_core::{Rng, SeedableRng};
+use serde_json::{Value, json};
+use shardcheck::{Fault, Options, Verifier, generate};
+
+use crate::desk::Desk;
+
+const TARGETS: [&str; 6] =
+    ["tensor", "training", "looping", "redistribution", "parser", "checkpoint"];
+/// No time at all still gives every activity one turn.
+const CAMPAIGN: &str = "campaign --fuzzers fuzzers --jobs 8 --time 0s";
+
+/// `mishaps` are the stand-in's files, with the input that each fails on.
+fn desk(mishaps: &[(&str, &[u8])]) -> Desk {
+    let desk = Desk::new();
+    let fuzzers = desk.path("fuzzers");
+    fs::create_dir(&fuzzers).unwrap();
+    let stand_in = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/suite/stand_in_fuzzer.sh");
+    TARGETS.iter().for_each(|target| symlink(stand_in, fuzzers.join(target)).unwrap());
+    mishaps.iter().for_each(|(name, input)| fs::write(fuzzers.join(name), input).unwrap());
+    desk
+}
+
+/// An input of the `tensor` target that shows a mean by local size.
+fn wrong_mean() -> Vec<u8> {
+    let (mut options, mut generator) = (Options::default(), generate::Options::default());
+    (options.fault, generator.kind) = (Some(Fault::MeanByLocalSize), Some(generate::Kind::Tensor));
+    let (mut verifier, mut random) =
+        (Verifier::new(options), rand_xorshift::XorShiftRng::seed_from_u64(1));
+    let mut input = vec![0; 512];
+    loop {
+        // The first two bytes are the seed.
+        random.fill_bytes(&mut input[2..]);
+        let outcome = verifier.verify(&generator.program(&mut Unstructured::new(&input[2..])));
+        if outcome.finding().is_some_and(|finding| finding.cause == "value-mean") {
+            return input;
+        }
+    }
+}
+
+fn with_cause<'a>(report: &'a Value, cause: &str) -> &'a Value {
+    let findings = report["findings"].as_array().unwrap();
+    let matching: Vec<_> = findings.iter().filter(|finding| finding["cause"] == cause).collect();
+    assert_eq!(matching.len(), 1, "{cause} in {findings:#?}");
+    matching[0]
+}
+
+fn file_names(desk: &Desk, folder: &str) -> Vec<String> {
+    let entries = fs::read_dir(desk.path(folder)).unwrap();
+    entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect()
+}
+
+#[test]
+fn clean_shards_keep_a_minimal_corpus_and_merge() {
+    let desk = desk(&[]);
+    let [one, two] =
+        [1, 2].map(|shard| desk.json(&format!("{CAMPAIGN} --shard {shard}/2 --out {shard}"), 0));
+    for activity in one["campaign"]["activities"].as_array().unwrap() {
+        assert!(activity["executions"].as_u64() > Some(0), "{activity}");
+    }
+    let kept = file_names(&desk, "1/corpus/tensor");
+    assert!(matches!(&kept[..], [name] if name.starts_with("needed-")), "{kept:?}");
+    assert_eq!(desk.json("run 1/programs", 0)["programs"], 4);
+
+    let merged = desk.json("merge 1 2", 0);
+    assert_eq!(
+        merged["programs"],
+        one["programs"].as_u64().unwrap() + two["programs"].as_u64().unwrap()
+    );
+    let tensor = &merged["campaign"]["activities"][0];
+    assert_eq!(
+        (&tensor["executions"], &tensor["corpus"]),
+        (&json!(200), &json!(2)),
+        "each has its own seeds"
+    );
+    assert!(desk.run("merge 1", 3).1.contains("1 of 2 shards gave no report"));
+    assert!(desk.run("merge 1 1", 2).1.contains("the same shard"));
+    assert!(desk.run("merge shardcheck-out", 2).1.contains("no campaign"));
+    desk.run(&format!("{CAMPAIGN} --shard 3/2"), 2);
+}
+
+#[test]
+fn a_finding_is_shrunk_and_filed_once_and_replays_after_a_merge() {
+    let desk = desk(&[("tensor.finding", &wrong_mean())]);
+    let report = desk.json(&format!("{CAMPAIGN} --inject mean-by-local-size --out night"), 1);
+    let finding = with_cause(&report, "value-mean");
+    assert!(finding["statements"].as_u64() <= Some(3), "{finding}");
+    assert!(finding["found_in"].as_array().unwrap().contains(&json!("tensor")), "{finding}");
+
+    fs::rename(desk.path("night"), desk.path("moved")).unwrap();
+    let merged = desk.json("merge moved", 1);
+    let replay = with_cause(&merged, "value-mean")["replay"].as_str().unwrap();
+    desk.run(replay.strip_prefix("shardcheck ").unwrap(), 1);
+
+    let causes =
+        report["findings"].as_array().unwrap().iter().map(|each| each["cause"].as_str().unwrap());
+    fs::write(desk.path("known"), causes.collect::<Vec<_>>().join("\n")).unwrap();
+    desk.run("merge moved --known known", 0);
+}
+
+#[test]
+fn a_panic_a_timeout_and_a_blow_up_are_findings() {
+    let input = wrong_mean();
+    let desk =
+        desk(&[("tensor.panic", &input), ("looping.timeout", &input), ("parser.memory", b"\xff(")]);
+    fs::write(desk.path("known"), "crash-timeout").unwrap();
+    let report = desk.json(&format!("{CAMPAIGN} --known known"), 1);
+    for (cause, is_known) in [("crash-panic-layout-plan", false), ("crash-timeout", true)] {
+        let finding = with_cause(&report, cause);
+        assert_eq!(
+            (&finding["statements"], &finding["known"]),
+            (&json!(1), &json!(is_known)),
+            "{finding}"
+        );
+        assert_eq!(finding["program"], desk.read(finding["path"].as_str().unwrap()));
+    }
+    let blow_up = with_cause(&report, "crash-out-of-memory");
+    assert_eq!(fs::read(desk.path(blow_up["path"].as_str().unwrap())).unwrap(), b"\xff(");
+    assert_eq!(report["campaign"]["finished"], true);
+}
+
+#[test]
+fn a_target_that_cannot_run_is_no_pass() {
+    let desk = desk(&[("parser.broken", b"")]);
+    assert!(desk.run(CAMPAIGN, 3).1.contains("no such symbol"));
+    fs::remove_file(desk.path("fuzzers/parser")).unwrap();
+    assert!(desk.run(CAMPAIGN, 3).1.contains("ci/campaign builds"));
+}
+
+#[test]
+fn a_killed_campaign_goes_on_with_all_that_it_had() {
+    let desk = desk(&[("parser.panic", b"(")]);
+    let mut command = desk.command("campaign --fuzzers fuzzers --jobs 8 --time 1h --seed 7");
+    let mut first = command.stdout(Stdio::null()).spawn().unwrap();
+    let before = loop {
+        assert_eq!(first.try_wait().unwrap(), None);
+        let bytes = fs::read(desk.path("shardcheck-campaign/report.json")).unwrap_or_default();
+        let report: Value = serde_json::from_slice(&bytes).unwrap_or_default();
+        let has_fuzzed = report["campaign"]["activities"][0]["executions"].as_u64() > Some(0);
+        if has_fuzzed && report["findings"][0].is_object() {
+            break report;
+        }
+        std::thread::sleep(Duration::from_millis(20));
+    };
+    let busy = desk.command(CAMPAIGN).output().unwrap();
+    first.kill().unwrap();
+    first.wait().unwrap();
+    assert!(String::from_utf8_lossy(&busy.stderr).contains("another campaign is running"));
+    assert!(desk.run(&format!("{CAMPAIGN} --shard 1/2"), 2).1.contains("unfinished campaign"));
+
+    fs::remove_file(desk.path("fuzzers/parser.panic")).unwrap();
+    let after = desk.json(CAMPAIGN, 1);
+    assert_eq!(after["findings"], before["findings"]);
+    let campaign = &after["campaign"];
+    assert_eq!(
+        (&campaign["resumed"], &campaign["seed"], &after["problems"]),
+        (&json!(1), &json!(7), &json!([]))
+    );
+    let executions = |report: &Value| report["campaign"]["activities"][0]["executions"].as_u64();
+    assert!(executions(&after) >= executions(&before));
+    assert!(!desk.path("shardcheck-campaign/suspects").exists());
+}
