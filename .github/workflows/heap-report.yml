@@ -1,0 +1,29 @@
+# It runs the pull request's code, so it may write nothing. heap-comment.yml posts what it leaves.
+name: Heap report
+
+on: pull_request
+
+permissions:
+  contents: read
+
+concurrency:
+  group: heap-report-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  compare:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          # The checkout is the merge, and its first parent is the base.
+          fetch-depth: 2
+          persist-credentials: false
+      - run: rustup update --no-self-update stable
+      - run: ci/heap-report HEAD^1 >>"$GITHUB_STEP_SUMMARY"
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: heap-report
+          path: shardcheck-out/heap-report
