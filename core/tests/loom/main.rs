@@ -5,17 +5,10 @@
 mod monitor;
 #[path = "../../src/comm/rendezvous.rs"]
 mod rendezvous;
-
-mod sync {
-    pub use loom::sync::atomic::AtomicU64;
-    pub use loom::sync::{Condvar, Mutex, MutexGuard};
-    pub use loom::thread::yield_now;
-
-    /// Polling would only multiply the schedules.
-    pub const POLLS_BEFORE_SLEEP: usize = 0;
-}
+mod sync;
 
 use std::fmt;
+use std::process::Command;
 use std::sync::Arc;
 
 use loom::cell::UnsafeCell;
@@ -141,4 +134,24 @@ fn a_buffer_is_not_reused_while_a_peer_reads_it() {
         assert_eq!(met, Ok(()));
         write(0);
     });
+}
+
+#[test]
+fn canary_every_scenario_fails_without_the_lock_or_the_notification() {
+    let this = || Command::new(std::env::current_exe().unwrap());
+    let listed = this().args(["--list", "--skip", "canary"]).output().unwrap().stdout;
+    let listed = String::from_utf8(listed).unwrap();
+    let scenarios: Vec<_> = listed.lines().filter_map(|line| line.strip_suffix(": test")).collect();
+    assert!(scenarios.len() >= 6, "{listed}");
+    for scenario in scenarios {
+        for (removed, complaint) in [("lock", "Causality violation"), ("notification", "deadlock")]
+        {
+            let mut command = this();
+            command.args([scenario, "--exact", "--nocapture"]).env("RUST_BACKTRACE", "0");
+            let output = command.env(sync::REMOVE_VARIABLE, removed).output().unwrap();
+            let said = String::from_utf8_lossy(&output.stderr);
+            let has_failed = !output.status.success() && said.contains(complaint);
+            assert!(has_failed, "{scenario} without the {removed}: {said}");
+        }
+    }
 }
