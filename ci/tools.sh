@@ -1,6 +1,6 @@
 # shellcheck shell=bash
-# Installs the programs that the scripts beside it need, under target/tools, unless they are on the
-# path. Source it from the root of the checkout.
+# What the scripts beside it share. Source it from the root of the checkout. Programs that are not on
+# the path are installed under target/tools.
 
 tools=$PWD/target/tools
 export PATH=$PATH:$tools/bin
@@ -21,4 +21,18 @@ conda_environment() {
 python_environment() {
     [[ -x $tools/$1/bin/pip ]] || python3 -m venv "$tools/$1"
     "$tools/$1/bin/pip" install --quiet --disable-pip-version-check -r "$2"
+}
+
+# Prints the id of a git tree of the working tree as it is, and leaves the user's index alone.
+working_tree() {
+    local index=$PWD/target/working-tree.index
+    mkdir -p target
+    cp "$(git rev-parse --git-path index)" "$index"
+    GIT_INDEX_FILE=$index git add --all && GIT_INDEX_FILE=$index git write-tree
+}
+
+# export_tree TREE FOLDER writes only the files that differ, so cargo rebuilds only what changed.
+export_tree() {
+    mkdir -p "$2"
+    GIT_INDEX_FILE=$2.index git --work-tree="$2" read-tree --reset -u "$1"
 }

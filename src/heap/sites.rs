@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 /// The allocating line and its callers.
 const FRAMES_NAMED: usize = 4;
 /// The location of what the verifier allocates to drive the runtime.
-const OUTSIDE: &str = "outside the runtime";
+const OUTSIDE: &str = "the verifier's inputs and replies";
 
 /// A line of the runtime whose allocations grew.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -58,7 +58,7 @@ impl Chart {
         let points = || self.lines.iter().flat_map(|line| &line.points);
         let right = points().map(|point| point.0).fold(1.0, f64::max);
         let (low, high) =
-            points().fold((0.0, 1.0), |(low, high), &(_, y)| (y.min(low), y.max(high)));
+            points().fold((0.0, 4.0), |(low, high), &(_, y)| (y.min(low), y.max(high)));
         let (unit, suffix) = unit(high.max(-low), self.is_size);
         let (x_unit, x_suffix) = self::unit(right, false);
         let area = SVGBackend::with_string(svg, SIZE).into_drawing_area();

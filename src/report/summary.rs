@@ -59,7 +59,7 @@ pub(super) const COLUMNS: [Column; 5] = [
         cell: |measured| {
             let [live, bound] =
                 [measured.specs.live, measured.specs.bound].map(|each| amount(each as f64));
-            Some(format!("{live} of at most {bound}"))
+            Some(format!("{live} (bound {bound})"))
         },
     },
     Column {
