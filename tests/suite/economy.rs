@@ -1,6 +1,7 @@
-//! Where several ways are right, the runtime takes the one that moves least. No oracle can see that.
+//! What no oracle can see: that the runtime takes the cheapest of several right ways, and that its
+//! census counts no less than there is.
 
-use shardcheck::{Options, Verdict, Verifier};
+use shardcheck::{Measured, Options, Verdict, Verifier};
 use shardcheck_model::Program;
 
 /// The bytes of a 64×64 tensor, and of one row.
@@ -16,15 +17,22 @@ short = randn([4, 64], at=[Shard(0)])
 half = randn([32, 64], at=[Shard(0)])
 row = randn([64], at=[Shard(0)])
 pending_row = randn([64], at=[Partial("sum")])
+column = randn([100, 1], at=[Shard(0)])
+pending_column = randn([50, 1], at=[Partial("sum")])
+mask = gt(replica, 0)
 "#;
 
-/// The sizes of the collectives that one statement takes.
-fn moved(before: &str, statement: &str) -> f64 {
-    let text = format!("{before}for i in range(2):\n    result = {statement}\n");
-    let program = Program::parse(&text).unwrap();
+fn measure(before: &str, statement: &str) -> Measured {
+    let program =
+        Program::parse(&format!("{before}for i in range(2):\n    {statement}\n")).unwrap();
     let outcome = Verifier::new(Options::default()).leak(&program, None, &|_| {});
     assert_eq!(outcome.verdict, Verdict::Pass, "{statement}");
-    outcome.measured.collective_bytes_per_step.unwrap()
+    outcome.measured
+}
+
+/// The sizes of the collectives that one call takes.
+fn moved(before: &str, call: &str) -> f64 {
+    measure(before, &format!("result = {call}")).collective_bytes_per_step.unwrap()
 }
 
 #[test]
@@ -44,6 +52,9 @@ fn an_op_moves_its_cheapest_operand() {
         ("mul(pending, row)", ROW),
         ("mul(pending, pending_row)", ROW),
         ("mul(pending_row, pending)", ROW),
+        ("mul(pending_row, column)", 400.0),
+        ("add(row, pending_column)", 200.0),
+        ("where(mask, pending, pending)", 0.0),
         ("matmul(short, rows)", 2.0 * ROW),
         ("matmul(half, columns)", WHOLE / 2.0),
         ("stack([columns, rows, rows])", WHOLE / 2.0),
@@ -67,4 +78,28 @@ fn a_redistribution_shrinks_the_data_first_and_moves_nothing_twice() {
         let before = format!("mesh(dp=2, tp=2)\nx = randn([64, 64], at=[{from}])\n");
         assert_eq!(moved(&before, &format!("redistribute(x, at=[{to}])")), bytes, "{from} to {to}");
     }
+}
+
+#[test]
+fn the_census_is_exact_and_the_cache_fills_to_its_limit() {
+    let before = "mesh(dp=2)\nlimits(cache_entries=2)\nx = randn([4, 4, 4])\n";
+    let measured = measure(before, "y = sum(x, dim=i % 3)");
+    // The two tensors, and in each entry the input as given, the input as needed and the result.
+    let counts = [measured.cache_entries, measured.specs, measured.spec_references];
+    assert_eq!(counts.map(|held| held.live), [2, 2, 2 + 2 * 3]);
+}
+
+#[test]
+fn only_fused_adamw_updates_in_one_op() {
+    let entries = |flag| {
+        let before = format!(
+            "mesh(dp=2)\nnet = Sequential(Linear(2, 2))\nopt = AdamW(net, {flag}=True)\n\
+            x = randn([2])\ny = forward(net, x)\nbackward(y, gradient=x)\n"
+        );
+        let [stepping, idle] = ["step(opt)", "set_lr(opt, 1)"].map(|each| measure(&before, each));
+        stepping.cache_entries.live - idle.cache_entries.live
+    };
+    // The weight and the bias.
+    assert_eq!(entries("fused"), 2);
+    assert!(entries("foreach") > 2);
 }

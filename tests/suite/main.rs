@@ -12,6 +12,7 @@ mod faults;
 mod programs;
 mod random;
 mod reports;
+mod unsayable;
 
 #[global_allocator]
 static ALLOCATOR: shardcheck::Allocator = shardcheck::Allocator;

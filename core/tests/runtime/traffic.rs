@@ -3,8 +3,8 @@
 use shardcheck_core::CollectiveKind::{self, AllGather, AllReduce, AllToAll, ReduceScatter};
 use shardcheck_core::Placement::{self, Partial, Replicate, Shard};
 use shardcheck_core::ReduceOp::{Max, Sum};
-use shardcheck_core::nn::{Linear, Module, Sequential, TransformerBlock};
-use shardcheck_core::{CrossEntropy, DType, FsdpOptions, Gelu, Mesh, Result, Tensor, fully_shard};
+use shardcheck_core::nn::{Module, TransformerBlock};
+use shardcheck_core::{CrossEntropy, DType, Gelu, Mesh, Result, Tensor};
 
 use crate::on;
 
@@ -98,26 +98,4 @@ fn a_loss_on_a_sharded_batch_reduces_only_the_count_of_targets() {
         Ok(logits.grad().unwrap())
     });
     assert_eq!(got, (Shard(0), vec![AllReduce(Sum)]));
-}
-
-#[test]
-fn fsdp_prefetches_the_next_group_in_both_passes() {
-    let traffic = on(&[("dp", 2)], |mesh| {
-        let layer = |name| fully_shard(Linear::new(3, 3), mesh, FsdpOptions::default().name(name));
-        let layers: Sequential = ["a", "b", "c"].into_iter().map(layer).collect::<Result<_>>()?;
-        let net = fully_shard(layers, mesh, FsdpOptions::default())?;
-        let (done, traffic) = mesh
-            .rank()
-            .trace(|| net.forward(&randn(mesh, &[3, 3], Shard(0))?)?.sum_all()?.backward());
-        done.map(|()| traffic)
-    });
-    let letter = |kind| if kind == AllGather { "gather" } else { "reduce" };
-    let names: Vec<_> = traffic
-        .iter()
-        .map(|each| format!("{} {}", letter(each.kind), each.group.as_deref().unwrap()))
-        .collect();
-    assert_eq!(
-        names.join(", "),
-        "gather a, gather b, gather c, gather c, gather b, reduce c, gather a, reduce b, reduce a"
-    );
 }

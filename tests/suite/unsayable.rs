@@ -1,0 +1,121 @@
+//! What the oracles rely on, and what users meet, that no program can say.
+
+use shardcheck_core::Placement::{Partial, Replicate, Shard};
+use shardcheck_core::nn::{Linear, Module, Parameter, Sequential};
+use shardcheck_core::optim::{Optimizer, Sgd};
+use shardcheck_core::{
+    CollectiveKind, DType, FsdpOptions, Mesh, ReduceOp, Result, Tensor, fully_shard, launch,
+};
+
+fn on_two_ranks(body: impl Fn(&Mesh) -> Result<()> + Sync) {
+    launch(2, |rank| body(&rank.mesh([("dp", 2)])?)).unwrap();
+}
+
+fn batch(mesh: &Mesh, rows: usize) -> Result<Tensor> {
+    mesh.randn(&[rows, 3], DType::F32, 1, &[Shard(0)])
+}
+
+#[track_caller]
+fn assert_refused<T>(result: Result<T>, reason: &str) {
+    let message = result.err().expect("it was accepted").to_string();
+    assert!(message.contains(reason), "{message}");
+}
+
+#[test]
+fn a_refusal_gives_its_reason_and_the_operands() {
+    on_two_ranks(|mesh| {
+        let (x, rank) = (batch(mesh, 4)?, mesh.rank());
+        let pending = mesh.randn(&[2], DType::F32, 1, &[Partial(ReduceOp::Max)])?;
+        assert_refused(
+            x.add(&pending),
+            r#"float32[4, 3] at [Shard(0)] and float32[2] at [Partial("max")]"#,
+        );
+        assert_refused(x.add(&rank.tensor(&[1f32, 2.0, 3.0], &[3])?), "only a 0-d plain tensor");
+        let other =
+            rank.mesh([("dp", 1), ("tp", 2)])?.full(&[3], 1, DType::F32, &[Replicate; 2])?;
+        assert_refused(x.add(&other), "different meshes");
+        assert_refused(mesh.full(&[1; 6], 0, DType::F32, &[Replicate]), "at most 5 dimensions");
+        assert_refused(mesh.full(&[1 << 30; 2], 0, DType::F32, &[Replicate]), "too large");
+        assert_refused(Sgd::new([], -1.0).step(), "lr must be in");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_backward_after_its_weights_changed_names_the_group() {
+    on_two_ranks(|mesh| {
+        let options = FsdpOptions::default().reshard_after_forward(true).name("head");
+        let net = fully_shard(Linear::new(3, 3), mesh, options)?;
+        let loss = || net.forward(&batch(mesh, 4)?)?.sum_all();
+        let stale = loss()?;
+        loss()?.backward()?;
+        Sgd::new(net.parameters(), 0.1).step()?;
+        assert_refused(stale.backward(), r#"group "head" changed"#);
+        Ok(())
+    });
+}
+
+/// A layer that asserts how many groups have been gathered when it runs.
+struct Witness(Linear, u64);
+
+impl Module for Witness {
+    fn forward(&self, input: &Tensor) -> Result<Tensor> {
+        // Its 12 parameters are padded to 16 on two ranks.
+        assert_eq!(input.rank().collective_bytes(), self.1 * 16 * 4);
+        self.0.forward(input)
+    }
+
+    fn named_parameters(&self) -> Vec<(String, Parameter)> {
+        self.0.named_parameters()
+    }
+}
+
+#[test]
+fn fsdp_gathers_the_next_group_ahead_in_both_passes() {
+    on_two_ranks(|mesh| {
+        let layer = |(name, gathered)| {
+            fully_shard(
+                Witness(Linear::new(3, 3), gathered),
+                mesh,
+                FsdpOptions::default().name(name),
+            )
+        };
+        let layers = [("a", 2), ("b", 3), ("c", 3)].into_iter().map(layer);
+        let net =
+            fully_shard(layers.collect::<Result<Sequential>>()?, mesh, FsdpOptions::default())?;
+        let loss = net.forward(&batch(mesh, 3)?)?.sum_all()?;
+        let (done, traffic) = mesh.rank().trace(|| loss.backward());
+        let steps = traffic.iter().map(|each| {
+            let verb = if each.kind == CollectiveKind::AllGather { "gather" } else { "reduce" };
+            format!("{verb} {}", each.group.as_deref().unwrap())
+        });
+        let order = steps.collect::<Vec<_>>().join(", ");
+        assert_eq!(order, "gather c, gather b, reduce c, gather a, reduce b, reduce a");
+        done
+    });
+}
+
+/// "It recurs for ever" is only as good as the fingerprint.
+#[test]
+fn the_fingerprint_sees_what_the_census_cannot() {
+    on_two_ranks(|mesh| {
+        let rank = mesh.rank();
+        let state = || (rank.census(), rank.fingerprint());
+        let assert_differ =
+            |[a, b]: [(_, u64); 2]| assert!(a.0 == b.0 && a.1 != b.1, "{a:?} {b:?}");
+        let (x, y) = (batch(mesh, 2)?, batch(mesh, 4)?);
+        assert_differ([&x, &y].map(|tensor| {
+            let _reference = tensor.detach();
+            state()
+        }));
+
+        let after = |ops: [fn(&Tensor) -> Result<Tensor>; 2]| {
+            ops.iter().try_for_each(|op| op(&x).map(drop)).map(|()| state())
+        };
+        let (one_order, another) =
+            (after([Tensor::neg, Tensor::abs])?, after([Tensor::abs, Tensor::neg])?);
+        assert_differ([one_order, another]);
+        assert_eq!(after([Tensor::neg, Tensor::abs])?, one_order);
+        Ok(())
+    });
+}
