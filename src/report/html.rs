@@ -15,6 +15,8 @@ const MOST_SITES: usize = 8;
 pub(super) fn page(report: &Report) -> String {
     let mut workloads: Vec<_> = report.workloads.iter().collect();
     workloads.sort_by_key(|workload| std::cmp::Reverse(workload.verdict));
+    let loops = html! { @for each in workloads { (workload(each)) } };
+    let programs = html! { @if let Some(each) = &report.random { (random(report, each)) } };
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -46,10 +48,13 @@ pub(super) fn page(report: &Report) -> String {
                 @if let Some(each) = &report.campaign {
                     (findings(report))
                     (campaign(report, each))
+                    (programs)
+                    (loops)
+                } @else {
+                    (loops)
+                    (findings(report))
+                    (programs)
                 }
-                @for each in workloads { (workload(each)) }
-                @if report.campaign.is_none() { (findings(report)) }
-                @if let Some(each) = &report.random { (random(report, each)) }
                 @if !report.files.is_empty() {
                     section {
                         h2 { "Programs" }

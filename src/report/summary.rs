@@ -111,7 +111,7 @@ pub(super) fn activity_cells(activity: &Activity) -> [String; 5] {
 /// How far a campaign has come.
 pub(super) fn progress(report: &Report, campaign: &Campaign) -> String {
     let (spent, budget) = (duration(report.seconds), duration(campaign.budget_seconds));
-    let mut text = format!("It ran for {spent} of {budget}");
+    let mut text = format!("It ran for {spent} on a budget of {budget}");
     if campaign.resumed > 0 {
         text += &format!(", and was resumed {}", Count(campaign.resumed, "time"));
     }
