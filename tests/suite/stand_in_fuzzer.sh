@@ -24,7 +24,7 @@ if [ -n "$is_merge" ]; then
     done
 elif [ -f "$last" ]; then
     # Of programs, only those that create a tensor kill it.
-    [ -n "$SHARDCHECK_TEXT_SEED" ] && ! grep -q ' = ' "$last" || die
+    if [ -z "$SHARDCHECK_TEXT_SEED" ] || grep -q ' = ' "$last"; then die; fi
 else
     echo "needed $seed" >"$last/needed-$seed"
     echo "spare $seed" >"$last/spare-$seed"
