@@ -252,6 +252,10 @@ impl Array {
 
     /// The rows at `indices` of a table of `total` rows, of which this is the part from `first_row`.
     pub fn lookup(&self, indices: &Self, first_row: usize, total: usize) -> Result<Self> {
+        if self.shape()[1] == 0 {
+            // No kernel runs for an empty result, and the indices must be checked all the same.
+            Self::empty(self.pool(), &[0, 1], self.dtype())?.lookup(indices, 0, total)?;
+        }
         let (table, indices) = (self.contiguous()?, indices.contiguous()?);
         let shape: Dims = indices.shape().iter().copied().chain([self.shape()[1]]).collect();
         let rows = Self::empty(self.pool(), &shape, self.dtype())?;

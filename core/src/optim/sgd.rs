@@ -45,7 +45,7 @@ impl Optimizer for Sgd {
                 if momentum != 0.0 {
                     direction = match velocity {
                         Some(last) => direction.add_scaled(&*last, momentum)?,
-                        // A gradient may be a view, which would keep its whole group's alive.
+                        // A gradient may be a view, which would keep all of its base alive.
                         None => direction.copy()?,
                     };
                     *velocity = Some(direction.clone());

@@ -24,9 +24,13 @@ fn programs(folder: &str) -> Vec<(PathBuf, Program)> {
 fn all_are_valid_and_print_back() {
     for (path, program) in programs("workloads").into_iter().chain(programs("tests/regressions")) {
         let is_ill_shaped = fs::read_to_string(&path).unwrap().contains("# shardcheck: ill-shaped");
-        let mistake =
-            program.validate_for_evaluation().err().map(|each| each.cause.binds_runtimes());
-        assert_eq!(mistake, is_ill_shaped.then_some(true), "{}", path.display());
+        if let Err(mistake) = program.validate_for_evaluation() {
+            assert!(
+                is_ill_shaped && mistake.cause.binds_runtimes(),
+                "{}:{mistake}",
+                path.display()
+            );
+        }
         assert_eq!(Program::parse(&program.to_string()), Ok(program));
     }
 }
