@@ -53,7 +53,7 @@ pub struct Measured {
     pub profiled: Option<Profiled>,
     /// The lines of the runtime whose allocations grew, largest first.
     pub sites: Vec<Site>,
-    /// The model's bound on each count of the census, with the cache full.
+    /// The model's bound on each count of the census after the first step, if the cache were full.
     pub bounds: BTreeMap<String, usize>,
     /// The heap allocations of all ranks, over the second half of the run.
     pub allocations_per_step: Option<f64>,
@@ -93,7 +93,7 @@ impl Measured {
     fn of(soak: &Soak) -> Self {
         let limits = bound::limits(&soak.bound, &soak.held);
         let held = |measure| Held { live: soak.held[measure], bound: limits[measure] };
-        let loosest = bound::limits(&soak.bound, &Census::from_fn(|_| usize::MAX));
+        let loosest = bound::limits(&soak.first_bound, &Census::from_fn(|_| usize::MAX));
         let bounds = Measure::ALL.into_iter().filter(|&each| loosest[each] < usize::MAX);
         let timeline = soak.timeline.as_ref();
         Self {

@@ -9,7 +9,7 @@ use super::figures::{Count, amount, bytes};
 use super::markdown::{Page, block, code};
 use super::summary::COLUMNS;
 use super::{Filed, Report, Status, Workload};
-use crate::{Growth, HeapSite, Measured};
+use crate::{Growth, HeapSite, Measured, Site};
 
 const MOST_SITES: usize = 5;
 
@@ -174,12 +174,7 @@ impl Pair<'_> {
     /// Lists the sites behind each figure that changed.
     fn explain(&self, page: &mut Page) {
         let Some(head) = self.head.filter(|_| self.differs()) else { return };
-        let grown = head.measured.sites.iter().take(MOST_SITES).map(|site| {
-            let callers = site.callers.iter().map(|caller| format!(", from {}", code(caller)));
-            let (rate, callers) = (bytes(site.bytes_per_step), callers.collect::<String>());
-            format!("{rate} per step allocated at {}{callers}", code(&site.location))
-        });
-        let mut items: Vec<_> = grown.collect();
+        let mut items = grown_sites(&head.measured.sites);
         let steps = |side: &Measured| side.profiled.map(|profiled| profiled.to_step);
         // A leak ends its run early, and a profile of another length differs everywhere.
         if let Some((base, head)) = self.both()
@@ -202,6 +197,24 @@ impl Pair<'_> {
             page.list(items);
         }
     }
+}
+
+/// Each line once, with the callers through which it grew most.
+fn grown_sites(sites: &[Site]) -> Vec<String> {
+    let mut lines: Vec<(&Site, f64)> = Vec::new();
+    for site in sites {
+        match lines.iter_mut().find(|(first, _)| first.location == site.location) {
+            Some((_, rate)) => *rate += site.bytes_per_step,
+            None => lines.push((site, site.bytes_per_step)),
+        }
+    }
+    lines.sort_by(|a, b| b.1.total_cmp(&a.1));
+    let item = |&(site, rate): &(&Site, f64)| {
+        let callers = site.callers.iter().map(|caller| format!(", from {}", code(caller)));
+        let callers: String = callers.collect();
+        format!("{} per step allocated at {}{callers}", bytes(rate), code(&site.location))
+    };
+    lines.iter().take(MOST_SITES).map(item).collect()
 }
 
 /// The largest changes of a figure. Lines move between commits, so sites are matched by file and

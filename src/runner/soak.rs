@@ -70,6 +70,8 @@ pub struct Soak {
     /// The most that a rank held after the last step, and its bound.
     pub held: Census,
     pub bound: CensusBound,
+    /// The bound after the first step, which does not depend on how long the run is.
+    pub first_bound: CensusBound,
     budget: Budget,
     checker: Checker,
     /// The first broken bound.
@@ -88,6 +90,7 @@ impl Soak {
             steady_state: None,
             held: Census::default(),
             bound: CensusBound::default(),
+            first_bound: CensusBound::default(),
             budget,
             checker: Checker::new(&program.mesh),
             excess: None,
@@ -237,6 +240,9 @@ impl Soak {
                 let censuses = response.replies.iter().map(|reply| reply.census);
                 self.held = censuses.fold(Census::default(), Census::max);
                 self.bound = bound;
+                if steps == 1 {
+                    self.first_bound = bound;
+                }
             }
             if self.excess.is_none() {
                 let excess = bound::check(&bound, &response.replies).err();

@@ -64,6 +64,16 @@ fn a_peak_fails_beyond_the_threshold_and_is_explained() {
 }
 
 #[test]
+fn a_bound_that_follows_the_shapes_does_not_depend_on_the_length_of_the_run() {
+    let program =
+        "mesh(dp=1)\nlimits(pool_buffers=2)\nfor i in range(9):\n    x = randn([i + 1])\n";
+    let desk = Desk::with("grows.shard", program);
+    let [short, long] =
+        [300, 900].map(|steps| desk.json(&format!("leak grows.shard --steps {steps}"), 0));
+    assert_eq!(short["workloads"][0]["bounds"], long["workloads"][0]["bounds"]);
+}
+
+#[test]
 fn an_altered_workload_or_bound_is_flagged() {
     let (desk, mut head) = measured();
     head["workloads"][0]["bounds"]["specs"] = json!(999_999);
