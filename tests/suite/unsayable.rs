@@ -95,6 +95,18 @@ fn fsdp_gathers_the_next_group_ahead_in_both_passes() {
     });
 }
 
+#[test]
+fn the_fingerprint_recurs_when_specs_are_made_anew() {
+    on_two_ranks(|mesh| {
+        let fingerprint = || {
+            mesh.rank().clear_caches();
+            batch(mesh, 2)?.neg().map(|_| mesh.rank().fingerprint())
+        };
+        assert_eq!(fingerprint()?, fingerprint()?);
+        Ok(())
+    });
+}
+
 /// "It recurs for ever" is only as good as the fingerprint.
 #[test]
 fn the_fingerprint_sees_what_the_census_cannot() {

@@ -114,6 +114,16 @@ mod tests {
     }
 
     #[test]
+    fn a_layout_is_canonical_whichever_axis_stops_splitting() {
+        for layout in every_layout() {
+            for axis in 0..MAX_AXES {
+                let joined = layout.with(axis, Replicate);
+                assert_eq!(joined, Layout::new(joined.placements, layout.split_order()));
+            }
+        }
+    }
+
+    #[test]
     fn every_plan_arrives_in_two_steps_per_axis() {
         let layouts = every_layout();
         for &from in &layouts {
