@@ -1,5 +1,7 @@
 //! What the oracles rely on, and what users meet, that no program can say.
 
+use std::collections::HashSet;
+
 use shardcheck_core::Placement::{Partial, Replicate, Shard};
 use shardcheck_core::nn::{Linear, Module, Parameter, Sequential};
 use shardcheck_core::optim::{Optimizer, Sgd};
@@ -113,20 +115,21 @@ fn the_fingerprint_sees_what_the_census_cannot() {
     on_two_ranks(|mesh| {
         let rank = mesh.rank();
         let state = || (rank.census(), rank.fingerprint());
-        let assert_differ =
-            |[a, b]: [(_, u64); 2]| assert!(a.0 == b.0 && a.1 != b.1, "{a:?} {b:?}");
-        let (x, y) = (batch(mesh, 2)?, batch(mesh, 4)?);
-        assert_differ([&x, &y].map(|tensor| {
+        let tensors = (1..=16).map(|rows| batch(mesh, rows)).collect::<Result<Vec<_>>>()?;
+        let with_another_reference = |tensor: &Tensor| {
             let _reference = tensor.detach();
             state()
-        }));
+        };
+        let (censuses, fingerprints): (HashSet<_>, HashSet<_>) =
+            tensors.iter().map(with_another_reference).unzip();
+        assert_eq!((censuses.len(), fingerprints.len()), (1, tensors.len()));
 
         let after = |ops: [fn(&Tensor) -> Result<Tensor>; 2]| {
-            ops.iter().try_for_each(|op| op(&x).map(drop)).map(|()| state())
+            ops.iter().try_for_each(|op| op(&tensors[0]).map(drop)).map(|()| state())
         };
         let (one_order, another) =
             (after([Tensor::neg, Tensor::abs])?, after([Tensor::abs, Tensor::neg])?);
-        assert_differ([one_order, another]);
+        assert!(one_order.0 == another.0 && one_order.1 != another.1);
         assert_eq!(after([Tensor::neg, Tensor::abs])?, one_order);
         Ok(())
     });
