@@ -24,6 +24,15 @@ pub const EXPORTS: &str = "programs";
 const SUSPECTS: &str = "suspects";
 /// libFuzzer runs its whole corpus before it looks at the clock, and has its own limit on each input.
 const CORPUS_TIME: Duration = Duration::from_secs(3600);
+const FUZZING_FLAGS: [&str; 5] = [
+    // A program uses some hundred bytes, which libFuzzer would take hours to grow its inputs to.
+    "-len_control=0",
+    "-max_len=1024",
+    // Long loops reach the most counts of edges, and would otherwise get most of the time.
+    "-entropic_scale_per_exec_time=1",
+    "-print_final_stats=1",
+    "-print_funcs=0",
+];
 /// The parser's first inputs, and what tells one version of the generator from another.
 const SAMPLE_PROGRAMS: u64 = 200;
 
@@ -135,10 +144,8 @@ pub fn fuzz(slice: &Slice<'_>, target: FuzzTarget) -> Result<Tally> {
         let mut flags = vec![
             format!("-seed={}", slice.seed + round),
             format!("-max_total_time={:.0}", left.as_secs_f64().max(1.0)),
-            "-print_final_stats=1".to_owned(),
         ];
-        // A program uses some hundred bytes, which libFuzzer would take hours to grow its inputs to.
-        flags.extend(["-len_control=0", "-max_len=1024"].map(str::to_owned));
+        flags.extend(FUZZING_FLAGS.map(str::to_owned));
         let Some(ending) = engine(slice, target, &flags, &[&corpus], left, Some(&tally_file))?
         else {
             break;
