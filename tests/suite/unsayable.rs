@@ -116,13 +116,15 @@ fn the_fingerprint_sees_what_the_census_cannot() {
         let rank = mesh.rank();
         let state = || (rank.census(), rank.fingerprint());
         let tensors = (1..=16).map(|rows| batch(mesh, rows)).collect::<Result<Vec<_>>>()?;
-        let with_another_reference = |tensor: &Tensor| {
-            let _reference = tensor.detach();
-            state()
-        };
-        let (censuses, fingerprints): (HashSet<_>, HashSet<_>) =
-            tensors.iter().map(with_another_reference).unzip();
-        assert_eq!((censuses.len(), fingerprints.len()), (1, tensors.len()));
+        for count in 1..=4 {
+            let with_more_references = |tensor: &Tensor| {
+                let _references: Vec<_> = (0..count).map(|_| tensor.detach()).collect();
+                state()
+            };
+            let (censuses, fingerprints): (HashSet<_>, HashSet<_>) =
+                tensors.iter().map(with_more_references).unzip();
+            assert_eq!((censuses.len(), fingerprints.len()), (1, tensors.len()));
+        }
 
         let after = |ops: [fn(&Tensor) -> Result<Tensor>; 2]| {
             ops.iter().try_for_each(|op| op(&tensors[0]).map(drop)).map(|()| state())

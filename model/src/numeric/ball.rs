@@ -205,6 +205,9 @@ impl Mul for Ball {
 
     fn mul(self, other: Self) -> Self {
         let radius = self.value.abs() * other.radius + self.radius * other.reach();
-        Self { value: self.value * other.value, radius, mass: self.mass * other.mass }
+        // Parts that cancel are each multiplied by the factor that the target has, not the exact one.
+        let cancelling = |ball: Self| ball.mass - ball.value.abs();
+        let stray = self.radius * cancelling(other) + other.radius * cancelling(self);
+        Self { value: self.value * other.value, radius, mass: self.mass * other.mass + stray }
     }
 }
