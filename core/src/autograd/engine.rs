@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use super::graph::Body;
+use rustc_hash::FxHashMap;
+
+use super::graph::{Body, Leaf};
 use super::{Edge, Gradients, Node, Source};
 use crate::error::ensure;
 use crate::layout::{Form, Layout};
@@ -50,6 +52,37 @@ struct Task {
     outputs: Gradients,
 }
 
+/// Sums what one pass gives each leaf before it meets the leaf's gradient, which may be far larger
+/// and would round every addend. Each leaf has the edges still to come, and the sum so far.
+struct Arrivals(FxHashMap<*const Leaf, (usize, Option<Tensor>)>);
+
+impl Arrivals {
+    fn new(root: &Edge, tasks: &[Task]) -> Self {
+        let mut leaves = FxHashMap::<_, (usize, _)>::default();
+        for edge in tasks.iter().flat_map(|task| &task.body.inputs).flatten().chain([root]) {
+            if let Source::Leaf(leaf) = &edge.source {
+                leaves.entry(Rc::as_ptr(leaf)).or_default().0 += 1;
+            }
+        }
+        Self(leaves)
+    }
+
+    fn add(&mut self, leaf: &Rc<Leaf>, grad: Option<Tensor>) -> Result<()> {
+        let (awaited, sum) = self.0.get_mut(&Rc::as_ptr(leaf)).expect("every edge was counted");
+        add_to(sum, grad)?;
+        *awaited -= 1;
+        sum.take_if(|_| *awaited == 0).map_or(Ok(()), |sum| leaf.accumulate(sum))
+    }
+}
+
+fn add_to(sum: &mut Option<Tensor>, grad: Option<Tensor>) -> Result<()> {
+    *sum = match (sum.take(), grad) {
+        (Some(earlier), Some(grad)) => Some(earlier.add(&grad)?),
+        (earlier, grad) => earlier.or(grad),
+    };
+    Ok(())
+}
+
 /// Takes every node behind `root` out of the graph, oldest first.
 fn take_graph(root: &Source) -> Result<Vec<Task>> {
     let mut nodes = BTreeMap::<u64, Rc<Node>>::new();
@@ -94,27 +127,31 @@ fn conform(mut grad: Tensor, form: &Form) -> Result<Tensor> {
     }
 }
 
-fn deliver(grad: Tensor, edge: &Edge, tasks: &mut [Task]) -> Result<()> {
-    let grad = conform(grad, &edge.form)?;
-    match &edge.source {
-        Source::Leaf(leaf) => leaf.accumulate(match edge.form.spec() {
-            Some(spec) => grad.stored_at(spec.layout.resolved())?,
-            None => grad,
-        }),
-        Source::Node(node, output) => {
+fn deliver(
+    grad: Option<Tensor>,
+    edge: &Edge,
+    tasks: &mut [Task],
+    arrivals: &mut Arrivals,
+) -> Result<()> {
+    let grad = grad.map(|grad| conform(grad, &edge.form)).transpose()?;
+    match (&edge.source, grad, edge.form.spec()) {
+        (Source::Leaf(leaf), Some(grad), Some(spec)) => {
+            arrivals.add(leaf, Some(grad.stored_at(spec.layout.resolved())?))
+        }
+        (Source::Leaf(leaf), grad, _) => arrivals.add(leaf, grad),
+        (Source::Node(..), None, _) => Ok(()),
+        (Source::Node(node, output), grad, _) => {
             let task = tasks.partition_point(|task| task.sequence < node.sequence);
             let outputs = &mut tasks[task].outputs;
             outputs.resize(outputs.len().max(output + 1), None);
-            outputs[*output] = Some(match outputs[*output].take() {
-                Some(earlier) => earlier.add(&grad)?,
-                None => grad,
-            });
-            Ok(())
+            add_to(&mut outputs[*output], grad)
         }
     }
 }
 
-fn run(mut tasks: Vec<Task>, pass: &mut Pass) -> Result<()> {
+fn run(grad: Tensor, root: &Edge, mut tasks: Vec<Task>, pass: &mut Pass) -> Result<()> {
+    let mut arrivals = Arrivals::new(root, &tasks);
+    deliver(Some(grad), root, &mut tasks, &mut arrivals)?;
     while let Some(Task { mut body, outputs, .. }) = tasks.pop() {
         if body.backward.prefetch()? {
             for next in tasks.iter_mut().rev() {
@@ -123,10 +160,10 @@ fn run(mut tasks: Vec<Task>, pass: &mut Pass) -> Result<()> {
                 }
             }
         }
-        let gradients = body.backward.run(outputs, &body.inputs, pass)?;
-        for pair in gradients.into_iter().zip(&body.inputs) {
-            if let (Some(grad), Some(edge)) = pair {
-                deliver(grad, edge, &mut tasks)?;
+        let mut gradients = body.backward.run(outputs, &body.inputs, pass)?.into_iter();
+        for edge in &body.inputs {
+            if let (grad, Some(edge)) = (gradients.next().flatten(), edge) {
+                deliver(grad, edge, &mut tasks, &mut arrivals)?;
             }
         }
     }
@@ -155,12 +192,11 @@ impl Tensor {
                 return Err(self.refuse("backward", "it needs a gradient, or exactly one element"));
             }
         };
-        let mut tasks = take_graph(&edge.source)?;
+        let tasks = take_graph(&edge.source)?;
         let tape = &self.rank().0.tape;
         let mut pass = Pass { sync: !options.skips_sync, unfinished: None };
         tape.paused(|| {
-            deliver(grad, &edge, &mut tasks)?;
-            run(tasks, &mut pass)?;
+            run(grad, &edge, tasks, &mut pass)?;
             if pass.sync {
                 let postponed = tape.postponed.take();
                 let mut alive = postponed.iter().filter_map(std::rc::Weak::upgrade);
