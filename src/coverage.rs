@@ -23,7 +23,7 @@ pub enum Split {
 impl Split {
     const ALL: [Self; 3] = [Self::Even, Self::Uneven, Self::Empty];
 
-    fn of(placements: &[Placement], shape: &[usize], mesh: &Mesh) -> Self {
+    pub(crate) fn of(placements: &[Placement], shape: &[usize], mesh: &Mesh) -> Self {
         let mut split = Self::Even;
         for (dim, &size) in shape.iter().enumerate() {
             let axes = placements.iter().zip(&mesh.axes);

@@ -1,11 +1,12 @@
 //! What an oracle reports.
 
 use std::fmt;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use shardcheck_model::{Op, Program};
+use shardcheck_model::{Mismatch, Op, Program, Subject};
 
-use crate::Site;
+use crate::{Measured, Repro, Site};
 
 /// The class of a finding. Shrinking preserves it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -56,6 +57,16 @@ pub(crate) enum Trial {
     Failure,
     /// The loop alone, for as many steps as a verdict on growth takes.
     Soak,
+    /// On whole tensors in PyTorch.
+    Plain,
+}
+
+/// What a script must check to see a finding.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Claim {
+    pub subject: Subject,
+    /// `None` if the ranks' parts are not one tensor.
+    pub mismatch: Option<Mismatch>,
 }
 
 /// A way in which the target is wrong.
@@ -77,6 +88,9 @@ pub struct Finding {
     /// The dtypes, shapes and placements of the statement's operands.
     pub operands: Vec<String>,
     pub(crate) trial: Trial,
+    pub(crate) claim: Option<Claim>,
+    /// The shrunk case of its cause, where it took one to tell the cause.
+    pub(crate) case: Option<Arc<Case>>,
 }
 
 /// An oracle's answer.
@@ -93,11 +107,22 @@ impl Finding {
             step: None,
             operands: Vec::new(),
             trial: Trial::Main,
+            claim: None,
+            case: None,
         })
     }
 
     pub(crate) fn note(mut self: Box<Self>, note: impl fmt::Display) -> Box<Self> {
         self.notes.push(note.to_string());
+        self
+    }
+
+    pub(crate) fn claiming(
+        mut self: Box<Self>,
+        subject: &Subject,
+        mismatch: Option<Mismatch>,
+    ) -> Box<Self> {
+        self.claim = Some(Claim { subject: subject.clone(), mismatch });
         self
     }
 
@@ -115,6 +140,15 @@ impl Finding {
         self.notes.extend(sites.iter().take(MOST_NAMED).map(Site::to_string));
     }
 
+    /// Adds what grows in a Python process, where that is allocated, and what holds it.
+    pub(crate) fn describe_growth(&mut self, measured: &Measured) {
+        const MOST_NAMED: usize = 5;
+        let Some(memory) = &measured.python else { return };
+        self.notes.extend(memory.growth_phrase().map(|phrase| format!("per step: {phrase}")));
+        self.notes.extend(measured.sites.iter().take(MOST_NAMED).map(Site::to_string));
+        self.notes.extend(memory.remarks());
+    }
+
     /// The op of the statement at which it showed.
     pub(crate) fn op(&self, program: &Program) -> Option<Op> {
         Some(program.statements().nth(self.statement?)?.op)
@@ -129,7 +163,7 @@ impl fmt::Display for Finding {
 }
 
 /// A finding with all that it takes to see it again.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Case {
     /// The program.
@@ -140,11 +174,23 @@ pub struct Case {
     pub seed: u64,
     /// Whether it needs [`Options::ill_shaped`](crate::Options::ill_shaped).
     pub ill_shaped: bool,
+    /// For a finding in PyTorch.
+    pub repro: Option<Repro>,
+    /// The figures of a leak, if finding it took them.
+    pub measured: Option<Measured>,
 }
 
 impl Case {
     /// A case as it was found, without shrinking.
     pub fn new(program: Program, finding: Finding, options: &crate::Options) -> Self {
-        Self { program, finding, seed: options.seed, ill_shaped: options.ill_shaped }
+        let (seed, ill_shaped) = (options.seed, options.ill_shaped);
+        Self { program, finding, seed, ill_shaped, repro: None, measured: None }
+    }
+
+    /// Gives it its [`repro`](Self::repro), if the target is PyTorch. A leak needs its
+    /// [`measured`](Self::measured) first.
+    pub fn add_repro(&mut self, options: &crate::Options) {
+        let is_torch = options.target == crate::TargetKind::Torch;
+        self.repro = is_torch.then(|| Repro::of(self, options)).flatten();
     }
 }

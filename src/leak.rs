@@ -12,12 +12,15 @@ use shardcheck_model::Program;
 use crate::finding::{Finding, Kind};
 use crate::heap::Profile;
 use crate::oracle::bound;
+use crate::pytorch::Judge;
 use crate::report::Figure;
 use crate::runner::soak::{Budget, Profiling, Soak};
 use crate::runner::timeline::Timeline;
 use crate::runner::{Launch, Stop};
 use crate::target::{Census, Measure};
-use crate::{Growth, HeapSite, Series, Site, SteadyState, Verdict, Verifier};
+use crate::{
+    Growth, HeapSite, PythonMemory, Series, Site, SteadyState, TargetKind, Verdict, Verifier,
+};
 
 /// The fewest steps over which dhat confirms that nothing grows.
 const MIN_CONFIRMED_STEPS: u64 = 16;
@@ -65,6 +68,9 @@ pub struct Measured {
     pub heap_sites: Vec<HeapSite>,
     /// The counts over the steps.
     pub series: Series,
+    /// What a process of PyTorch held. It has no bounds, and none of the figures from dhat.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub python: Option<PythonMemory>,
 }
 
 /// A count and its bound.
@@ -133,6 +139,9 @@ impl Verifier {
         profile: Option<&Path>,
         progress: &(dyn Fn(u64) + Sync),
     ) -> LeakOutcome {
+        if self.options.target == TargetKind::Torch && !program.body().is_empty() {
+            return Judge(&self.options).leak(program, progress);
+        }
         let mut soak = Soak::new(program, Budget::thorough(program));
         soak.timeline = Some(Timeline::default());
         let result = if program.body().is_empty() {
@@ -165,6 +174,9 @@ impl Verifier {
 
     /// Writes dhat's profile of the statements before the loop, or of a program that has none.
     pub fn profile_start(&mut self, program: &Program, file: &Path) -> Verdict {
+        if self.options.target == TargetKind::Torch {
+            return Verdict::Unchecked("dhat cannot profile PyTorch".to_owned());
+        }
         let profiled = self.profile(program, Profiling { until_step: 0, file: Some(file) });
         profiled.map_or_else(Verdict::from, |_| Verdict::Pass)
     }

@@ -18,6 +18,9 @@
 //! # Ok::<(), shardcheck_model::Diagnostic>(())
 //! ```
 
+#[cfg(not(unix))]
+compile_error!("the verifier needs Unix; shardcheck-core and shardcheck-model do not");
+
 pub mod campaign;
 pub mod coverage;
 mod finding;
@@ -25,8 +28,12 @@ pub mod generate;
 mod heap;
 mod known;
 mod leak;
+mod memory;
 mod options;
 mod oracle;
+mod process;
+mod python;
+mod pytorch;
 pub mod report;
 mod runner;
 mod search;
@@ -40,12 +47,15 @@ pub use finding::{Case, Finding, Kind};
 pub use heap::{Allocator, HeapSite, Site, quiet_heap_profiler};
 pub use known::Known;
 pub use leak::{Held, LeakOutcome, Measured, Profiled};
+pub use memory::{Account, Balance, PythonMemory, Rate, Trend};
 pub use options::{Extras, Interrupt, Options, TargetKind};
 pub use oracle::steady::{Growth, SteadyState};
+pub use pytorch::Repro;
 pub use runner::bench::Timing;
 pub use runner::timeline::{RankSeries, Series};
 pub use search::{Search, Searched};
 pub use shardcheck_core::Fault;
 pub use source::{Source, SourceError};
 pub use target::native::{Job, quiet_runtime_panics};
+pub use target::torch::Torch;
 pub use verifier::{Outcome, Verdict, Verifier};

@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use shardcheck_core::Fault;
 
-use crate::Job;
+use crate::pytorch::Causes;
+use crate::{Job, Torch};
 
 /// The settings of a [`Verifier`](crate::Verifier).
 #[derive(Clone, Debug, Default)]
@@ -27,6 +28,10 @@ pub struct Options {
     pub interrupt: Interrupt,
     /// Processes to use as the ranks of a GPU target. Without them all ranks are in this process.
     pub job: Option<Job>,
+    /// The PyTorch that [`TargetKind::Torch`] means.
+    pub torch: Torch,
+    /// What has been found in it by all who have these options.
+    pub(crate) causes: Causes,
 }
 
 /// A runtime that can be tested.
@@ -38,6 +43,8 @@ pub enum TargetKind {
     Native,
     /// shardcheck-core on an NVIDIA GPU
     Cuda,
+    /// PyTorch's DTensor and FSDP2, in the Python of --python
+    Torch,
     /// shardcheck-core's CUDA kernels, run on the host
     #[cfg(feature = "cuda-emulation")]
     CudaEmulation,
@@ -49,6 +56,7 @@ impl TargetKind {
         match self {
             Self::Native => "native",
             Self::Cuda => "cuda",
+            Self::Torch => "torch",
             #[cfg(feature = "cuda-emulation")]
             Self::CudaEmulation => "cuda-emulation",
         }

@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{ControlFlow, Range};
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
@@ -13,9 +14,13 @@ use shardcheck_model::Program;
 
 use crate::coverage::Coverage;
 use crate::options::derive_seed;
-use crate::{Case, Finding, Known, Options, Outcome, Verdict, Verifier, generate};
+use crate::report::{ReportError, replace};
+use crate::source::file_text;
+use crate::{Case, Finding, Known, Options, Outcome, TargetKind, Verdict, Verifier, generate};
 
 const BATCH_CASES: u64 = 64;
+/// PyTorch takes as long for a step as the native runtime for a program.
+const TORCH_LOOP_STEPS: u64 = 4;
 
 /// A search for findings. It ends at the first, or when its cases or its time are spent.
 ///
@@ -34,6 +39,7 @@ pub struct Search {
     jobs: usize,
     keep_going: bool,
     known: Known,
+    programs_folder: Option<PathBuf>,
 }
 
 /// What a [`Search`] did.
@@ -48,6 +54,10 @@ pub struct Searched {
     pub failed: u64,
     /// Programs that the model refused. They are wasted, and not among `programs`.
     pub invalid: u64,
+    /// Programs that an outside target declined, by reason. They are not among `programs` either.
+    pub refused: BTreeMap<String, u64>,
+    /// Programs that an outside target failed once, but not in fresh processes.
+    pub unconfirmed: u64,
     /// Ill-shaped statements that were tried.
     pub rejected: u64,
     /// Loops that were shown to be bounded.
@@ -82,9 +92,14 @@ struct Ledger<'a> {
 impl Search {
     /// A search without end, with one job. [`Options::seed`] decides every program.
     pub fn new(options: Options) -> Self {
+        let is_torch = options.target == TargetKind::Torch;
+        let mut generator = generate::Options::default();
+        (generator.valid_only, generator.unordered_reductions) = (is_torch, is_torch);
+        generator.max_steps = is_torch.then_some(TORCH_LOOP_STEPS);
         Self {
-            options: Options { ill_shaped: true, ..options },
-            generator: generate::Options::default(),
+            options: Options { ill_shaped: !is_torch, ..options },
+            generator,
+            programs_folder: None,
             cases: u64::MAX,
             time: None,
             jobs: 1,
@@ -129,6 +144,26 @@ impl Search {
         Self { known, ..self }
     }
 
+    /// Writes each program to this folder as it ran, named by its seed and its number.
+    #[must_use]
+    pub fn save_programs(self, folder: impl Into<PathBuf>) -> Self {
+        Self { programs_folder: Some(folder.into()), ..self }
+    }
+
+    fn batch_cases(&self) -> u64 {
+        if self.options.target == TargetKind::Torch { 1 } else { BATCH_CASES }
+    }
+
+    fn save(&self, case: u64, program: &Program, outcome: &Outcome) -> Result<(), ReportError> {
+        let is_valid = !matches!(outcome.verdict, Verdict::Invalid(_));
+        let Some(folder) = self.programs_folder.as_ref().filter(|_| is_valid) else {
+            return Ok(());
+        };
+        let path = folder.join(format!("{}-{case:06}.shard", self.options.seed));
+        let text = file_text(program, outcome.rejected > 0 || program.validate().is_err());
+        replace(&path, text.as_bytes()).map_err(ReportError::writing(&path))
+    }
+
     /// Whether any failure ends the search. A cause is only certain once its case is shrunk.
     fn ends_at_failure(&self) -> bool {
         !self.keep_going && self.known.is_empty()
@@ -150,8 +185,8 @@ impl Search {
             ended.load(Ordering::Relaxed) || self.time.is_some_and(|time| start.elapsed() >= time)
         };
         let work = |verifier: &mut Verifier| {
-            let first = next.fetch_add(BATCH_CASES, Ordering::Relaxed);
-            let cases = first..self.cases.min(first.saturating_add(BATCH_CASES));
+            let first = next.fetch_add(self.batch_cases(), Ordering::Relaxed);
+            let cases = first..self.cases.min(first.saturating_add(self.batch_cases()));
             (!cases.is_empty()).then(|| (first, self.check(verifier, cases, is_over)))
         };
         let verifier = Verifier::new(self.options.clone());
@@ -191,7 +226,7 @@ impl Search {
             'merging: for (first, batch) in receiver {
                 early.insert(first, batch);
                 while let Some(batch) = early.remove(&due) {
-                    due += BATCH_CASES;
+                    due += self.batch_cases();
                     if merge(&mut ledger, batch).is_break() {
                         break 'merging;
                     }
@@ -210,12 +245,15 @@ impl Search {
     ) -> Batch {
         let mut batch = Batch::default();
         for case in cases.take_while(|_| !is_over()) {
-            let program = self.generator.seeded(self.options.seed, case);
+            let mut program = self.generator.seeded(self.options.seed, case);
             // Short enough to type.
             let seed = derive_seed(self.options.seed, case) >> 40;
             verifier.set_seed(seed);
-            let outcome = verifier.verify(&program);
+            let outcome = verifier.verify_steered(&mut program);
             batch.totals.count(&outcome);
+            if let Err(error) = self.save(case, &program, &outcome) {
+                batch.totals.stopped = Some(error.to_string());
+            }
             if let Verdict::Fail(finding) = outcome.verdict {
                 batch.failures.push((program, finding, seed));
             }
@@ -236,7 +274,9 @@ impl Searched {
             Verdict::Pass | Verdict::Fail(_) => self.programs += 1,
             Verdict::Invalid(_) => self.invalid += 1,
             Verdict::Unchecked(reason) => self.stopped = Some(reason.clone()),
+            Verdict::Refused(reason) => *self.refused.entry(reason.clone()).or_default() += 1,
         }
+        self.unconfirmed += u64::from(outcome.is_unconfirmed);
         self.failed += u64::from(outcome.finding().is_some());
         self.rejected += outcome.rejected;
         self.steady_loops += u64::from(matches!(outcome.steady_state, Some(Ok(_))));
@@ -248,6 +288,10 @@ impl Searched {
         self.programs += other.programs;
         self.failed += other.failed;
         self.invalid += other.invalid;
+        self.unconfirmed += other.unconfirmed;
+        for (reason, count) in other.refused {
+            *self.refused.entry(reason).or_default() += count;
+        }
         self.rejected += other.rejected;
         self.steady_loops += other.steady_loops;
         self.checked += other.checked;

@@ -9,11 +9,12 @@ use crate::coverage::Coverage;
 use crate::finding::{Case, Finding, Kind, Trial};
 use crate::heap::{self, Profiler};
 use crate::options::derive_seed;
+use crate::pytorch::Judge;
 use crate::runner::compare::{self, REPLAYED_INSTRUCTIONS, Role, Tally};
 use crate::runner::soak::{Budget, Soak};
 use crate::runner::{Launch, Stop, bench};
 use crate::target::{self, Manner, Mishap, Schedule, Target};
-use crate::{Extras, Options, SteadyState, Timing};
+use crate::{Extras, Options, SteadyState, TargetKind, Timing};
 
 /// Each extra run, and one in how many seeds gets it when they are sampled.
 const EXTRAS: [(Trial, u64); 4] =
@@ -44,6 +45,8 @@ pub enum Verdict {
     Invalid(Diagnostic),
     /// The check could not be made, for this reason.
     Unchecked(String),
+    /// An outside target declined the program cleanly on all ranks, for this reason.
+    Refused(String),
 }
 
 /// A verdict, and how much stands behind it.
@@ -64,9 +67,26 @@ pub struct Outcome {
     pub spec_bound: usize,
     /// If the loop was soaked: why it is bounded, or why that could not be told.
     pub steady_state: Option<Result<SteadyState, String>>,
+    /// Whether an outside target failed once, but not in fresh processes.
+    pub is_unconfirmed: bool,
 }
 
 impl Outcome {
+    pub(crate) fn of(verdict: Verdict, tally: &Tally) -> Self {
+        let Tally { counts, rejected, specs: (specs, spec_bound), .. } = *tally;
+        let (checked, unchecked, steady_state) = (counts.checked, counts.unchecked, None);
+        Self {
+            verdict,
+            checked,
+            unchecked,
+            rejected,
+            specs,
+            spec_bound,
+            steady_state,
+            is_unconfirmed: false,
+        }
+    }
+
     /// Whether the verdict is [`Verdict::Pass`].
     pub fn passed(&self) -> bool {
         self.verdict == Verdict::Pass
@@ -84,6 +104,7 @@ impl From<Stop> for Verdict {
             Stop::Finding(finding) => Self::Fail(finding),
             Stop::Invalid(diagnostic) => Self::Invalid(diagnostic),
             Stop::Unchecked(reason) => Self::Unchecked(reason),
+            Stop::Refused(reason) => Self::Refused(reason),
             Stop::Halted => Self::Unchecked("the ranks ended without saying why".to_owned()),
         }
     }
@@ -96,6 +117,7 @@ impl fmt::Display for Verdict {
             Self::Fail(finding) => finding.fmt(f),
             Self::Invalid(diagnostic) => write!(f, "invalid program: {diagnostic}"),
             Self::Unchecked(reason) => write!(f, "not checked: {reason}"),
+            Self::Refused(reason) => write!(f, "refused: {reason}"),
         }
     }
 }
@@ -141,6 +163,9 @@ impl Verifier {
     /// Runs a program against the model, under every oracle. A mistake in the program is found when
     /// it is reached; [`Program::validate_for_evaluation`] finds it sooner, and checks the cost too.
     pub fn verify(&mut self, program: &Program) -> Outcome {
+        if self.options.target == TargetKind::Torch {
+            return Judge(&self.options).verify(program, &mut self.coverage);
+        }
         let Options { seed, extras, .. } = self.options;
         let is_long = |trial| trial == Trial::Soak && program.steps() >= LONG_LOOP_STEPS;
         let trials = EXTRAS.into_iter().filter(|&(trial, one_in)| match extras {
@@ -159,6 +184,14 @@ impl Verifier {
         self.run_trials(program, &trials, budget)
     }
 
+    /// For a generated program, which loses the statements that would only show a known cause again.
+    pub(crate) fn verify_steered(&mut self, program: &mut Program) -> Outcome {
+        match self.options.target {
+            TargetKind::Torch => Judge(&self.options).verify_steered(program, &mut self.coverage),
+            _ => self.verify(program),
+        }
+    }
+
     fn run_trials(&mut self, program: &Program, extras: &[Trial], budget: Budget) -> Outcome {
         let mut record = Record::default();
         let keeps_digests =
@@ -173,16 +206,8 @@ impl Verifier {
                 })
             })
         });
-        let Record { tally: Tally { counts, rejected, specs, .. }, steady_state, .. } = record;
-        Outcome {
-            verdict: result.map_or_else(Verdict::from, |()| Verdict::Pass),
-            checked: counts.checked,
-            unchecked: counts.unchecked,
-            rejected,
-            specs: specs.0,
-            spec_bound: specs.1,
-            steady_state,
-        }
+        let verdict = result.map_or_else(Verdict::from, |()| Verdict::Pass);
+        Outcome { steady_state: record.steady_state, ..Outcome::of(verdict, &record.tally) }
     }
 
     fn first_run(
@@ -215,7 +240,7 @@ impl Verifier {
             Launch { schedule: Schedule::Seeded(seed), ..Launch::new(program, &self.options) };
         let mut role = Role::Again(&record.tally.digests);
         match trial {
-            Trial::Main | Trial::Replay => {}
+            Trial::Main | Trial::Replay | Trial::Plain => {}
             Trial::Threads => launch.schedule = Schedule::Threads,
             Trial::Failure => {
                 launch.mishap = Some(mishap(seed, program, record));
@@ -250,8 +275,11 @@ impl Verifier {
     /// The smallest program that can be found with the same kind of finding. A leak in a loop also
     /// gets the source lines that allocated it.
     pub fn shrink(&mut self, program: &Program, finding: &Finding) -> Case {
-        let coverage = self.coverage.clone();
         let mut case = Case::new(program.clone(), finding.clone(), &self.options);
+        if self.options.target == TargetKind::Torch {
+            return finding.case.as_deref().cloned().unwrap_or(case);
+        }
+        let coverage = self.coverage.clone();
         // Any change to what an `expect` reads makes it fail, whatever made it fail at first.
         if finding.op(program) != Some(Op::Expect) {
             let start = Instant::now();
@@ -281,6 +309,9 @@ impl Verifier {
     pub fn recurrence(&mut self, candidate: &Program, finding: &Finding) -> Option<Finding> {
         if !self.options.ill_shaped && candidate.validate().is_err() {
             return None;
+        }
+        if self.options.target == TargetKind::Torch {
+            return self.verify(candidate).finding().filter(|it| it.kind == finding.kind).cloned();
         }
         let extras: &[_] = if finding.trial == Trial::Main { &[] } else { &[finding.trial] };
         // A short loop must be extended as far as the replay will extend it.

@@ -109,9 +109,9 @@ fn arguments(
         }
         given = &given[taken..];
     }
-    let complete = |(value, param): (Option<_>, _)| match value {
-        Some(value) => Ok(value),
-        None => Ok((default(param)?, Position::default())),
+    let complete = |(value, param): (Option<_>, &Param)| {
+        let value = value.or_else(|| Some((param.default()?, Position::default())));
+        value.ok_or_else(|| problem!(Argument, "`{}` is missing", param.name))
     };
     values.into_iter().zip(params).map(complete).collect()
 }
@@ -130,18 +130,6 @@ fn parameter_of(argument: &Argument, params: &[Param], next: usize) -> Result<us
     params.iter().position(|param| param.name == keyword).ok_or_else(|| {
         let hint = suggestion(keyword, params.iter().map(|param| param.name));
         problem!(Argument, "unknown keyword `{keyword}`{hint}")
-    })
-}
-
-fn default(param: &Param) -> Result<Value> {
-    Ok(match param.absent {
-        Absent::Required => return Err(problem!(Argument, "`{}` is missing", param.name)),
-        Absent::None => Value::None,
-        Absent::Number(number) => Value::Number(number),
-        Absent::Str(text) => Value::Str(text.into()),
-        Absent::DType(dtype) => Value::DType(dtype),
-        Absent::Pair(first, second) => Value::Pair(first, second),
-        Absent::Empty => Value::Ints(Vec::new()),
     })
 }
 

@@ -2,10 +2,12 @@
 
 use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom};
+use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use super::{CampaignError, Plan, Result, slice};
+use crate::process::{Signal, tie_to_this_thread};
 use crate::report::ReportError;
 
 /// What is kept of the start and of the end of a child's standard error.
@@ -41,7 +43,9 @@ pub fn supervise(plan: &Plan, command: &mut Command, limit: Duration) -> Result<
     let log = fs::create_dir_all(&folder).and_then(|()| tempfile::tempfile_in(&folder));
     let logs = log.and_then(|log| Ok((log.try_clone()?, log)));
     let (writer, mut log) = logs.map_err(ReportError::writing(&folder))?;
-    tie_to_this_thread(command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(writer));
+    command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(writer);
+    // Ctrl-C reaches only the campaign.
+    tie_to_this_thread(command.process_group(0), Signal::KILL);
     let path = std::path::PathBuf::from(command.get_program());
     let unrunnable = |error| CampaignError::Unrunnable { path: path.clone(), error };
     let (mut child, start) = (command.spawn().map_err(unrunnable)?, Instant::now());
@@ -60,20 +64,6 @@ pub fn supervise(plan: &Plan, command: &mut Command, limit: Duration) -> Result<
     _ = child.kill();
     _ = child.wait();
     Ok(Ending { end, log: read_ends(&mut log).unwrap_or_default() })
-}
-
-/// Ctrl-C reaches only the campaign, and on Linux the child dies with it, even by SIGKILL.
-fn tie_to_this_thread(command: &mut Command) {
-    #[cfg(unix)]
-    use std::os::unix::process::CommandExt;
-    #[cfg(unix)]
-    command.process_group(0);
-    #[cfg(target_os = "linux")]
-    {
-        use rustix::process::{Signal, set_parent_process_death_signal};
-        // SAFETY: the closure makes one system call and neither allocates nor locks.
-        unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
-    }
 }
 
 /// 0 where there is no `/proc`.

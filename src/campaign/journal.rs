@@ -107,6 +107,7 @@ impl<'a> Journal<'a> {
         if let Some((_, running)) = state.tasks.iter_mut().find(|(each, _)| *each == task) {
             *running -= slice.length;
         }
+        tally.refusals.iter().for_each(|(reason, &count)| state.report.add_refusals(reason, count));
         let mut coverage = tally.edges;
         state.report.programs += tally.programs.programs;
         let random = state.report.random.get_or_insert_default();

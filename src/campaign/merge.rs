@@ -47,6 +47,7 @@ pub fn merge(folders: &[PathBuf], out: &Path, known: &Known) -> Result<Report> {
     }
     for (folder, report) in reports {
         merged.programs += report.programs;
+        report.refusals.iter().for_each(|(reason, &count)| merged.add_refusals(reason, count));
         merged.seconds = merged.seconds.max(report.seconds);
         merged
             .problems
@@ -127,6 +128,7 @@ pub(super) fn add_programs(total: &mut Random, more: &Random) {
     total.programs += more.programs;
     total.failed += more.failed;
     total.invalid += more.invalid;
+    total.unconfirmed += more.unconfirmed;
     total.ill_shaped_statements += more.ill_shaped_statements;
     total.steady_loops += more.steady_loops;
     if more.coverage.reachable > 0 {

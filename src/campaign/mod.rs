@@ -52,6 +52,8 @@ pub struct Plan {
     pub max_memory_mib: u64,
     /// The causes that do not fail it.
     pub known: Known,
+    /// Whether the PyTorch of the options gets a share of the time.
+    pub checks_torch: bool,
     /// Its seed, fault and interrupt.
     pub options: Options,
 }
@@ -71,6 +73,7 @@ impl Plan {
             timeout,
             max_memory_mib,
             known,
+            checks_torch: false,
             options,
         }
     }
@@ -104,7 +107,7 @@ pub struct Campaign {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Activity {
-    /// A fuzz target's name, or `random`, `soak` or `cuda`.
+    /// A fuzz target's name, or `random`, `soak`, `cuda` or `torch`.
     pub name: String,
     /// The time of its slices.
     pub seconds: f64,
@@ -142,6 +145,9 @@ pub enum CampaignError {
         /// The reason.
         error: std::io::Error,
     },
+    /// The PyTorch that it is to check cannot be used.
+    #[error("{0}")]
+    Unusable(String),
     /// A folder holds something else than is needed.
     #[error("{}: {reason}", path.display())]
     Mismatch {
@@ -171,6 +177,7 @@ enum Task {
     Random,
     Soak,
     Cuda,
+    Torch,
 }
 
 impl Task {
@@ -180,6 +187,7 @@ impl Task {
             Self::Random => "random",
             Self::Soak => "soak",
             Self::Cuda => "cuda",
+            Self::Torch => "torch",
         }
     }
 
@@ -191,6 +199,7 @@ impl Task {
             ) => 1.0,
             Self::Random | Self::Soak => 2.0,
             Self::Fuzz(_) | Self::Cuda => 3.0,
+            Self::Torch => 8.0,
         }
     }
 }
@@ -209,12 +218,21 @@ pub fn run(plan: &Plan, listen: &(dyn Fn(Event<'_>) + Sync)) -> Result<Report> {
     if search::has_gpu(plan)? {
         tasks.push(Task::Cuda);
     }
+    if plan.checks_torch {
+        let path = plan.options.torch.python().to_owned();
+        // The slices start their own, so this one need not stay.
+        crate::Torch::new(path)
+            .on_gpu(plan.options.torch.on_gpu)
+            .version()
+            .map_err(CampaignError::Unusable)?;
+        tasks.push(Task::Torch);
+    }
     let journal = Journal::open(plan, tasks, listen)?;
     in_parallel(plan, || {
         let Some((task, slice)) = journal.next_slice()? else { return Ok(false) };
         let tally = match task {
             Task::Fuzz(target) => fuzzer::fuzz(&slice, target),
-            Task::Random | Task::Cuda => search::check(&slice, task == Task::Cuda),
+            Task::Random | Task::Cuda | Task::Torch => search::check(&slice, task),
             Task::Soak => soak::soak(&slice),
         }?;
         journal.close_slice(task, &slice, tally).map(|()| true)

@@ -18,12 +18,22 @@ pub fn has_gpu(plan: &Plan) -> Result<bool> {
         != Some(unchecked))
 }
 
-pub fn check(slice: &Slice<'_>, on_gpu: bool) -> Result<Tally> {
-    let (task, target) = if on_gpu { (Task::Cuda, "cuda") } else { (Task::Random, "native") };
+pub fn check(slice: &Slice<'_>, task: Task) -> Result<Tally> {
+    let target = if task == Task::Random { "native" } else { task.name() };
     let mut words =
         ["check", "--random-only", "--keep-going", "--jobs=1"].map(str::to_owned).to_vec();
     words.extend([format!("--target={target}"), format!("--time={}ms", slice.length.as_millis())]);
-    words.extend(slice.flags(slice.seed));
+    if task == Task::Torch {
+        let torch = &slice.plan.options.torch;
+        words.extend([
+            format!("--seed={}", slice.seed),
+            format!("--python={}", torch.python().display()),
+            format!("--device={}", torch.device()),
+            format!("--cutoff={}", torch.cutoff_steps),
+        ]);
+    } else {
+        words.extend(slice.flags(slice.seed));
+    }
     let answer = slice.ask(&words, None, slice.length + SHRINKING_TIMEOUTS * slice.plan.timeout)?;
     slice.adopt(&answer, task.name())?;
     if let Some(symptom) = answer.ending.symptom(HIGHEST_STATUS) {
@@ -33,6 +43,7 @@ pub fn check(slice: &Slice<'_>, on_gpu: bool) -> Result<Tally> {
     } else if answer.ending.code().is_some_and(|code| code > 1) {
         slice.journal.give_up(task, &answer.ending.last_words());
     }
-    let programs = answer.report.and_then(|report| report.random).unwrap_or_default();
-    Ok(Tally { executions: programs.programs, programs, ..Tally::default() })
+    let (programs, refusals) = answer.report.map(|it| (it.random, it.refusals)).unwrap_or_default();
+    let programs = programs.unwrap_or_default();
+    Ok(Tally { executions: programs.programs, programs, refusals, ..Tally::default() })
 }

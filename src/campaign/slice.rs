@@ -1,5 +1,6 @@
 //! One short stretch of a campaign's work, and the commands that it runs.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -30,6 +31,8 @@ pub struct Tally {
     pub executions: u64,
     /// The executions that were programs, and what they reached.
     pub programs: Random,
+    /// The programs that PyTorch declined, by reason.
+    pub refusals: BTreeMap<String, u64>,
     /// The edges of code that a fuzz target had reached, and when.
     pub edges: Vec<(Instant, u64)>,
     pub corpus: Option<u64>,

@@ -25,6 +25,7 @@ fn choose(seed: u64) -> (String, Program) {
         steps: Some(FEWEST_STEPS),
         valid_only: true,
         ranks: None,
+        ..generate::Options::default()
     };
     let random = (0..).map(|case| ("a random loop".to_owned(), options.seeded(seed, case)));
     let repeats = |(_, program): &(String, Program)| {

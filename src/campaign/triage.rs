@@ -145,7 +145,7 @@ pub fn file_program(
     }
     let finding =
         Finding { cause: cause.clone(), notes: evidence, ..*Finding::new(Kind::Crash, message) };
-    let case = Case { program, finding, seed, ill_shaped: true };
+    let case = Case { program, finding, seed, ill_shaped: true, repro: None, measured: None };
     slice.journal.file(&cause, activity, |out| {
         let mut filed = Filed::new(&case, Replay::Run, &slice.plan.options, out);
         amend(&mut filed);

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::{PathBufValueParser, PossibleValuesParser, TypedValueParser};
-use clap::{Args, Parser, Subcommand, value_parser};
-use shardcheck::{Fault, Known, TargetKind};
+use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
+use shardcheck::{Fault, Known, TargetKind, Torch};
 
 const MAX_JOBS: i64 = 1024;
 const EXIT_STATUS: &str = "Exit status: 0 nothing found; 1 a finding; 2 bad usage or a bad file; \
@@ -20,6 +20,8 @@ pub struct Arguments {
     pub command: Command,
     #[command(flatten)]
     pub common: Common,
+    #[command(flatten)]
+    pub pytorch: PyTorch,
 }
 
 #[derive(Subcommand)]
@@ -70,6 +72,9 @@ pub struct Check {
     /// Go on after a finding, and report one for each cause
     #[arg(long)]
     pub keep_going: bool,
+    /// Keep the random programs in this folder, for `run` on another version
+    #[arg(long, value_name = "DIR", conflicts_with = "workloads_only")]
+    pub save_programs: Option<PathBuf>,
 }
 
 #[derive(Args)]
@@ -135,6 +140,43 @@ pub struct Common {
     /// Print one JSON object instead of text
     #[arg(long, global = true)]
     pub json: bool,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Options for --target torch")]
+pub struct PyTorch {
+    /// A Python that has PyTorch 2.8 or later [default: python3]
+    #[arg(long, global = true, value_name = "PATH")]
+    pub python: Option<PathBuf>,
+    /// Where the ranks compute [default: cpu]
+    #[arg(long, global = true, value_enum)]
+    device: Option<Device>,
+    /// Run on whole tensors in one process, which tests shardcheck's own model
+    #[arg(long, global = true)]
+    pub plain: bool,
+    /// Growth that has not slowed after this many steps is a leak [default: 2000]
+    #[arg(long, global = true, value_name = "STEPS", value_parser = value_parser!(u64).range(1..))]
+    cutoff: Option<u64>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Device {
+    /// Over gloo
+    Cpu,
+    /// Over NCCL
+    Cuda,
+}
+
+impl PyTorch {
+    pub fn is_given(&self) -> bool {
+        self.python.is_some() || self.device.is_some() || self.plain || self.cutoff.is_some()
+    }
+
+    pub fn torch(&self) -> Torch {
+        let torch = self.python.clone().map(Torch::new).unwrap_or_default();
+        let torch = torch.on_gpu(self.device == Some(Device::Cuda)).plain(self.plain);
+        self.cutoff.into_iter().fold(torch, Torch::cutoff)
+    }
 }
 
 impl Command {

@@ -12,10 +12,10 @@ use super::console::{self, DOUBTFUL};
 use super::context::{Context, Refusal};
 
 impl Context {
-    pub fn campaign(&mut self, campaign: &Campaign) -> Result<(), Refusal> {
+    pub fn campaign(&mut self, campaign: &Campaign, has_python: bool) -> Result<(), Refusal> {
         if self.options.target != TargetKind::Native {
             return Err(Refusal::Usage(
-                "a campaign takes no --target: it uses a GPU if there is one",
+                "a campaign takes no --target: it uses a GPU if there is one, and PyTorch with --python",
             ));
         }
         let unavailable =
@@ -27,6 +27,7 @@ impl Context {
         plan.timeout = Duration::from_secs(campaign.timeout.into());
         plan.max_memory_mib = campaign.max_memory.into();
         (plan.known, plan.options) = (self.known.clone(), self.options.clone());
+        plan.checks_torch = has_python;
         let bar = console::progress("campaign", "seconds", Some(campaign.time.as_secs()));
         let report = campaign::run(&plan, &|event| match event {
             Event::Saved(report) => bar.set_position(report.seconds as u64),

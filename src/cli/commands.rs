@@ -1,10 +1,13 @@
 //! The commands that run programs.
 
+use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use shardcheck::report::{Replay, Status};
-use shardcheck::{Case, Extras, Finding, Kind, Search, Source, Verdict, Verifier, generate};
+use shardcheck::report::{Replay, ReportError, Status};
+use shardcheck::{
+    Case, Extras, Finding, Kind, Search, Source, TargetKind, Verdict, Verifier, generate,
+};
 use shardcheck_model::Program;
 
 use super::args::{self, Check, Looping};
@@ -16,9 +19,10 @@ const DEFAULT_TIME: Duration = Duration::from_secs(10);
 const MOST_MEASURED: usize = 8;
 
 impl Context {
-    pub fn check(&mut self, check: &Check) -> Result<(), Refusal> {
+    pub fn check(&mut self, check: &Check, is_plain: bool) -> Result<(), Refusal> {
         self.prepare_out()?;
-        if !check.random_only {
+        // The workloads are about growth, which whole tensors say nothing of.
+        if !check.random_only && !is_plain {
             for source in Source::bundled() {
                 self.soak(&self.fitted(source?));
                 let failed = self.report.verdict == Status::Fail && !check.keep_going;
@@ -38,6 +42,10 @@ impl Context {
         if let Some(time) = check.time.or(check.cases.is_none().then_some(DEFAULT_TIME)) {
             search = search.time(time);
         }
+        if let Some(folder) = &check.save_programs {
+            fs::create_dir_all(folder).map_err(ReportError::writing(folder))?;
+            search = search.save_programs(folder);
+        }
         if let Some(job) = &self.options.job {
             let mut generator = generate::Options::default();
             generator.ranks = Some(job.world_size());
@@ -52,7 +60,9 @@ impl Context {
         self.report.add_search(self.options.seed, &found);
         match found.stopped {
             Some(reason) => self.problem(Status::Unchecked, format!("random programs: {reason}")),
-            None if found.programs == 0 => self.problem(Status::Unchecked, "no random program ran"),
+            None if found.programs == 0 && found.refused.is_empty() => {
+                self.problem(Status::Unchecked, "no random program ran")
+            }
             None => {}
         }
         Ok(())
@@ -73,7 +83,8 @@ impl Context {
             verifier.set_ill_shaped(source.is_ill_shaped());
             let outcome = verifier.verify(&source.program);
             self.report.add_file(&source.name, &outcome);
-            let has_room = self.report.workloads.len() < MOST_MEASURED;
+            let has_room = self.report.workloads.len() < MOST_MEASURED
+                && self.options.target != TargetKind::Torch;
             if has_room && outcome.passed() && matches!(outcome.steady_state, Some(Ok(_))) {
                 let options = verifier.options().clone();
                 let verdict = bar.suspend(|| self.measure(&source.name, &source.program, options));
@@ -81,6 +92,11 @@ impl Context {
             }
             if let Some(finding) = bar.suspend(|| self.settle(source, outcome.verdict)) {
                 let case = verifier.shrink(&source.program, &finding);
+                self.report
+                    .files
+                    .last_mut()
+                    .into_iter()
+                    .for_each(|it| it.cause = Some(case.finding.cause.clone()));
                 bar.suspend(|| self.file_shrunk(&case, Some(origin(source, &finding))));
             }
             if self.options.interrupt.is_raised() {
@@ -135,7 +151,9 @@ impl Context {
     /// Files a shrunk case. A leak in a loop also gets its plots.
     fn file_shrunk(&mut self, case: &Case, origin: Option<String>) {
         let is_new = self.file(case, Replay::Run, origin);
-        if is_new && case.finding.kind == Kind::Leak && !case.program.body().is_empty() {
+        if is_new && case.measured.is_some() {
+            self.report.add_figures(case);
+        } else if is_new && case.finding.kind == Kind::Leak && !case.program.body().is_empty() {
             let mut options = self.options.clone();
             (options.seed, options.ill_shaped) = (case.seed, case.ill_shaped);
             self.measure(&case.finding.cause, &case.program, options);
@@ -148,6 +166,8 @@ impl Context {
             let origin = origin(source, &finding);
             let mut case = Case::new(source.program.clone(), finding, &self.options);
             case.ill_shaped = source.is_ill_shaped();
+            case.measured = self.report.workloads.last().map(|workload| workload.measured.clone());
+            case.add_repro(&self.options);
             self.file(&case, replay, Some(origin));
         }
     }
@@ -157,6 +177,7 @@ impl Context {
         match verdict {
             Verdict::Fail(finding) => return Some(*finding),
             Verdict::Pass => {}
+            Verdict::Refused(reason) => self.report.add_refusals(&reason, 1),
             Verdict::Invalid(mistake) => self.problem(Status::Error, source.refuse(mistake)),
             Verdict::Unchecked(reason) => {
                 self.problem(Status::Unchecked, format!("{}: {reason}", source.name));

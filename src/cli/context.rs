@@ -6,9 +6,10 @@ use std::{fs, io};
 
 use shardcheck::campaign::CampaignError;
 use shardcheck::report::{Filed, Replay, Report, ReportError, Status};
-use shardcheck::{Case, Known, Options, SourceError, Verdict, Verifier};
+use shardcheck::{Case, Known, Options, SourceError, TargetKind, Verdict, Verifier};
 use shardcheck_model::Program;
 
+use super::args::PyTorch;
 use super::console::{self, BAD, DOUBTFUL};
 
 const MAIN_PROFILE: &str = "dhat-heap.json";
@@ -34,7 +35,8 @@ pub enum Refusal {
 impl Refusal {
     pub fn status(&self) -> Status {
         match self {
-            Self::Unavailable(_) | Self::Campaign(CampaignError::Unrunnable { .. }) => {
+            Self::Unavailable(_)
+            | Self::Campaign(CampaignError::Unrunnable { .. } | CampaignError::Unusable(_)) => {
                 Status::Unchecked
             }
             _ => Status::Error,
@@ -55,6 +57,23 @@ pub struct Context {
 impl Context {
     pub fn new(options: Options, out: PathBuf, known: Known, json: bool) -> Self {
         Self { options, out, known, json, report: Report::new(), page: None }
+    }
+
+    /// Refuses a target that the flags do not fit, or that cannot start.
+    pub fn open_target(&mut self, pytorch: &PyTorch) -> Result<(), Refusal> {
+        let is_torch = self.options.target == TargetKind::Torch;
+        if pytorch.is_given() && !is_torch {
+            return Err(Refusal::Usage(
+                "--python, --device, --plain and --cutoff need --target torch",
+            ));
+        } else if self.options.fault.is_some() && is_torch {
+            return Err(Refusal::Usage("--inject cannot make PyTorch commit a mistake"));
+        }
+        self.options.probe_target().map_err(Refusal::Unavailable)?;
+        let manner = if pytorch.plain { ", on whole tensors" } else { "" };
+        let version = is_torch.then(|| self.options.torch.version().ok()).flatten();
+        self.report.target = version.map(|version| version + manner);
+        Ok(())
     }
 
     /// Refuses an `--out` that cannot be written before any time is spent, and removes the profiles

@@ -16,18 +16,21 @@ use shardcheck::report::Status;
 use shardcheck::{Fault, Interrupt, Job, Options, TargetKind};
 use shardcheck_core::Error;
 
-use args::{Arguments, Command, Common};
-use context::{Context, Refusal};
+use args::{Arguments, Command, Common, PyTorch};
+use context::Context;
 
 /// What a shell reports for a process that SIGINT ended.
 const INTERRUPTED: i32 = 130;
 
 pub fn main() -> ExitCode {
-    let Arguments { command, common } = Arguments::parse();
+    let Arguments { command, common, pytorch } = Arguments::parse();
     let mut options = Options::default();
     (options.target, options.fault, options.seed) = (common.target, common.inject, common.seed);
+    options.torch = pytorch.torch();
     // This comes before any thread is started.
-    if common.target != TargetKind::Native && !matches!(command, Command::Faults) {
+    if !matches!(common.target, TargetKind::Native | TargetKind::Torch)
+        && !matches!(command, Command::Faults)
+    {
         match Job::from_env() {
             Ok(job) => options.job = job,
             Err(error) => return without_job(&error).into(),
@@ -37,12 +40,12 @@ pub fn main() -> ExitCode {
     shardcheck::quiet_runtime_panics();
     shardcheck::quiet_heap_profiler();
     ExitCode::from(match options.job.clone() {
-        None => execute(command, common, options),
+        None => execute(command, common, &pytorch, options),
         Some(job) if job.rank() > 0 => {
             job.serve(common.target).unwrap_or_else(|it| without_job(&it))
         }
         Some(job) => {
-            let exit_code = execute(command, common, options);
+            let exit_code = execute(command, common, &pytorch, options);
             // If a rank has been lost, the others know already.
             _ = job.finish(exit_code);
             exit_code
@@ -57,7 +60,7 @@ fn without_job(error: &Error) -> u8 {
     if is_usage { Status::Error } else { Status::Unchecked }.exit_code()
 }
 
-fn execute(command: Command, common: Common, options: Options) -> u8 {
+fn execute(command: Command, common: Common, pytorch: &PyTorch, options: Options) -> u8 {
     let start = Instant::now();
     let (out, json) = (common.out.unwrap_or_else(|| command.default_out()), common.json);
     let mut context = Context::new(options, out, common.known.unwrap_or_default(), json);
@@ -67,16 +70,19 @@ fn execute(command: Command, common: Common, options: Options) -> u8 {
             Ok((status, printed)) => return exit(status, printed),
             Err(error) => Err(error.into()),
         },
-        Command::Campaign(campaign) => context.campaign(campaign),
+        Command::Campaign(campaign) => context.campaign(campaign, pytorch.python.is_some()),
         Command::Merge { folders } => context.merge(folders),
-        _ if let Err(reason) = context.options.probe_target() => Err(Refusal::Unavailable(reason)),
-        Command::Check(check) => context.check(check),
+        _ if let Err(refusal) = context.open_target(pytorch) => Err(refusal),
+        Command::Check(check) => context.check(check, pytorch.plain),
         Command::Run { files } => context.run(files),
         Command::Leak(looping) => context.leak(looping),
         Command::Bench(looping) => context.bench(looping),
     };
     if let Err(refusal) = &result {
         context.problem(refusal.status(), refusal);
+    }
+    if context.report.programs == 0 && context.report.refused > 0 {
+        context.problem(Status::Unchecked, "the target refused every program");
     }
     if context.report.campaign.is_none() {
         context.report.seconds = start.elapsed().as_secs_f64();

@@ -38,6 +38,7 @@ impl Builder<'_, '_> {
         let shard = if ndim == 0 { 0 } else { shard };
         let partial = if dtype == DType::Bool { 0 } else { partial };
         let axes = self.checker.mesh().axes.len();
+        let mut first = None;
         Expr::list((0..axes).map(|_| {
             let kinds = [
                 (replicate, Placement::Replicate),
@@ -50,12 +51,19 @@ impl Builder<'_, '_> {
                     let dim = self.draw.below(ndim);
                     Placement::Shard(self.either_end(dim, ndim))
                 }
-                Placement::Partial(_) => Placement::Partial(self.draw.weighted(&[
-                    (4, Reduction::Sum),
-                    (2 * usize::from(dtype.is_float()), Reduction::Avg),
-                    (1, Reduction::Max),
-                    (1, Reduction::Min),
-                ])),
+                Placement::Partial(_) => {
+                    let drawn = self.draw.weighted(&[
+                        (4, Reduction::Sum),
+                        (2 * usize::from(dtype.is_float()), Reduction::Avg),
+                        (1, Reduction::Max),
+                        (1, Reduction::Min),
+                    ]);
+                    let first = *first.get_or_insert(drawn);
+                    let is_linear = |it| matches!(it, Reduction::Sum | Reduction::Avg);
+                    let may_mix =
+                        self.style.mixes_reductions || (is_linear(first) && is_linear(drawn));
+                    Placement::Partial(if may_mix { drawn } else { first })
+                }
             }
         }))
     }

@@ -68,6 +68,10 @@ pub struct Options {
     pub steps: Option<u64>,
     /// No statement that is ill-shaped on purpose.
     pub valid_only: bool,
+    /// Loops of at most this many steps, unless `steps` is given.
+    pub max_steps: Option<u64>,
+    /// No tensor that is placed with pending reductions whose order matters.
+    pub unordered_reductions: bool,
 }
 
 impl Options {
@@ -82,10 +86,13 @@ impl Options {
                 (1, Kind::Redistribution),
             ])
         });
-        let steps = (kind == Kind::Looping).then(|| self.steps.unwrap_or_else(|| steps(&mut draw)));
+        let steps = (kind == Kind::Looping).then(|| {
+            self.steps.unwrap_or_else(|| steps(&mut draw).min(self.max_steps.unwrap_or(u64::MAX)))
+        });
         let tiny = steps.is_some_and(|steps| steps >= LONG_STEPS);
         let mesh = style::mesh(&mut draw, self.ranks, tiny);
         let mut builder = Builder::new(draw, mesh, tiny, !self.valid_only);
+        builder.style.mixes_reductions = !self.unordered_reductions;
         match (kind, steps) {
             (_, Some(steps)) if builder.draw.one_in(2) => builder.training_loop(steps),
             (_, Some(steps)) => builder.tensor_loop(steps),

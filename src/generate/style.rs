@@ -31,6 +31,8 @@ pub(super) struct Style {
     pub gradients: bool,
     /// Whether the program must be very cheap, since it runs for long.
     pub tiny: bool,
+    /// Whether a pending maximum may stand beside another kind of reduction.
+    pub mixes_reductions: bool,
 }
 
 impl Style {
@@ -48,6 +50,7 @@ impl Style {
             placements: draw.pick(&[[2, 4, 2], [1, 6, 1], [1, 2, 5], [1, 4, 3]]),
             gradients: draw.one_in(2),
             tiny,
+            mixes_reductions: true,
         }
     }
 }

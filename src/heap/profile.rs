@@ -52,7 +52,6 @@ impl Drop for Profiler {
     }
 }
 
-#[cfg(unix)]
 fn without_standard_error(work: impl FnOnce()) {
     use rustix::stdio::{dup2_stderr, stderr};
     let muted = rustix::io::fcntl_dupfd_cloexec(stderr(), 0).ok().filter(|_| {
@@ -61,9 +60,4 @@ fn without_standard_error(work: impl FnOnce()) {
     });
     work();
     _ = muted.map(dup2_stderr);
-}
-
-#[cfg(not(unix))]
-fn without_standard_error(work: impl FnOnce()) {
-    work();
 }

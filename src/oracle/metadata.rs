@@ -9,6 +9,8 @@ use crate::target::{Shard, Sighting};
 pub struct Assembled {
     pub observed: Observed,
     pub layout: Layout,
+    /// As in [`Shard`].
+    pub unnamed: Vec<String>,
 }
 
 /// All ranks agree on the shape and the layout, each holds the part that those give it, and
@@ -21,9 +23,17 @@ pub fn assemble(
     let disagreement =
         |note| Finding::new(Kind::Metadata, format!("ranks disagree about {subject}")).note(note);
     let mut first: Option<(Vec<usize>, Layout)> = None;
-    let mut parts = Vec::with_capacity(mesh.ranks());
+    let (mut parts, mut unnamed) = (Vec::with_capacity(mesh.ranks()), Vec::new());
     for (rank, sighting) in sightings.enumerate() {
-        let Sighting::Held(Shard { shape, layout, part }) = sighting else { continue };
+        let Sighting::Held(Shard { shape, dtype, layout, unnamed: own, part }) = sighting else {
+            continue;
+        };
+        if dtype != part.dtype {
+            let held = part.dtype;
+            return Err(disagreement(format!(
+                "it claims to be {dtype}, and rank {rank} holds {held}"
+            )));
+        }
         match &first {
             None => first = Some((shape, layout)),
             Some(first) if (&first.0, &first.1) == (&shape, &layout) => {}
@@ -36,6 +46,7 @@ pub fn assemble(
             }
         }
         parts.push(part);
+        unnamed = own;
     }
     let Some((shape, layout)) = first else { return Ok(None) };
     if parts.len() < mesh.ranks() {
@@ -50,7 +61,7 @@ pub fn assemble(
             .note(format!("it is {shape:?} at {}", describe(&layout)))
             .note(error)
     })?;
-    Ok(Some(Assembled { observed, layout }))
+    Ok(Some(Assembled { observed, layout, unnamed }))
 }
 
 /// `at=`, `parallelize` and `fully_shard` are obeyed, and an op in place or a round trip through

@@ -20,7 +20,7 @@ pub(super) fn compare(
         return Ok(());
     };
     let mesh = model.checker().mesh();
-    Err(match (&mismatch, seen) {
+    let finding = match (&mismatch, seen) {
         (Mismatch::Value { index, .. } | Mismatch::Norm { index, .. }, Some(seen)) => {
             let holds = |&rank: &usize| {
                 let region = seen.layout.region(mesh, &seen.observed.whole.shape, rank);
@@ -28,13 +28,14 @@ pub(super) fn compare(
             };
             let (rank, ranks) = ((0..mesh.ranks()).find(holds).unwrap_or(0), mesh.ranks());
             let message = format!("{subject} differs from the model on rank {rank} of {ranks}");
-            Finding::new(kind, message).note(mismatch)
+            Finding::new(kind, message).note(&mismatch)
         }
         (Mismatch::Missing, _) => Finding::new(kind, format!("{subject} is missing")),
         (Mismatch::Unexpected, _) => Finding::new(kind, format!("{subject} should not exist")),
         _ => Finding::new(Kind::Metadata, format!("{subject} has the wrong shape or dtype"))
-            .note(mismatch),
-    })
+            .note(&mismatch),
+    };
+    Err(finding.claiming(subject, Some(mismatch)))
 }
 
 /// An `expect` statement holds for the target's value.

@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::figures::{Count, amount, bytes};
 use super::markdown::{Page, block, code};
 use super::summary::COLUMNS;
-use super::{Filed, Report, Status, Workload};
+use super::{Changes, Filed, Report, Status, Workload};
 use crate::{Growth, HeapSite, Measured, Site};
 
 const MOST_SITES: usize = 5;
@@ -25,6 +25,10 @@ pub struct Comparison<'a> {
     pub notices: Vec<String>,
     /// The findings whose causes only the head has.
     pub findings: Vec<&'a Filed>,
+    /// What became of the programs that both reports ran.
+    pub programs: Changes<'a>,
+    #[serde(skip)]
+    targets: Option<(&'a str, &'a str)>,
     #[serde(skip)]
     pairs: Vec<Pair<'a>>,
     #[serde(skip)]
@@ -44,12 +48,19 @@ impl<'a> Comparison<'a> {
     pub fn new(base: &'a Report, head: &'a Report, max_peak_rise_percent: f64) -> Self {
         let has =
             |report: &Report, cause: &str| report.findings.iter().any(|each| each.cause == cause);
+        let programs = Changes::new(base, head);
+        let is_new = |each: &&Filed| !has(base, &each.cause) && !programs.excuses(&each.cause);
+        let mut pairs = pairs(base, head);
+        // The figures that come with a finding say nothing that the finding does not.
+        pairs.retain(|pair| !has(base, pair.name) && !has(head, pair.name));
         let mut comparison = Self {
             verdict: Status::Pass,
-            regressions: Vec::new(),
+            regressions: programs.regressions().collect(),
             notices: Vec::new(),
-            findings: head.new_findings().filter(|each| !has(base, &each.cause)).collect(),
-            pairs: pairs(base, head),
+            findings: head.new_findings().filter(is_new).collect(),
+            programs,
+            targets: base.target.as_deref().zip(head.target.as_deref()),
+            pairs,
             problems: &head.problems,
         };
         let (regressions, notices) = (&mut comparison.regressions, &mut comparison.notices);
@@ -80,7 +91,11 @@ impl<'a> Comparison<'a> {
     fn headline(&self) -> String {
         match self.verdict {
             Status::Fail => Count(self.regressions.len() as u64, "regression").to_string(),
-            Status::Pass if self.notices.is_empty() && !self.pairs.iter().any(Pair::differs) => {
+            Status::Pass
+                if self.notices.is_empty()
+                    && self.programs.fixed.is_empty()
+                    && !self.pairs.iter().any(Pair::differs) =>
+            {
                 "no change".to_owned()
             }
             Status::Pass => "no regression".to_owned(),
@@ -155,6 +170,11 @@ impl Pair<'_> {
         };
         if self.is_altered() {
             return vec!["was altered by this change, so its peak heap is not judged".to_owned()];
+        }
+        if self.base.map(|it| it.verdict) == Some(Status::Fail)
+            && self.head.map(|it| it.verdict) == Some(Status::Pass)
+        {
+            return vec!["is fixed: it no longer grows".to_owned()];
         }
         let bound = |side: &Measured, name: &str| {
             side.bounds.get(name).map_or("none".to_owned(), |&it| amount(it as f64))
@@ -244,9 +264,13 @@ impl fmt::Display for Comparison<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut page = Page::default();
         page.start(format!("## shardcheck: {}", self.headline()));
+        if let Some((base, head)) = self.targets {
+            page.start(format!("From {} to {}.", code(base), code(head)));
+        }
         let regressions = self.regressions.iter().map(|each| format!("**Regression:** {each}"));
         page.list(regressions.chain(self.notices.iter().cloned()));
         self.problems.iter().for_each(|problem| page.start(block(problem)));
+        self.programs.describe(&mut page);
         if !self.pairs.is_empty() {
             page.table("Workload", &COLUMNS.map(|column| column.title));
         }

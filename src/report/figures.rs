@@ -28,7 +28,7 @@ impl Display for Count {
 }
 
 /// A count or a rate, with separators once it is large.
-pub(super) fn amount(value: f64) -> String {
+pub(crate) fn amount(value: f64) -> String {
     match value {
         ..0.0 => format!("−{}", amount(-value)),
         1000.0.. => HumanCount(value.round() as u64).to_string(),
@@ -37,7 +37,7 @@ pub(super) fn amount(value: f64) -> String {
 }
 
 /// A size or a rate in bytes, with a unit.
-pub(super) fn bytes(value: f64) -> String {
+pub(crate) fn bytes(value: f64) -> String {
     match value {
         ..0.0 => format!("−{}", bytes(-value)),
         1024.0.. => BinaryBytes(value.round() as u64).to_string(),

@@ -5,7 +5,7 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 use super::chart::{Chart, Line};
 use super::figures::{Count, amount, bytes, duration};
 use super::summary::{self, ACTIVITY_TITLES, COLUMNS, Phrase};
-use super::{Filed, Random, Report, Workload};
+use super::{Filed, Random, Report, Workload, accounts};
 use crate::campaign::Campaign;
 use crate::{Measured, RankSeries, Series};
 
@@ -41,6 +41,7 @@ pub(super) fn page(report: &Report) -> String {
                     p {
                         "shardcheck: " strong { (report.verdict) } ", after "
                         (Count(report.programs, "program")) " in " (duration(report.seconds.ceil()))
+                        @if let Some(target) = &report.target { ", on " (target) }
                     }
                 }
                 @for problem in &report.problems { pre.problem { (problem) } }
@@ -54,6 +55,15 @@ pub(super) fn page(report: &Report) -> String {
                     (loops)
                     (findings(report))
                     (programs)
+                }
+                @if !report.refusals.is_empty() {
+                    section {
+                        h2 { "Refused" }
+                        table {
+                            tr { th { "Reason" } th { "Programs" } }
+                            @for (reason, programs) in summary::refusals(report) { tr { td { (reason) } td { (programs) } } }
+                        }
+                    }
                 }
                 @if !report.files.is_empty() {
                     section {
@@ -91,6 +101,7 @@ fn finding(finding: &Filed) -> Markup {
             }
             @if !facts.is_empty() { pre { (facts.join("\n")) } }
             @if !finding.found_in.is_empty() { p { "Found in " (finding.found_in.join(", ")) "." } }
+            @if let Some(repro) = &finding.repro { details { summary { "Without shardcheck" } pre { (repro.script) } } }
             pre.replay { (finding.replay) }
         }
     }
@@ -101,10 +112,14 @@ fn workload(workload: &Workload) -> Markup {
     html! {
         section.workload {
             h2 { code { (workload.name) } " " small class=(workload.verdict) { (summary::outcome(workload)) } }
-            dl {
-                @for column in &COLUMNS { div { dt { (column.title) } dd { (column.of(measured)) } } }
+            @if let Some(memory) = &measured.python {
+                (accounts::section(memory))
+            } @else {
+                dl {
+                    @for column in &COLUMNS { div { dt { (column.title) } dd { (column.of(measured)) } } }
+                }
+                div.charts { @for chart in charts(&measured.series) { (chart.figure()) } }
             }
-            div.charts { @for chart in charts(&measured.series) { (chart.figure()) } }
             (sites(measured))
             details { summary { "The program" } pre { (workload.program) } }
         }

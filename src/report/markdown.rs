@@ -2,7 +2,7 @@
 
 use super::summary::{self, ACTIVITY_TITLES, COLUMNS, Phrase};
 use super::text::printable;
-use super::{Filed, Report};
+use super::{Filed, Report, accounts};
 
 /// GitHub refuses a comment of more than 65,536 characters. The rest is left for a caller's own lines.
 const MAX_BYTES: usize = 60_000;
@@ -100,6 +100,7 @@ pub(super) fn page(report: &Report) -> String {
     });
     page.start(format!("## shardcheck: {}", report.verdict));
     page.start(phrases.collect::<String>());
+    report.target.iter().for_each(|target| page.start(format!("Checked: {}", code(target))));
     report.problems.iter().for_each(|problem| page.start(block(problem)));
     report.new_findings().for_each(|finding| page.finding(finding));
     for finding in report.findings.iter().filter(|finding| finding.known) {
@@ -124,6 +125,19 @@ pub(super) fn page(report: &Report) -> String {
     for workload in &report.workloads {
         let figures = COLUMNS.iter().map(|column| column.of(&workload.measured));
         page.row(&workload.name, [summary::outcome(workload)].into_iter().chain(figures));
+    }
+    for workload in &report.workloads {
+        let Some(memory) = &workload.measured.python else { continue };
+        page.start(format!("### {}", code(&workload.name)));
+        page.table("Account", &accounts::TITLES);
+        memory.accounts.iter().for_each(|it| page.row(it.account.name(), accounts::cells(it)));
+    }
+    if !report.refusals.is_empty() {
+        page.start("### Refused");
+        page.table("Reason", &["Programs"]);
+        summary::refusals(report)
+            .iter()
+            .for_each(|(reason, it)| page.row(reason, [it.to_string()]));
     }
     if let Some(random) = &report.random {
         page.start("### Random programs");

@@ -1,8 +1,10 @@
 //! What a command found, as plain data, and the forms in which it is shown and stored.
 
+pub(crate) mod accounts;
 mod chart;
 mod compare;
-mod figures;
+pub(crate) mod figures;
+mod files;
 mod folder;
 mod html;
 mod junit;
@@ -11,11 +13,14 @@ mod save;
 mod summary;
 mod text;
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use shardcheck_model::Program;
 
 pub use compare::Comparison;
 pub(crate) use figures::Figure;
+pub use files::Changes;
 pub use folder::ReportError;
 pub(crate) use folder::{REPORT_FILE, replace};
 pub use save::Replay;
@@ -23,7 +28,7 @@ pub(crate) use text::Excerpt;
 
 use crate::campaign::Campaign;
 use crate::coverage::Summary;
-use crate::{Growth, Kind, Measured, Searched, SteadyState, Timing};
+use crate::{Growth, Kind, Measured, Repro, Searched, SteadyState, Timing};
 
 /// Raised when a field changes its meaning. Fields may be added without that.
 const VERSION: u32 = 1;
@@ -67,6 +72,12 @@ pub struct Report {
     pub programs: u64,
     /// Programs that an outside target declined on all ranks. The native runtime may decline none.
     pub refused: u64,
+    /// The same programs by reason.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub refusals: BTreeMap<String, u64>,
+    /// The version of an outside target.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub target: Option<String>,
     /// The time that the command took.
     pub seconds: f64,
     /// One for each cause.
@@ -126,6 +137,9 @@ pub struct Filed {
     pub replay: String,
     /// Whether `--known` lists its cause, so that it does not fail the run.
     pub known: bool,
+    /// For a finding in PyTorch. Its files are saved beside `path`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub repro: Option<Repro>,
 }
 
 /// Counts of observed elements.
@@ -165,6 +179,15 @@ pub struct FileResult {
     pub steady_state: Option<SteadyState>,
     /// Why that could not be told. The steps that the program has were checked all the same.
     pub no_steady_state: Option<String>,
+    /// The class of its finding.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kind: Option<Kind>,
+    /// The cause under which that is filed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cause: Option<String>,
+    /// Why an outside target declined it, which leaves it unchecked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub refusal: Option<String>,
 }
 
 /// The random programs of a `check`.
@@ -179,6 +202,9 @@ pub struct Random {
     pub failed: u64,
     /// Those that the model refused.
     pub invalid: u64,
+    /// Those that an outside target failed once, but not in fresh processes.
+    #[serde(default)]
+    pub unconfirmed: u64,
     /// Ill-shaped statements that were tried.
     pub ill_shaped_statements: u64,
     /// Loops that were shown to be bounded.
@@ -193,7 +219,7 @@ impl From<&crate::Verdict> for Status {
             crate::Verdict::Pass => Self::Pass,
             crate::Verdict::Fail(_) => Self::Fail,
             crate::Verdict::Invalid(_) => Self::Error,
-            crate::Verdict::Unchecked(_) => Self::Unchecked,
+            crate::Verdict::Unchecked(_) | crate::Verdict::Refused(_) => Self::Unchecked,
         }
     }
 }
@@ -208,6 +234,12 @@ impl Report {
     pub fn add_problem(&mut self, status: Status, problem: impl ToString) {
         self.verdict = self.verdict.max(status);
         self.problems.push(problem.to_string());
+    }
+
+    /// Counts programs that an outside target declined.
+    pub fn add_refusals(&mut self, reason: &str, programs: u64) {
+        self.refused += programs;
+        *self.refusals.entry(reason.to_owned()).or_default() += programs;
     }
 
     /// Notes a finding.
@@ -233,6 +265,16 @@ impl Report {
         });
     }
 
+    /// Adds the figures that a leak's case has.
+    pub fn add_figures(&mut self, case: &crate::Case) {
+        self.workloads.extend(case.measured.clone().map(|measured| Workload {
+            name: case.finding.cause.clone(),
+            verdict: Status::Fail,
+            program: case.program.to_string(),
+            measured,
+        }));
+    }
+
     /// Counts a given program that ran under every oracle.
     pub fn add_file(&mut self, name: &str, outcome: &crate::Outcome) {
         let verdict = Status::from(&outcome.verdict);
@@ -244,6 +286,13 @@ impl Report {
             verdict,
             steady_state: outcome.steady_state.clone().and_then(Result::ok),
             no_steady_state: outcome.steady_state.clone().and_then(Result::err),
+            kind: outcome.finding().map(|finding| finding.kind),
+            cause: outcome.finding().map(|finding| finding.cause.clone()),
+            refusal: if let crate::Verdict::Refused(reason) = &outcome.verdict {
+                Some(reason.clone())
+            } else {
+                None
+            },
         });
     }
 
@@ -252,11 +301,13 @@ impl Report {
         self.programs += found.programs;
         self.elements.checked += found.checked;
         self.elements.unchecked += found.unchecked;
+        found.refused.iter().for_each(|(reason, &programs)| self.add_refusals(reason, programs));
         self.random = Some(Random {
             seed,
             programs: found.programs,
             failed: found.failed,
             invalid: found.invalid,
+            unconfirmed: found.unconfirmed,
             ill_shaped_statements: found.rejected,
             steady_loops: found.steady_loops,
             coverage: found.coverage.summary(),

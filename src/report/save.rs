@@ -6,10 +6,12 @@ use std::{fs, io};
 use shardcheck_model::Program;
 
 use super::{Filed, replace};
+use crate::finding::Trial;
 use crate::source::file_text;
 use crate::{Case, Kind, Options, TargetKind};
 
 const PROGRAM_FILE: &str = "program.shard";
+pub(super) const SCRIPT_FILE: &str = "repro.py";
 const INPUT_FILE: &str = "input.bin";
 
 /// The command that shows a finding again.
@@ -27,7 +29,7 @@ pub enum Replay {
 impl Filed {
     /// Describes a case that [`save`](Self::save) will put into a folder of its own under `out`.
     pub fn new(case: &Case, replay: Replay, options: &Options, out: &Path) -> Self {
-        let Case { program, finding, seed, ill_shaped } = case;
+        let Case { program, finding, seed, ill_shaped, repro, .. } = case;
         let text = file_text(program, *ill_shaped);
         let printed = Program::parse(&text).ok();
         let line = finding
@@ -50,9 +52,10 @@ impl Filed {
             step: finding.step,
             operands: finding.operands.clone(),
             found_in: Vec::new(),
-            replay: command(replay, &path, *seed, options),
+            replay: command(replay, &path, *seed, options, finding.trial == Trial::Plain),
             path,
             known: false,
+            repro: repro.clone(),
         }
     }
 
@@ -80,6 +83,7 @@ impl Filed {
             path,
             replay,
             known,
+            repro: None,
         }
     }
 
@@ -95,6 +99,10 @@ impl Filed {
     pub(crate) fn save_bytes(&self, bytes: &[u8]) -> io::Result<()> {
         let path = Path::new(&self.path);
         replace(path, bytes)?;
+        if let Some(repro) = &self.repro {
+            replace(&path.with_file_name(SCRIPT_FILE), repro.script.as_bytes())?;
+            replace(&path.with_file_name("issue.md"), repro.issue.as_bytes())?;
+        }
         replace(&path.with_file_name("finding.txt"), format!("{self}\n").as_bytes())
     }
 
@@ -134,7 +142,7 @@ fn quoted(path: &str) -> String {
     shlex::try_quote(&path).unwrap_or_default().into_owned()
 }
 
-fn command(replay: Replay, path: &str, seed: u64, options: &Options) -> String {
+fn command(replay: Replay, path: &str, seed: u64, options: &Options, is_plain: bool) -> String {
     let verb = match replay {
         Replay::Run => "run",
         Replay::Leak => "leak",
@@ -143,6 +151,12 @@ fn command(replay: Replay, path: &str, seed: u64, options: &Options) -> String {
     let mut command = format!("shardcheck {verb} {}", quoted(path));
     if options.target != TargetKind::default() {
         command += &format!(" --target {}", options.target.name());
+    }
+    if options.target == TargetKind::Torch {
+        let torch = &options.torch;
+        command += &format!(" --python {}", quoted(&torch.python().to_string_lossy()));
+        command.extend(torch.on_gpu.then_some(" --device cuda"));
+        command.extend(is_plain.then_some(" --plain"));
     }
     if seed != 0 {
         command += &format!(" --seed {seed}");

@@ -17,7 +17,10 @@ pub(super) fn headline(report: &Report) -> Vec<Phrase> {
     let programs = Count(report.programs, "program");
     let findings: Vec<_> = report.new_findings().collect();
     let leaker = report.workloads.iter().find_map(|workload| {
-        let growth = workload.measured.growth_per_step.filter(|growth| growth.is_any())?;
+        let growth = match &workload.measured.python {
+            Some(memory) => memory.growth_phrase()?,
+            None => workload.measured.growth_per_step.filter(|growth| growth.is_any())?.to_string(),
+        };
         let is_source = |origin: &String| origin.starts_with(&workload.name);
         findings.first()?.found_in.iter().any(is_source).then_some((workload, growth))
     });
@@ -59,7 +62,7 @@ pub(super) const COLUMNS: [Column; 5] = [
         cell: |measured| {
             let [live, bound] =
                 [measured.specs.live, measured.specs.bound].map(|each| amount(each as f64));
-            Some(format!("{live} (bound {bound})"))
+            Some(if measured.python.is_some() { live } else { format!("{live} (bound {bound})") })
         },
     },
     Column {
@@ -85,6 +88,13 @@ impl Column {
     pub fn of(&self, measured: &Measured) -> String {
         (self.cell)(measured).unwrap_or_else(|| "not measured".to_owned())
     }
+}
+
+/// The reasons with their programs, the commonest first.
+pub(super) fn refusals(report: &Report) -> Vec<(&String, &u64)> {
+    let mut refusals: Vec<_> = report.refusals.iter().collect();
+    refusals.sort_by_key(|&(_, programs)| std::cmp::Reverse(programs));
+    refusals
 }
 
 /// How a loop's run ended.

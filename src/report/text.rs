@@ -1,9 +1,11 @@
 //! Reports for a terminal.
 
 use std::fmt::{self, Display};
+use std::path::Path;
 
 use super::figures::{Count, Figure};
-use super::{FileResult, Filed, Random, Report, Status, Workload};
+use super::save::SCRIPT_FILE;
+use super::{FileResult, Filed, Random, Report, Status, Workload, accounts, summary};
 use crate::Held;
 use crate::campaign::Activity;
 
@@ -11,6 +13,7 @@ use crate::campaign::Activity;
 const MAX_QUOTED_CHARS: usize = 200;
 /// A longer program is quoted only at the line of the finding.
 const MAX_QUOTED_LINES: usize = 16;
+const MOST_REFUSALS: usize = 8;
 
 /// Users' text without the characters that a terminal would obey.
 pub(super) fn printable(text: &str) -> String {
@@ -73,6 +76,15 @@ impl Display for Filed {
         if !self.found_in.is_empty() {
             writeln!(f, "{:width$} = found in {}", "", printable(&self.found_in.join(", ")))?;
         }
+        if self.repro.is_some() {
+            let script = Path::new(&self.path).with_file_name(SCRIPT_FILE);
+            writeln!(
+                f,
+                "{:width$} = without shardcheck: {}",
+                "",
+                printable(&script.to_string_lossy())
+            )?;
+        }
         write!(f, "{:width$} = replay: {}", "", self.replay)
     }
 }
@@ -101,6 +113,9 @@ impl Display for Workload {
         if let Some(state) = measured.steady_state {
             write!(f, "; {state}")?;
         }
+        if let Some(memory) = &measured.python {
+            return accounts::write(f, memory);
+        }
         if measured.steps > 0 {
             write!(
                 f,
@@ -121,7 +136,11 @@ impl Display for Workload {
 
 impl Display for FileResult {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(reason) = &self.refusal {
+            return write!(f, "{}: refused; {}", printable(&self.name), printable(reason));
+        }
         write!(f, "{}: {}", printable(&self.name), self.verdict)?;
+        self.cause.iter().try_for_each(|cause| write!(f, "; {}", printable(cause)))?;
         match (&self.steady_state, &self.no_steady_state) {
             (Some(state), _) => write!(f, "; the loop {state}"),
             (_, Some(reason)) => {
@@ -141,6 +160,9 @@ impl Display for Random {
         )?;
         if self.invalid > 0 {
             write!(f, ", {} discarded as invalid", self.invalid)?;
+        }
+        if self.unconfirmed > 0 {
+            write!(f, ", {} failed once but not in fresh processes", self.unconfirmed)?;
         }
         write!(
             f,
@@ -165,9 +187,16 @@ impl Display for Activity {
 
 impl Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.target.iter().try_for_each(|target| writeln!(f, "{}", printable(target)))?;
         self.workloads.iter().try_for_each(|workload| writeln!(f, "{workload}"))?;
         self.files.iter().try_for_each(|file| writeln!(f, "{file}"))?;
         self.random.iter().try_for_each(|random| writeln!(f, "{random}"))?;
+        if self.random.is_some() && self.refused > 0 {
+            writeln!(f, "refused most often:")?;
+            for (reason, programs) in summary::refusals(self).into_iter().take(MOST_REFUSALS) {
+                writeln!(f, "{programs:6} {}", printable(reason))?;
+            }
+        }
         for activity in self.campaign.iter().flat_map(|campaign| &campaign.activities) {
             writeln!(f, "{activity}")?;
         }
@@ -190,6 +219,9 @@ impl Display for Report {
         )?;
         if let known @ 1.. = self.findings.len() as u64 - findings {
             write!(f, " and {known} known")?;
+        }
+        if self.refused > 0 {
+            write!(f, "; {} refused", self.refused)?;
         }
         let elements = self.elements.checked + self.elements.unchecked;
         if elements > 0 {

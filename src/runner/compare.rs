@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use shardcheck_model::{
-    Cause, Checker, Counts, Evaluator, Family, Instruction, Layout, Name, Op, Subject,
-};
+use shardcheck_model::{Cause, Checker, Counts, Evaluator, Family, Instruction, Name, Op, Subject};
 
-use super::{Session, Stop};
+use super::trail::{Placed, Trail};
+use super::{Session, Stop, index_of};
+use crate::TargetKind;
 use crate::coverage::Coverage;
 use crate::finding::Judgement;
 use crate::oracle::{bound, gradient, metadata, replay, traffic, value};
@@ -35,12 +35,16 @@ pub struct Tally {
     /// The most specs that a rank held, and its bound at that time.
     pub specs: (usize, usize),
     pub digests: Vec<u64>,
+    /// It is filled if it is there.
+    pub trail: Option<Trail>,
 }
 
 struct Comparison<'a, 'role> {
     model: Evaluator,
     /// Where the target last had each tensor.
-    layouts: FxHashMap<Name, Layout>,
+    layouts: FxHashMap<Name, Placed>,
+    /// Only shardcheck's runtime promises where results lie, and which collectives it runs.
+    is_own_runtime: bool,
     role: &'a mut Role<'role>,
     tally: &'a mut Tally,
 }
@@ -53,11 +57,26 @@ pub fn run(
     let program = session.program;
     let limit = if matches!(role, Role::Again(_)) { REPLAYED_INSTRUCTIONS } else { usize::MAX };
     let model = Evaluator::new(&program.mesh);
-    let mut comparison = Comparison { model, layouts: FxHashMap::default(), role, tally };
+    let (layouts, is_own_runtime) =
+        (FxHashMap::default(), session.options.target != TargetKind::Torch);
+    let mut comparison = Comparison { model, layouts, is_own_runtime, role, tally };
     let result = program.schedule().take(limit).try_for_each(|(statement, step)| {
         let instruction = session.bind(statement, step)?;
+        if let Some(trail) = &mut comparison.tally.trail
+            && let Some(index) = index_of(statement, program)
+            && !trail.enter(index, &instruction, comparison.model.checker(), |it| {
+                comparison.layouts.get(it)
+            })
+        {
+            return Err(Stop::Unchecked("it would run into a known cause".to_owned()));
+        }
         comparison.tally.instructions += 1;
-        comparison.statement(session, instruction)
+        // Taken first, because the statement may reassign them.
+        let operands = comparison.operands(&instruction);
+        comparison.statement(session, instruction, &operands).inspect_err(|_| {
+            session.operands = operands.iter().map(Operand::describe).collect();
+            session.operands.dedup();
+        })
     });
     comparison.tally.counts = comparison.model.counts();
     result
@@ -68,48 +87,49 @@ impl Comparison<'_, '_> {
         &mut self,
         session: &mut Session<'_, '_>,
         instruction: Instruction,
+        operands: &[Operand],
     ) -> Result<(), Stop> {
         let (mesh, limits) = (&session.program.mesh, &session.program.limits);
         let checker = self.model.checker();
+        let debtors = if self.is_own_runtime { mesh.ranks() } else { 0 };
         let owed: Vec<_> =
-            (0..mesh.ranks()).map(|rank| checker.owed_traffic(&instruction, rank)).collect();
-        // Taken first, because the statement may reassign them.
-        let operands = self.operands(&instruction);
+            (0..debtors).map(|rank| checker.owed_traffic(&instruction, rank)).collect();
         let subjects = match self.model.apply(&instruction) {
             Ok(subjects) => subjects,
             Err(mistake) => {
                 self.tally.rejected += 1;
                 self.tally.had_bad_index |= mistake.cause == Cause::Index;
-                let response = session.attempt(instruction, mistake, Request::default());
-                let replies = &response.map_err(|stop| describe(stop, &operands))?.replies;
+                let replies = &session.attempt(instruction, mistake, Request::default())?.replies;
                 self.check_replay(replay::digest(replies))?;
                 return Ok(bound::check(&self.model.checker().census_bound(limits), replies)?);
             }
         };
         if let Role::First { coverage, .. } = self.role {
             coverage.record_op(instruction.op);
-            for operand in &operands {
-                coverage.record(instruction.op, &operand.layout.placements, &operand.shape, mesh);
+            for operand in operands {
+                coverage.record(
+                    instruction.op,
+                    &operand.placed.layout.placements,
+                    &operand.shape,
+                    mesh,
+                );
             }
         }
         let work = vec![Work::new(instruction, mesh)?];
         let request =
             Arc::new(Request { work, subjects, wants_traffic: true, ..Request::default() });
-        let judged = session.execute(&request).and_then(|response| {
-            let replies = &mut response.replies[..];
-            let digest = self.wants_digest().then(|| replay::digest(replies));
-            self.check_subjects(&request.work[0].instruction, &request.subjects, replies)?;
-            for (rank, (reply, owed)) in replies.iter_mut().zip(&owed).enumerate() {
-                traffic::check(mesh, rank, owed, &mut reply.traffic)?;
-            }
-            let bound = self.model.checker().census_bound(limits);
-            bound::check(&bound, replies)?;
-            let census = &replies[0].census;
-            let specs = (census[Measure::Specs], bound::limits(&bound, census)[Measure::Specs]);
-            self.tally.specs = self.tally.specs.max(specs);
-            Ok(digest.map_or(Ok(()), |digest| self.check_replay(digest))?)
-        });
-        judged.map_err(|stop| describe(stop, &operands))
+        let replies = &mut session.execute(&request)?.replies[..];
+        let digest = self.wants_digest().then(|| replay::digest(replies));
+        self.check_subjects(&request.work[0].instruction, &request.subjects, replies)?;
+        for (rank, (reply, owed)) in replies.iter_mut().zip(&owed).enumerate() {
+            traffic::check(mesh, rank, owed, &mut reply.traffic)?;
+        }
+        let bound = self.model.checker().census_bound(limits);
+        bound::check(&bound, replies)?;
+        let census = &replies[0].census;
+        let specs = (census[Measure::Specs], bound::limits(&bound, census)[Measure::Specs]);
+        self.tally.specs = self.tally.specs.max(specs);
+        Ok(digest.map_or(Ok(()), |digest| self.check_replay(digest))?)
     }
 
     fn check_subjects(
@@ -138,12 +158,21 @@ impl Comparison<'_, '_> {
             let take =
                 |reply: &mut Reply| std::mem::replace(&mut reply.sightings[at], Sighting::Absent);
             let mesh = self.model.checker().mesh();
-            let seen = metadata::assemble(mesh, subject, replies.iter_mut().map(take))?;
+            let seen = metadata::assemble(mesh, subject, replies.iter_mut().map(take));
+            let seen = seen.map_err(|finding| finding.claiming(subject, None))?;
             let check = if gradient::covers(subject) { gradient::check } else { value::check };
             check(&mut self.model, subject, seen.as_ref())?;
             let Some(seen) = seen else { continue };
             let checker = self.model.checker();
-            metadata::check_layout(checker, instruction, input.as_ref(), subject, &seen)?;
+            if self.is_own_runtime {
+                metadata::check_layout(
+                    checker,
+                    instruction,
+                    input.as_ref().map(|it| &it.layout),
+                    subject,
+                    &seen,
+                )?;
+            }
             if let Subject::Tensor(name) = subject {
                 if let (Role::First { coverage, .. }, Family::Create) =
                     (&mut *self.role, instruction.op.family())
@@ -151,7 +180,8 @@ impl Comparison<'_, '_> {
                     let shape = &seen.observed.whole.shape;
                     coverage.record(instruction.op, &seen.layout.placements, shape, checker.mesh());
                 }
-                self.layouts.insert(name.clone(), seen.layout);
+                self.layouts
+                    .insert(name.clone(), Placed { layout: seen.layout, unnamed: seen.unnamed });
             }
         }
         if instruction.op == Op::Expect {
@@ -183,12 +213,12 @@ impl Comparison<'_, '_> {
     fn operands(&self, instruction: &Instruction) -> Vec<Operand> {
         let checker: &Checker = self.model.checker();
         let operand = |name: &Name| {
-            let (info, layout) = (checker.tensor(name)?, self.layouts.get(name)?.clone());
+            let (info, placed) = (checker.tensor(name)?, self.layouts.get(name)?.clone());
             Some(Operand {
                 name: name.clone(),
                 dtype: info.dtype,
                 shape: info.shape.clone(),
-                layout,
+                placed,
             })
         };
         instruction.names_read().filter_map(operand).collect()
@@ -200,16 +230,14 @@ struct Operand {
     name: Name,
     dtype: shardcheck_model::DType,
     shape: Vec<usize>,
-    layout: Layout,
+    placed: Placed,
 }
 
-fn describe(mut stop: Stop, operands: &[Operand]) -> Stop {
-    if let Stop::Finding(finding) = &mut stop {
-        let line = |Operand { name, dtype, shape, layout }: &Operand| {
-            format!("{name} is {dtype}{shape:?} at {}", metadata::describe(layout))
-        };
-        finding.operands = operands.iter().map(line).collect();
-        finding.operands.dedup();
+impl Operand {
+    fn describe(&self) -> String {
+        let Self { name, dtype, shape, placed: Placed { layout, unnamed } } = self;
+        let at =
+            if unnamed.is_empty() { metadata::describe(layout) } else { unnamed.join(" and ") };
+        format!("{name} is {dtype}{shape:?} at {at}")
     }
-    stop
 }

@@ -4,6 +4,7 @@ pub mod bench;
 pub mod compare;
 pub mod soak;
 pub mod timeline;
+pub mod trail;
 
 use std::sync::Arc;
 
@@ -18,11 +19,12 @@ use crate::target::{
 };
 
 /// Why a run ended early.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Stop {
     Finding(Box<Finding>),
     Invalid(Diagnostic),
     Unchecked(String),
+    Refused(String),
     /// A rank ended. Outside a session, that is the due result of a [`Mishap`].
     Halted,
 }
@@ -65,6 +67,8 @@ struct Place<'a> {
 pub struct Session<'a, 'r> {
     pub program: &'a Program,
     pub options: &'a Options,
+    /// Those of the statement that ended the run.
+    pub operands: Vec<String>,
     ranks: &'r mut dyn Ranks,
     place: Option<Place<'a>>,
 }
@@ -82,16 +86,22 @@ impl<'a> Launch<'a> {
     ) -> Result<(T, Vec<Exit>), Stop> {
         let Self { program, options, schedule, mishap } = self;
         let setup = Setup { mesh: &program.mesh, limits: program.limits, schedule, mishap };
-        let (mut result, mut place) = (Err(Stop::Halted), None);
+        let (mut result, mut place, mut operands) = (Err(Stop::Halted), None, Vec::new());
         let exits = target.launch(&setup, &mut |ranks| {
-            let mut session = Session { program, options, ranks, place: None };
+            let mut session =
+                Session { program, options, operands: Vec::new(), ranks, place: None };
             result = body(&mut session);
-            place = session.place;
+            (place, operands) = (session.place, session.operands);
         });
-        let locate = |finding| locate(finding, program, place);
+        let locate = |mut finding: Box<Finding>| {
+            finding.operands.clone_from(&operands);
+            locate(finding, program, place)
+        };
         match result {
             Err(Stop::Finding(finding)) => return Err(locate(finding).into()),
-            Err(stop @ (Stop::Invalid(_) | Stop::Unchecked(_))) => return Err(stop),
+            Err(stop @ (Stop::Invalid(_) | Stop::Unchecked(_) | Stop::Refused(_))) => {
+                return Err(stop);
+            }
             Ok(_) | Err(Stop::Halted) => {}
         }
         let lacks: &[_] = match mishap {
@@ -100,6 +110,10 @@ impl<'a> Launch<'a> {
         };
         if let Some((_, failure)) = Exit::first(&exits, lacks) {
             return Err(Stop::Unchecked(failure.message.clone()));
+        }
+        if let Some((_, failure)) = Exit::first(&exits, &[FailureKind::Declined]) {
+            let op = place.map(|place| format!("{}: ", place.statement.op.name()));
+            return Err(Stop::Refused(op.unwrap_or_default() + &failure.message));
         }
         if let Some(mishap) = mishap {
             containment::check(mishap, &exits).map_err(locate)?;
@@ -115,9 +129,13 @@ impl<'a> Launch<'a> {
 
 fn locate(mut finding: Box<Finding>, program: &Program, place: Option<Place<'_>>) -> Box<Finding> {
     let Some(Place { statement, step }) = place else { return finding.about("launch") };
-    finding.statement = program.statements().position(|each| std::ptr::eq(each, statement));
+    finding.statement = index_of(statement, program);
     finding.step = step;
     finding.about(statement.op.name())
+}
+
+fn index_of(statement: &Statement, program: &Program) -> Option<usize> {
+    program.statements().position(|each| std::ptr::eq(each, statement))
 }
 
 impl<'a> Session<'a, '_> {

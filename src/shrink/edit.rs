@@ -62,7 +62,7 @@ pub(super) fn children_mut(expr: &mut Expr) -> Vec<&mut Expr> {
 }
 
 /// Calls `change` on the expression and then on all that it holds.
-pub(super) fn visit(expr: &mut Expr, change: &mut impl FnMut(&mut Expr)) {
+pub(crate) fn visit(expr: &mut Expr, change: &mut impl FnMut(&mut Expr)) {
     change(expr);
     children_mut(expr).into_iter().for_each(|child| visit(child, change));
 }
@@ -72,7 +72,7 @@ pub(super) fn visit_arguments(statement: &mut Statement, change: &mut impl FnMut
 }
 
 /// The parameter that the argument with this index is for.
-pub(super) fn param_of(statement: &Statement, index: usize) -> Option<&'static Param> {
+pub(crate) fn param_of(statement: &Statement, index: usize) -> Option<&'static Param> {
     let params = statement.op.spec().params;
     if let Some(keyword) = statement.arguments[index].keyword.as_deref() {
         return params.iter().find(|param| param.name == keyword);

@@ -15,7 +15,9 @@ use std::collections::HashSet;
 use shardcheck_model::{Cause, Evaluator, Expr, LayerKind, Op, Program, Step};
 
 use crate::generate::repair;
+pub(crate) use edit::{param_of, visit};
 use measure::Measure;
+pub(crate) use statements::at_step;
 
 /// Those that can remove the most come first.
 const PASSES: &[fn(&Program) -> Vec<Program>] = &[

@@ -48,7 +48,8 @@ pub(super) fn without_loop(program: &Program) -> Vec<Program> {
     [&[0][..], &[last], &[0, last]].map(unrolled).into()
 }
 
-fn at_step(statement: &Statement, step: Step<'_>) -> Statement {
+/// The statement with the step in place of the loop variable.
+pub(crate) fn at_step(statement: &Statement, step: Step<'_>) -> Statement {
     let mut statement = statement.clone();
     visit_arguments(&mut statement, &mut |expr| {
         if let Ok(number) = expr.evaluate(Some(step)) {

@@ -6,6 +6,7 @@
 
 mod census;
 pub(crate) mod native;
+pub(crate) mod torch;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,13 +14,18 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use shardcheck_core::DeviceKind;
 use shardcheck_model::{
-    Collective, Dense, Diagnostic, Family, Instruction, Layout, LocalData, Mesh, Op, RuntimeLimits,
-    Subject,
+    Collective, DType, Dense, Diagnostic, Family, Instruction, Layout, LocalData, Mesh, Op,
+    RuntimeLimits, Subject,
 };
 
 pub(crate) use census::{Census, Measure};
 
+use crate::memory::{Counts, Explanation};
 use crate::{Options, TargetKind};
+use torch::{Processes, TorchTarget};
+
+/// Files that are synced to a disk would take longer than all else in a small program.
+const MEMORY_FOLDER: &str = "/dev/shm";
 
 /// A runtime under test.
 pub(crate) trait Target {
@@ -39,6 +45,10 @@ pub(crate) trait Ranks {
 pub(crate) fn open(options: &Options) -> Box<dyn Target> {
     let (device, fault) = (device(options.target), options.fault);
     match options.job.clone() {
+        _ if options.target == TargetKind::Torch => {
+            let (torch, interrupt) = (options.torch.clone(), options.interrupt.clone());
+            Box::new(TorchTarget::new(torch, interrupt, Processes::Fresh))
+        }
         Some(job) => Box::new(native::Processes { job, device, fault }),
         None => Box::new(native::Native::new(device, fault)),
     }
@@ -46,16 +56,24 @@ pub(crate) fn open(options: &Options) -> Box<dyn Target> {
 
 fn device(target: TargetKind) -> DeviceKind {
     match target {
-        TargetKind::Native => DeviceKind::Cpu,
+        TargetKind::Native | TargetKind::Torch => DeviceKind::Cpu,
         TargetKind::Cuda => DeviceKind::Cuda,
         #[cfg(feature = "cuda-emulation")]
         TargetKind::CudaEmulation => DeviceKind::EmulatedCuda,
     }
 }
 
+/// A temporary folder, in memory where there is such a place.
+pub(crate) fn memory_folder() -> std::io::Result<tempfile::TempDir> {
+    tempfile::tempdir_in(MEMORY_FOLDER).or_else(|_| tempfile::tempdir())
+}
+
 impl Options {
     /// Starts the target once, and says why if this machine cannot.
     pub fn probe_target(&self) -> Result<(), String> {
+        if self.target == TargetKind::Torch {
+            return self.torch.version().map(drop);
+        }
         if let Some(job) = self.job.clone() {
             return native::Processes { job, device: device(self.target), fault: None }.probe();
         }
@@ -136,6 +154,21 @@ pub(crate) struct Request {
     pub wants_fingerprint: bool,
     /// Wait for the device, and time the work.
     pub wants_time: bool,
+    /// What a target in Python is to do last.
+    pub probe: Option<Probe>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Probe {
+    /// Give [`Reply::counts`].
+    Count,
+    /// Start to trace allocations.
+    Begin,
+    /// Note what is held now.
+    Mark,
+    /// Give [`Reply::explanation`], of the growth since the mark.
+    Finish,
 }
 
 #[derive(Default)]
@@ -160,6 +193,10 @@ pub(crate) struct Reply {
     /// A hash of all the rank's bookkeeping.
     pub fingerprint: u64,
     pub elapsed: Duration,
+    #[serde(skip)]
+    pub counts: Option<Counts>,
+    #[serde(skip)]
+    pub explanation: Option<Box<Explanation>>,
 }
 
 impl Reply {
@@ -183,7 +220,11 @@ pub(crate) enum Sighting {
 pub(crate) struct Shard {
     /// The global shape.
     pub shape: Vec<usize>,
+    /// What the whole claims to be.
+    pub dtype: DType,
     pub layout: Layout,
+    /// Placements of an outside target that programs cannot name. `layout` is that of a copy without them.
+    pub unnamed: Vec<String>,
     pub part: Dense,
 }
 
@@ -207,6 +248,8 @@ pub(crate) struct Failure {
 pub(crate) enum FailureKind {
     /// The machine lacks something that the target needs.
     Unavailable,
+    /// All ranks of an outside target said that it does not support the statement.
+    Declined,
     Panic,
     /// An error of its own, from which it cannot go on.
     Error,

@@ -164,7 +164,6 @@ fn an_unwritable_folder_or_a_closed_pipe_gets_a_message() {
     assert!(err.contains("cannot write to standard output"), "{err}");
 }
 
-#[cfg(unix)]
 #[test]
 fn an_interrupt_keeps_the_findings_so_far() {
     let desk = Desk::new();

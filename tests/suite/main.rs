@@ -1,6 +1,5 @@
 //! The verifier applied to the runtime.
 
-#[cfg(unix)]
 mod campaign;
 mod cli;
 mod compare;

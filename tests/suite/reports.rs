@@ -121,7 +121,6 @@ fn a_refusal_replaces_an_earlier_report_and_makes_no_folder() {
     assert!(junit(&desk).contains(&"error".to_owned()));
 }
 
-#[cfg(unix)]
 #[test]
 fn a_name_stays_text_in_every_format() {
     let desk = Desk::with(MARKUP, TRAINING);

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{DType, Number};
+use crate::{DType, Number, Value};
 
 /// What a parameter takes. Each variant names the getter of [`Instruction`](crate::Instruction) that reads it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -119,6 +119,23 @@ pub struct Param {
 }
 
 impl Param {
+    /// Whether leaving the argument out gives this value.
+    pub fn is_default(&self, value: &Value) -> bool {
+        self.default().is_some_and(|default| default == *value)
+    }
+
+    pub(crate) fn default(&self) -> Option<Value> {
+        Some(match self.absent {
+            Absent::Required => return None,
+            Absent::None => Value::None,
+            Absent::Number(number) => Value::Number(number),
+            Absent::Str(text) => Value::Str(text.into()),
+            Absent::DType(dtype) => Value::DType(dtype),
+            Absent::Pair(first, second) => Value::Pair(first, second),
+            Absent::Empty => Value::Ints(Vec::new()),
+        })
+    }
+
     pub(crate) const fn new(name: &'static str, kind: Kind) -> Self {
         Self { name, kind, absent: Absent::Required, keyword_only: false, variadic: false }
     }

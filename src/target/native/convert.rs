@@ -87,7 +87,9 @@ pub fn shard(tensor: &Tensor) -> Result<Shard> {
         tensor.placements().unwrap_or_default().iter().map(placement).collect::<Result<_>>()?;
     Ok(Shard {
         shape: tensor.shape().to_vec(),
+        dtype,
         layout: Layout { placements, split_order: tensor.split_order() },
+        unnamed: Vec::new(),
         part: Dense { shape: tensor.local_shape().to_vec(), dtype, values },
     })
 }

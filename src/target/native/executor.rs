@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::OnceLock;
 
@@ -15,9 +15,6 @@ use tempfile::TempDir;
 use super::convert;
 use super::net::Net;
 use crate::target::{Data, Sighting, Work};
-
-/// A checkpoint is synced to its disk, which would take longer than all else in a small program.
-const MEMORY_FOLDER: &str = "/dev/shm";
 
 /// The folder of a launch's checkpoints.
 pub enum Slots {
@@ -37,7 +34,7 @@ impl Slots {
     /// Ranks on several machines are taken to share the working directory.
     pub fn make_folder(is_on_one_machine: bool) -> Result<TempDir> {
         let folder = if is_on_one_machine {
-            tempfile::tempdir_in(Path::new(MEMORY_FOLDER)).or_else(|_| tempfile::tempdir())
+            crate::target::memory_folder()
         } else {
             tempfile::tempdir_in(".")
         };

@@ -1,0 +1,127 @@
+"""Counts what a process holds. The keys are those of the verifier's accounts."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import ctypes
+import functools
+import gc
+import itertools
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+# Their sizes are read without running anybody's code.
+SIZED = {bytes, bytearray, str, int, float, list, tuple, dict, set, frozenset, collections.deque}
+# Python's own allocator serves blocks up to this size, and malloc the rest.
+LARGEST_POOLED_BYTES = 512
+# The references that `getrefcount` sees from two lists and its own argument.
+OWN_REFERENCES = 3
+MOST_UNTRACKED_LEVELS = 4
+
+
+@contextlib.contextmanager
+def live_objects() -> Iterator[list[Any]]:
+    """No other thread runs meanwhile, since a tuple that it is building must not be seen."""
+    gc.collect()
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)
+    objects = gc.get_objects()
+    try:
+        yield objects
+    finally:
+        objects.clear()
+        sys.setswitchinterval(interval)
+
+
+def of_types(objects: list[Any], kinds: set[type]) -> list[Any]:
+    return list(itertools.compress(objects, map(kinds.__contains__, map(type, objects))))
+
+
+def count_briefly() -> dict[str, int]:
+    with live_objects() as objects:
+        return count_objects(objects)
+
+
+def count_objects(objects: list[Any]) -> dict[str, int]:
+    module = sys.modules.get("torch.distributed.tensor._dtensor_spec")
+    specs = of_types(objects, {getattr(module, "DTensorSpec", type(None))})
+    return {
+        "specs": len(specs),
+        "spec_references": sum(map(sys.getrefcount, specs)) - OWN_REFERENCES * len(specs),
+        "python_blocks": sys.getallocatedblocks(),
+        "resident": resident_bytes(),
+    }
+
+
+def resident_bytes() -> int:
+    try:
+        with open("/proc/self/statm", "rb") as file:
+            return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    except OSError:
+        return 0
+
+
+class MallocInfo(ctypes.Structure):
+    NAMES = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = tuple((name, ctypes.c_size_t) for name in NAMES.split())
+
+
+@functools.cache
+def mallinfo() -> Any:
+    """Only glibc has it, from 2.33 on."""
+    function = getattr(ctypes.CDLL(None), "mallinfo2", None)
+    if function:
+        function.restype = MallocInfo
+    return function
+
+
+def count_process() -> dict[str, int]:
+    """Take these before a walk over the objects, which itself needs memory."""
+    counts = {"resident": resident_bytes()}
+    if mallinfo():
+        info = mallinfo()()
+        counts.update(malloc=info.uordblks + info.hblkhd, malloc_retained=info.fordblks)
+    return counts
+
+
+def count_bytes(objects: list[Any], kinds: collections.Counter[type]) -> dict[str, int]:
+    """Of the objects that the collector tracks, and of the numbers, text and buffers they hold."""
+    leaves: dict[int, Any] = {}
+    holders = objects
+    for _ in range(MOST_UNTRACKED_LEVELS):
+        holders = list(itertools.filterfalse(gc.is_tracked, gc.get_referents(*holders)))
+        level = dict(zip(map(id, holders), holders))
+        holders = of_types(list(level.values()), {tuple, dict})
+        leaves.update(level)
+    array = getattr(sys.modules.get("numpy"), "ndarray", bytes)
+    sizes = list(map(sys.getsizeof, of_types([*objects, *leaves.values()], {*SIZED, array})))
+    others = sum(kind.__basicsize__ * count for kind, count in kinds.items() if kind not in SIZED)
+    large = sum(filter(LARGEST_POOLED_BYTES.__lt__, sizes))
+    return {"python": sum(sizes) + others, "python_in_malloc": large}
+
+
+def count_tensors(objects: list[Any], kinds: collections.Counter[type]) -> dict[str, int]:
+    torch = sys.modules.get("torch")
+    if not hasattr(torch, "optim") or torch is None:
+        return {}
+    # A subclass with a dispatcher of its own, such as DTensor, only wraps tensors that are counted.
+    plain = {kind for kind in kinds if issubclass(kind, torch.Tensor)}
+    plain = {kind for kind in plain if kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__}
+    tensors, has_gpu = of_types(objects, plain), torch.cuda.is_initialized()
+    storages: dict[int, tuple[bool, int]] = {}
+    with torch._C.DisableTorchFunction():
+        for tensor in tensors:
+            # Sparse and some other tensors have no storage.
+            with contextlib.suppress(RuntimeError):
+                if tensor.is_cpu:
+                    storage = tensor.untyped_storage()
+                    storages[storage.data_ptr()] = has_gpu and tensor.is_pinned(), storage.nbytes()
+    return {
+        "tensors": len(tensors),
+        "cpu_tensors": sum(size for is_pinned, size in storages.values() if not is_pinned),
+        "pinned_tensors": sum(size for is_pinned, size in storages.values() if is_pinned),
+        "device_tensors": torch.cuda.memory_allocated() if has_gpu else 0,
+    }

@@ -1,0 +1,122 @@
+"""Explains the growth between two moments: where it was allocated, and what holds it."""
+
+from __future__ import annotations
+
+import _tracemalloc
+import collections
+import gc
+import sys
+import tracemalloc
+from typing import Any
+
+from . import holders
+from .census import live_objects
+from .places import OWN_FOLDER, is_users, place
+
+# Enough to reach the user's line from inside an optimizer's dispatch.
+FRAMES = 32
+MOST_NAMED = 8
+# From the list of all objects, and `getrefcount`'s argument.
+OWN_REFERENCES = 2
+
+
+class Picture:
+    def __init__(self) -> None:
+        gc.collect()
+        self.sites = live_bytes_by_site()
+        with live_objects() as objects:
+            self.unexplained = unexplained_references(objects)
+            self.types = count_types(objects)
+            self.lengths = {id(each): length for each, length in holders.containers(objects)}
+
+
+class Inspection:
+    """Call `mark` a few steps later, once what each step replaces has been traced."""
+
+    def __init__(self) -> None:
+        # A first call fills caches of the standard library, which must not count as growth.
+        unexplained_references([])
+        self.owns_tracing = not _tracemalloc.is_tracing()
+        if self.owns_tracing:
+            _tracemalloc.start(FRAMES)
+        self.first: Picture | None = None
+
+    def mark(self) -> None:
+        self.first = Picture()
+
+    def close(self) -> None:
+        if self.owns_tracing:
+            _tracemalloc.stop()
+        self.owns_tracing, self.first = False, None
+
+    def finish(self) -> dict[str, Any]:
+        """Each figure is the rise since `mark`."""
+        first = self.first
+        gc.collect()
+        sites = live_bytes_by_site()
+        self.close()
+        if first is None:
+            return {}
+        with live_objects() as objects:
+            native = unexplained_references(objects) - first.unexplained
+            types = count_types(objects) - first.types
+            grown = [
+                (length - first.lengths[id(each)], each)
+                for each, length in holders.containers(objects)
+                if length > first.lengths.get(id(each), length)
+            ]
+            grown.sort(key=lambda pair: -pair[0])
+            named = [(holders.describe(each), rise) for rise, each in grown[:MOST_NAMED]]
+        return {
+            "sites": (sites - first.sites).most_common(MOST_NAMED),
+            "types": types.most_common(MOST_NAMED),
+            "native": native.most_common(MOST_NAMED),
+            "containers": [(name, rise) for name, rise in named if name],
+        }
+
+
+def live_bytes_by_site() -> collections.Counter[tuple[str, ...]]:
+    """A site is the allocating line, and the nearest line of the user's if that is another."""
+    by_stack: collections.Counter[Any] = collections.Counter()
+    # `tracemalloc.Snapshot` would wrap each of a million traces in objects.
+    for trace in tracemalloc._get_traces():  # type: ignore[attr-defined]
+        by_stack[trace[2]] += trace[1]
+    sites: collections.Counter[tuple[tuple[str, int], ...]] = collections.Counter()
+    users: dict[str, bool] = {}
+    for stack, size in by_stack.items():
+        for filename, _ in stack:
+            if filename not in users:
+                users[filename] = is_users(filename)
+        # Generated code, such as a dataclass's `__init__`, has no file to look at.
+        inner = next((each for each in stack if not each[0].startswith("<")), stack[0])
+        outer = next((each for each in stack if users[each[0]]), inner)
+        if not (inner[0].startswith(OWN_FOLDER) or any(each[0] == __file__ for each in stack)):
+            sites[inner, outer] += size
+    files = {filename: place(filename, 0)[:-1] for filename in users}
+    named: collections.Counter[tuple[str, ...]] = collections.Counter()
+    for lines, size in sites.items():
+        named[tuple(f"{files[name]}{line}" for name, line in dict.fromkeys(lines))] += size
+    return named
+
+
+def count_types(objects: list[Any]) -> collections.Counter[str]:
+    names: collections.Counter[str] = collections.Counter()
+    for kind, count in collections.Counter(map(type, objects)).items():
+        names[kind.__qualname__] += count
+    return names
+
+
+def unexplained_references(objects: list[Any]) -> collections.Counter[str]:
+    """By type, the references that come from no object. If they grow, native code holds them."""
+    counts: collections.Counter[type] = collections.Counter()
+    for kind, references in zip(map(type, objects), map(sys.getrefcount, objects)):
+        counts[kind] += references - OWN_REFERENCES
+    counts.subtract(
+        collections.Counter(map(type, filter(gc.is_tracked, gc.get_referents(*objects))))
+    )
+    names: collections.Counter[str] = collections.Counter()
+    for kind, count in counts.items():
+        # A class is held by each of its instances.
+        if not issubclass(kind, type):
+            names[kind.__qualname__] += count
+    return names

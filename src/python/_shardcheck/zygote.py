@@ -1,0 +1,112 @@
+"""Imports PyTorch once, and forks the ranks of every world from that state.
+
+It runs no tensor op and starts no thread, so a fork of it is as good as a new interpreter.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import importlib
+import os
+import shutil
+import signal
+import socket
+import sys
+import warnings
+from typing import Any, NoReturn
+
+from . import wire
+
+OLDEST = (2, 8)
+MOST_LINKS = 128
+# PyTorch imports these on first use, which would cost every fork seconds.
+LAZY_MODULES = [
+    "torch._dynamo",
+    "torch._decomp.decompositions_for_jvp",
+    "torch._subclasses.fake_impls",
+    "torch.distributed._functional_collectives_impl",
+    "torch.distributed.fsdp._fully_shard._fsdp_collectives",
+    "torch.distributed.tensor.debug",
+    "torch.fx.experimental.symbolic_shapes",
+    "torch.profiler._cupti_monitor",
+    "torch.testing._comparison",
+    "torch.utils.serialization",
+]
+
+
+def main(folder: str, device: str) -> NoReturn:
+    link = socket.socket(fileno=0)
+
+    def end(*_: object) -> NoReturn:
+        shutil.rmtree(folder, ignore_errors=True)
+        # It leads the group that all ranks are in.
+        os.killpg(0, signal.SIGKILL)
+        os._exit(1)
+
+    signal.signal(signal.SIGTERM, end)
+    warnings.simplefilter("ignore")
+    try:
+        greeting = load(device)
+    except Exception as error:
+        greeting = {"problem": f"{type(error).__name__}: {error}"}
+    with contextlib.suppress(EOFError, OSError):
+        wire.send(link, greeting)
+        serve(link, device)
+    end()
+
+
+def load(device: str) -> dict[str, Any]:
+    import torch
+
+    version = str(torch.__version__)
+    if tuple(int(number) for number in version.split(".")[:2]) < OLDEST:
+        return {"problem": f"its PyTorch is {version}, and the oldest that works is 2.8"}
+    if not torch.distributed.is_available():
+        return {"problem": f"its PyTorch {version} was built without torch.distributed"}
+    gpus = torch.cuda.device_count() if device == "cuda" else 0
+    if device == "cuda" and not (gpus and torch.distributed.is_nccl_available()):
+        return {"problem": f"its PyTorch {version} finds no GPU, or has no NCCL"}
+    importlib.import_module(".rank", __package__)
+    for name in LAZY_MODULES:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
+    # A collection in a fork would otherwise write to, and so copy, every page of the heap.
+    gc.collect()
+    gc.freeze()
+    return {"torch": version, "python": sys.version.split()[0], "gpus": gpus}
+
+
+def serve(link: socket.socket, device: str) -> NoReturn:
+    worlds: dict[str, list[int]] = {}
+    killed: list[int] = []
+    while True:
+        _, descriptors, _, _ = socket.recv_fds(link, 1, MOST_LINKS)
+        order, _ = wire.receive(link)
+        if descriptors:
+            worlds[order["world"]] = fork(order["world"], descriptors, device)
+        else:
+            for process in worlds.pop(order["world"], []):
+                # It has not been reaped, so the number is still its own.
+                os.kill(process, signal.SIGKILL)
+                killed.append(process)
+        killed = [process for process in killed if os.waitpid(process, os.WNOHANG)[0] == 0]
+
+
+def fork(folder: str, descriptors: list[int], device: str) -> list[int]:
+    """Each rank gets two of the descriptors. If it cannot be forked, they close without a word."""
+    from . import rank
+
+    processes, size = [], len(descriptors) // 2
+    with contextlib.suppress(OSError):
+        for index in range(size):
+            process = os.fork()
+            if process == 0:
+                own = descriptors[2 * index : 2 * index + 2]
+                for other in {0, *descriptors} - set(own):
+                    os.close(other)
+                rank.main(folder, index, size, device, own)
+            processes.append(process)
+    for descriptor in descriptors:
+        os.close(descriptor)
+    return processes

@@ -1,0 +1,134 @@
+//! Judging PyTorch, which states no limits, keeps state between programs and has many faults.
+//!
+//! A failure is only a suspicion until [`triage`] has checked it against plain PyTorch, shrunk it and
+//! seen it in fresh processes. So a finding from here carries its finished [`Case`](crate::Case).
+
+mod causes;
+mod history;
+mod repro;
+mod soak;
+mod triage;
+
+use std::sync::Arc;
+
+use shardcheck_model::Program;
+
+pub(crate) use causes::Causes;
+pub use repro::Repro;
+
+use crate::coverage::Coverage;
+use crate::generate::repair;
+use crate::runner::compare::{self, Role, Tally};
+use crate::runner::trail::{Situation, Trail};
+use crate::runner::{Launch, Stop};
+use crate::target::torch::{Earlier, Processes, TorchTarget};
+use crate::{Extras, LeakOutcome, Options, Outcome, Verdict};
+use soak::Depth;
+
+/// One program in this many is not steered, since a situation that once failed may hold other faults.
+const UNSTEERED_ODDS: u64 = 4;
+const MOST_DETOURS: usize = 4;
+/// A leak seldom depends on the mesh, and fresh processes are dear.
+const MOST_HUNTED_RANKS: usize = 2;
+
+/// Runs programs on the PyTorch of some options.
+#[derive(Clone, Copy)]
+pub(crate) struct Judge<'a>(pub &'a Options);
+
+/// One run against the model.
+struct Compared {
+    result: Result<(), Stop>,
+    tally: Tally,
+    /// What its processes had run before.
+    history: Vec<Earlier>,
+}
+
+impl Compared {
+    fn trail(&self) -> &[(usize, Situation)] {
+        self.tally.trail.as_ref().map_or(&[], |trail| &trail.met)
+    }
+}
+
+impl Judge<'_> {
+    /// A program that someone asked about gets processes of its own.
+    fn is_thorough(self) -> bool {
+        self.0.extras == Extras::Always
+    }
+
+    pub fn verify(self, program: &Program, coverage: &mut Coverage) -> Outcome {
+        let compared = self.compare(program, self.is_thorough(), coverage, Vec::new());
+        self.conclude(program, compared, false)
+    }
+
+    /// As [`verify`](Self::verify), but drops the statements that would run into a known cause. Only
+    /// the run itself tells which those are, since the target chooses the placements.
+    pub fn verify_steered(self, program: &mut Program, coverage: &mut Coverage) -> Outcome {
+        let is_steered = !self.0.seed.is_multiple_of(UNSTEERED_ODDS);
+        for _ in 0..if is_steered { MOST_DETOURS } else { 0 } {
+            let compared = self.compare(program, false, coverage, self.0.causes.to_avoid());
+            let Some(statement) = compared.tally.trail.as_ref().and_then(|trail| trail.avoided_at)
+            else {
+                return self.conclude(program, compared, true);
+            };
+            repair::remove(program, statement);
+            repair::drop_refused(program, |_| false);
+        }
+        self.conclude(program, self.compare(program, false, coverage, Vec::new()), false)
+    }
+
+    pub fn leak(self, program: &Program, progress: &(dyn Fn(u64) + Sync)) -> LeakOutcome {
+        self.soak(program, Depth::ToCutoff, progress)
+    }
+
+    fn target(self, processes: Processes) -> TorchTarget {
+        TorchTarget::new(self.0.torch.clone(), self.0.interrupt.clone(), processes)
+    }
+
+    fn compare(
+        self,
+        program: &Program,
+        is_fresh: bool,
+        coverage: &mut Coverage,
+        avoided: Vec<Situation>,
+    ) -> Compared {
+        let processes =
+            if is_fresh { Processes::Fresh } else { Processes::Reused(Arc::new(program.clone())) };
+        let mut target = self.target(processes);
+        let mut tally = Tally { trail: Some(Trail::avoiding(avoided)), ..Tally::default() };
+        let mut role = Role::First { coverage, keeps_digests: false };
+        let result = Launch::new(program, self.0)
+            .run(&mut target, |session| compare::run(session, &mut role, &mut tally));
+        Compared { result: result.map(drop), tally, history: target.history }
+    }
+
+    fn conclude(self, program: &Program, compared: Compared, is_steered: bool) -> Outcome {
+        let mut outcome = Outcome::of(Verdict::Pass, &compared.tally);
+        let verdict = match &compared.result {
+            Ok(()) if self.hunts(program, is_steered) => {
+                self.hunt(program, compared.trail(), &mut outcome)
+            }
+            Ok(()) => Some(Verdict::Pass),
+            Err(Stop::Finding(finding)) => self.triage(program, finding, &compared),
+            Err(stop) => Some(stop.clone().into()),
+        };
+        outcome.is_unconfirmed = verdict.is_none();
+        outcome.verdict = match verdict {
+            Some(Verdict::Fail(finding)) => Verdict::Fail(finding),
+            _ if self.0.interrupt.is_raised() => Verdict::Unchecked("interrupted".to_owned()),
+            None if self.is_thorough() => {
+                Verdict::Unchecked("it failed once, and then passed".to_owned())
+            }
+            verdict => verdict.unwrap_or(Verdict::Pass),
+        };
+        outcome
+    }
+
+    fn hunts(self, program: &Program, is_steered: bool) -> bool {
+        let is_sampled = || {
+            let is_known = is_steered && self.0.causes.of_changing_loop(program).is_some();
+            program.mesh.ranks() <= MOST_HUNTED_RANKS && soak::is_quick(program) && !is_known
+        };
+        let is_asked = self.is_thorough() || (self.0.extras == Extras::Sampled && is_sampled());
+        is_asked && !self.0.torch.is_plain && !program.body().is_empty()
+    }
+}

@@ -1,0 +1,254 @@
+//! From a failure to a finding that can be trusted.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use shardcheck_model::{Op, Program};
+
+use super::causes::Sign;
+use super::history::with_history;
+use super::soak::Depth;
+use super::{Compared, Judge, repro};
+use crate::coverage::Coverage;
+use crate::finding::Trial;
+use crate::runner::Stop;
+use crate::runner::trail::Situation;
+use crate::shrink::shrink;
+use crate::target::torch::Processes;
+use crate::{Case, Finding, Kind, Measured, Outcome, Verdict};
+
+const MAX_SHRINK_TIME: Duration = Duration::from_secs(30);
+
+/// A program with its finding.
+#[derive(Clone)]
+struct Failing {
+    program: Program,
+    finding: Finding,
+    trail: Vec<(usize, Situation)>,
+}
+
+/// The program's own finding, under the cause of the case.
+fn filed_under(finding: &Finding, case: Arc<Case>) -> Verdict {
+    let cause = case.finding.cause.clone();
+    Verdict::Fail(Box::new(Finding { cause, case: Some(case), ..finding.clone() }))
+}
+
+impl Judge<'_> {
+    /// `None` if fresh processes do not show it.
+    pub(super) fn triage(
+        self,
+        program: &Program,
+        finding: &Finding,
+        run: &Compared,
+    ) -> Option<Verdict> {
+        // The model agrees with the target, and any shrinking would make the expectation fail.
+        if finding.op(program) == Some(Op::Expect) {
+            return Some(Verdict::Fail(Box::new(finding.clone())));
+        }
+        let first = Failing {
+            program: program.clone(),
+            finding: finding.clone(),
+            trail: run.trail().to_vec(),
+        };
+        if self.0.torch.is_plain {
+            return Some(self.own_mistake(first));
+        }
+        if let Some(Some(case)) = self.0.causes.explain(program, finding.kind, &first.trail) {
+            return Some(filed_under(finding, case));
+        }
+        if let Some(verdict) = self.plain_objection(&first) {
+            return Some(verdict);
+        }
+        let is_fresh = run.history.is_empty();
+        let alone = if is_fresh { Some(first.clone()) } else { self.recurs(program, &first, true) };
+        let mut small = match &alone {
+            Some(alone) => self.shrink_and_confirm(alone)?,
+            None => {
+                let candidates = with_history(program, finding.op(program), &run.history);
+                let whole = candidates.iter().find_map(|each| self.recurs(each, &first, true))?;
+                self.shrunk(whole, |candidate| self.recurs(candidate, &first, true))
+            }
+        };
+        if let Some(verdict) = self.plain_objection(&small) {
+            return Some(verdict);
+        }
+        if alone.is_none() {
+            let note =
+                "it needs what an earlier program left behind, so it starts with that history";
+            small.finding.notes.push(note.to_owned());
+        }
+        let mut sign = Sign::of(&small.program, &small.finding, &small.trail)?;
+        small.finding.cause = format!("{}-{}", finding.kind, sign.topic());
+        let case = self
+            .0
+            .causes
+            .named(&small.finding.cause)
+            .or_else(|| Some(self.case(small, None)).filter(|case| self.script_fails(case)))?;
+        sign.widen_to(&first.trail);
+        self.0.causes.learn(sign, Some(Arc::clone(&case)));
+        Some(filed_under(finding, case))
+    }
+
+    /// The script looks at nothing but the last result, so this rules out that looking made the fault.
+    fn script_fails(self, case: &Case) -> bool {
+        let target = self.target(Processes::Fresh);
+        repro::failing(case).is_some_and(|lines| target.fails(&case.program.mesh, &lines))
+    }
+
+    /// Used processes shrink much faster, but their caches may stand in for a part of the program.
+    fn shrink_and_confirm(self, first: &Failing) -> Option<Failing> {
+        let small = self.shrunk(first.clone(), |candidate| self.recurs(candidate, first, false));
+        self.recurs(&small.program, first, true).or_else(|| {
+            let again = self.recurs(&first.program, first, true)?;
+            Some(self.shrunk(again, |candidate| self.recurs(candidate, first, true)))
+        })
+    }
+
+    fn shrunk(self, mut best: Failing, recurs: impl Fn(&Program) -> Option<Failing>) -> Failing {
+        let start = Instant::now();
+        shrink(&best.program.clone(), |candidate| {
+            let may_go_on = start.elapsed() < MAX_SHRINK_TIME && !self.0.interrupt.is_raised();
+            let is_sound = || candidate.validate_for_evaluation().is_ok();
+            let failing = (may_go_on && is_sound()).then(|| recurs(candidate)).flatten();
+            failing.map(|failing| best = failing).is_some()
+        });
+        best
+    }
+
+    fn failure(self, program: &Program, is_fresh: bool) -> Result<Failing, Verdict> {
+        let run = self.compare(program, is_fresh, &mut Coverage::default(), Vec::new());
+        let trail = run.trail().to_vec();
+        match run.result {
+            Err(Stop::Finding(finding)) => {
+                Ok(Failing { program: program.clone(), finding: *finding, trail })
+            }
+            Err(stop) => Err(stop.into()),
+            Ok(()) => Err(Verdict::Pass),
+        }
+    }
+
+    /// The candidate, if it fails as the first did and for no cause that was known before.
+    fn recurs(self, candidate: &Program, first: &Failing, is_fresh: bool) -> Option<Failing> {
+        let mark = |Failing { program, finding, .. }: &Failing| {
+            let raised = finding.notes.first().filter(|_| finding.kind == Kind::Crash);
+            let place =
+                raised.and_then(|note| note.rsplit_once(", at ")).map(|(_, it)| it.to_owned());
+            (finding.kind, finding.op(program), place)
+        };
+        let is_known =
+            |it: &Failing| self.0.causes.explain(&it.program, it.finding.kind, &it.trail).is_some();
+        let found = self.failure(candidate, is_fresh).ok()?;
+        let has_strayed = found
+            .trail
+            .last()
+            .zip(first.trail.last())
+            .is_some_and(|(new, old)| new.1.goes_beyond(&old.1));
+        (mark(&found) == mark(first) && !has_strayed && (!is_known(&found) || is_known(first)))
+            .then_some(found)
+    }
+
+    /// What stands against blaming DTensor, if plain PyTorch does not pass the program either.
+    fn plain_objection(self, failing: &Failing) -> Option<Verdict> {
+        let mut options = self.0.clone();
+        options.torch = options.torch.plain(true);
+        let plain = Judge(&options);
+        // What follows the failure has no bearing on it.
+        let reached = |it: &Failing| (it.finding.step, it.finding.statement);
+        let is_later = |it: &Failing| it.program.repeat.is_none() && reached(it) > reached(failing);
+        match plain.failure(&failing.program, false) {
+            Err(Verdict::Pass) => None,
+            Ok(own) if is_later(&own) || own.finding.op(&own.program) == Some(Op::Expect) => None,
+            Ok(own) => Some(plain.own_mistake(own)),
+            Err(verdict) => Some(verdict),
+        }
+    }
+
+    /// A disagreement with PyTorch on whole tensors.
+    fn own_mistake(self, first: Failing) -> Verdict {
+        let mut small =
+            self.shrunk(first.clone(), |candidate| self.recurs(candidate, &first, false));
+        let sign = Sign::of(&small.program, &small.finding, &small.trail);
+        let finding = &mut small.finding;
+        finding.cause =
+            format!("model-{}-{}", finding.kind, sign.map(|it| it.topic()).unwrap_or_default());
+        finding.notes.push(
+            "this is a bug of shardcheck's: its model disagrees with plain PyTorch".to_owned(),
+        );
+        finding.trial = Trial::Plain;
+        filed_under(&first.finding, Arc::new(Case::new(small.program, small.finding, self.0)))
+    }
+
+    fn case(
+        self,
+        Failing { program, finding, .. }: Failing,
+        measured: Option<Measured>,
+    ) -> Arc<Case> {
+        let mut case = Case { measured, ..Case::new(program, finding, self.0) };
+        case.add_repro(self.0);
+        Arc::new(case)
+    }
+
+    /// Looks for growth in a few steps. What seems to grow is shrunk, and then run to the cutoff.
+    pub(super) fn hunt(
+        self,
+        program: &Program,
+        trail: &[(usize, Situation)],
+        outcome: &mut Outcome,
+    ) -> Option<Verdict> {
+        let suspect = |program: &Program| self.soak(program, Depth::Glance, &|_| {});
+        let glance = suspect(program);
+        let Verdict::Fail(finding) = glance.verdict else {
+            let open = if let Verdict::Unchecked(reason) = glance.verdict {
+                Some(Err(reason))
+            } else {
+                None
+            };
+            outcome.steady_state = glance.measured.steady_state.map(Ok).or(open);
+            return Some(Verdict::Pass);
+        };
+        let first = Failing { program: program.clone(), finding: *finding, trail: trail.to_vec() };
+        match self.0.causes.explain(program, Kind::Leak, trail) {
+            Some(Some(case)) => return Some(filed_under(&first.finding, case)),
+            Some(None) if !self.is_thorough() => return Some(Verdict::Pass),
+            _ => {}
+        }
+        let small = self.shrunk(first.clone(), |candidate| {
+            let trail = self.trail_of_loop(candidate)?;
+            let is_known =
+                matches!(self.0.causes.explain(candidate, Kind::Leak, &trail), Some(Some(_)));
+            let Verdict::Fail(found) = (!is_known).then(|| suspect(candidate))?.verdict else {
+                return None;
+            };
+            (found.kind == Kind::Leak).then(|| Failing {
+                program: candidate.clone(),
+                finding: *found,
+                trail,
+            })
+        });
+        let mut sign = Sign::of(&small.program, &small.finding, &small.trail)?;
+        sign.widen_to(trail);
+        let soaked = self.soak(&small.program, Depth::ToCutoff, &|_| {});
+        let Verdict::Fail(mut finding) = soaked.verdict else {
+            self.0.causes.learn(sign, None);
+            let reason = "it grows at first, and a smaller program that does so too levels off";
+            outcome.steady_state = Some(Err(reason.to_owned()));
+            return Some(Verdict::Pass);
+        };
+        if matches!(sign, Sign::Repeated(_)) {
+            finding.cause += &format!("-{}", sign.topic());
+        }
+        let case = self.0.causes.named(&finding.cause).unwrap_or_else(|| {
+            self.case(Failing { finding: *finding, ..small }, Some(soaked.measured))
+        });
+        self.0.causes.learn(sign, Some(Arc::clone(&case)));
+        Some(filed_under(&first.finding, case))
+    }
+
+    /// `None` unless the program has a loop, and its first step passes.
+    fn trail_of_loop(self, program: &Program) -> Option<Vec<(usize, Situation)>> {
+        let mut once = program.clone();
+        once.repeat.as_mut()?.count = 1;
+        let run = self.compare(&once, false, &mut Coverage::default(), Vec::new());
+        run.result.is_ok().then(|| run.trail().to_vec())
+    }
+}

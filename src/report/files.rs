@@ -1,0 +1,126 @@
+//! What became of each program between two reports, such as those of two versions of PyTorch.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::figures::Count;
+use super::markdown::{Page, code};
+use super::{FileResult, Report, Status};
+use crate::Kind;
+
+/// Of each cause or reason.
+const MOST_NAMED: usize = 3;
+
+/// The programs that both reports have, by what became of them.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Changes<'a> {
+    /// They fail now, other than by a leak, and did not.
+    pub newly_wrong: Vec<&'a FileResult>,
+    /// They leak now, and did not fail.
+    pub newly_leaking: Vec<&'a FileResult>,
+    /// They are refused now, and passed.
+    pub newly_refused: Vec<&'a FileResult>,
+    /// They failed or were refused, and pass now; or they failed, and are refused now. These are the
+    /// base's results.
+    pub fixed: Vec<&'a FileResult>,
+    /// The others. These are the head's results.
+    pub unchanged: Vec<&'a FileResult>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Standing {
+    Passes,
+    Refused,
+    Leaks,
+    Wrong,
+    Unchecked,
+}
+
+fn standing(file: &FileResult) -> Standing {
+    match file.verdict {
+        Status::Pass => Standing::Passes,
+        Status::Fail if file.kind == Some(Kind::Leak) => Standing::Leaks,
+        Status::Fail => Standing::Wrong,
+        _ if file.refusal.is_some() => Standing::Refused,
+        _ => Standing::Unchecked,
+    }
+}
+
+/// By their paths within the folder that holds them all, which may have moved between the runs.
+fn by_name(report: &Report) -> BTreeMap<&str, &FileResult> {
+    let mut folder = report.files.first().map_or("", |file| &file.name);
+    while !folder.is_empty()
+        && !(folder.ends_with('/') && report.files.iter().all(|it| it.name.starts_with(folder)))
+    {
+        folder = &folder[..folder.floor_char_boundary(folder.len() - 1)];
+    }
+    report.files.iter().map(|file| (&file.name[folder.len()..], file)).collect()
+}
+
+impl<'a> Changes<'a> {
+    pub(super) fn new(base: &'a Report, head: &'a Report) -> Self {
+        use Standing::{Leaks, Passes, Refused, Unchecked, Wrong};
+        let (mut changes, before) = (Self::default(), by_name(base));
+        for (name, is) in by_name(head) {
+            let Some(&was) = before.get(name) else { continue };
+            match (standing(was), standing(is)) {
+                (Passes | Refused | Leaks | Unchecked, Wrong) => changes.newly_wrong.push(is),
+                (Passes | Refused | Unchecked, Leaks) => changes.newly_leaking.push(is),
+                (Passes, Refused) => changes.newly_refused.push(is),
+                (Wrong | Leaks, Passes | Refused) | (Refused, Passes) => changes.fixed.push(was),
+                _ => changes.unchanged.push(is),
+            }
+        }
+        changes
+    }
+
+    fn lists(&self) -> [(&'static str, &[&'a FileResult]); 5] {
+        [
+            ("newly wrong", &self.newly_wrong),
+            ("newly leaking", &self.newly_leaking),
+            ("newly refused", &self.newly_refused),
+            ("fixed", &self.fixed),
+            ("unchanged", &self.unchanged),
+        ]
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.lists().iter().all(|(_, files)| files.is_empty())
+    }
+
+    pub(super) fn regressions(&self) -> impl Iterator<Item = String> {
+        let worse = self.lists().into_iter().take(3).filter(|(_, files)| !files.is_empty());
+        worse.map(|(title, files)| format!("{} {title}.", Count(files.len() as u64, "program")))
+    }
+
+    /// Whether only programs that failed before have this cause. Shrinking may end elsewhere on
+    /// another version, so its key alone does not make it new.
+    pub(super) fn excuses(&self, cause: &str) -> bool {
+        let has = |files: &[&FileResult]| files.iter().any(|it| it.cause.as_deref() == Some(cause));
+        has(&self.unchanged) && !has(&self.newly_wrong) && !has(&self.newly_leaking)
+    }
+
+    pub(super) fn describe(&self, page: &mut Page) {
+        for (title, files) in self.lists().into_iter().filter(|_| !self.is_empty()) {
+            page.start(format!("### {} {title}", files.len()));
+            let mut groups = BTreeMap::<_, Vec<_>>::new();
+            for file in files {
+                let why = match (&file.cause, &file.refusal) {
+                    (Some(cause), _) => code(cause),
+                    (_, Some(_)) if title == "unchanged" => "refused".to_owned(),
+                    (_, Some(reason)) => format!("refused, {}", code(reason)),
+                    _ => file.verdict.to_string(),
+                };
+                groups.entry(why).or_default().push(code(&file.name));
+            }
+            page.list(groups.into_iter().map(|(why, names)| {
+                match names.len().saturating_sub(MOST_NAMED) {
+                    0 => format!("{why}: {}", names.join(", ")),
+                    more => format!("{why}: {} and {more} more", names[..MOST_NAMED].join(", ")),
+                }
+            }));
+        }
+    }
+}

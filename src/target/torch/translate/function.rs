@@ -1,0 +1,87 @@
+//! The ops that take tensors and give or change one.
+
+use shardcheck_model::{Absent, DType, Family, Op, Operand, Param, TensorInfo, Value};
+
+use super::{Call, Translator, call, list, spelling};
+
+impl Translator {
+    pub(super) fn function(&self, op: Call<'_>, result: &TensorInfo) -> String {
+        use Op::*;
+        let own = op.op.name();
+        let [in_torch, in_functional] = ["torch", "F"].map(|module| format!("{module}.{own}"));
+        let is_number = |param| matches!(op.operand(param), Operand::Number(_));
+        match op.op {
+            Redistribute | ToLocal | FromLocal if self.is_plain => op.argument("input"),
+            Redistribute => {
+                let at = list(op.written_placements(self.checker.mesh()));
+                format!("{}.redistribute(mesh, {at})", op.argument("input"))
+            }
+            ToLocal | FromLocal => call(own, arguments(op)),
+            Clone | Detach | To | Expand | AddInPlace | MulInPlace | ClampInPlace | Fill | Copy => {
+                call(&format!("{}.{own}", op.argument("input")), arguments(op).into_iter().skip(1))
+            }
+            Gt | Lt | Eq if is_number("input") => {
+                let mirrored = if op.op == Eq {
+                    Eq
+                } else if op.op == Gt {
+                    Lt
+                } else {
+                    Gt
+                };
+                call(&format!("torch.{}", mirrored.name()), arguments(op).into_iter().rev())
+            }
+            // These take no numbers.
+            Maximum | Minimum => {
+                let dtype = spelling::dtype(result.dtype);
+                let operand = |param| match op.argument(param) {
+                    number if is_number(param) => format!("torch.tensor({number}, dtype={dtype})"),
+                    tensor => tensor,
+                };
+                call(&in_torch, ["input", "other"].map(operand))
+            }
+            Max | Min if op.opt_int("dim").is_some() => call(&in_torch, arguments(op)) + ".values",
+            // These take no `keepdim` without a `dim`.
+            Max | Min | Prod | Sum | Mean | All | Any if op.opt_ints("dim").is_none() => {
+                let mut arguments = arguments(op);
+                arguments.retain(|argument| !argument.starts_with("keepdim="));
+                let kept = op.flag("keepdim").then(|| format!(".reshape({})", list(&result.shape)));
+                call(&in_torch, arguments) + &kept.unwrap_or_default()
+            }
+            VectorNorm => call("torch.linalg.vector_norm", arguments(op)),
+            Gelu | Silu | Linear | Embedding | LayerNorm | Attention | CrossEntropy | MseLoss => {
+                call(&in_functional, arguments(op))
+            }
+            Neg | Abs | Relu | Tanh | Sigmoid | Exp | Log | Sqrt | Pow | Add | Sub | Mul | Div
+            | Clamp | Where | Gt | Lt | Eq | Sum | Mean | Prod | Max | Min | Amax | Amin
+            | Argmax | Var | All | Any | Cumsum | Reshape | Transpose | Permute | Squeeze
+            | Unsqueeze | Narrow | Flip | Tril | Cat | Stack | Matmul | Softmax | LogSoftmax => {
+                call(&in_torch, arguments(op))
+            }
+            Tensor | Randn | Randint | Full | ScalarTensor | Backward | Grad | Sequential | Tie
+            | Freeze | Parallelize | FullyShard | Sgd | AdamW | SetLr | Forward | ClipGradNorm
+            | Step | ZeroGrad | Save | Load | Expect | Del => {
+                unreachable!("`{own}` is no function")
+            }
+        }
+    }
+}
+
+/// The required ones by position, and then those that are not at their default, by PyTorch's keyword.
+fn arguments(op: Call<'_>) -> Vec<String> {
+    let (required, optional): (Vec<&Param>, Vec<&Param>) =
+        op.op.spec().params.iter().partition(|param| param.absent == Absent::Required);
+    let mut keywords = op.keywords(optional.iter().map(|param| param.name));
+    // One dimension and a list of one are different overloads, and people write the first.
+    for keyword in &mut keywords {
+        if keyword.starts_with("dim=[") && !keyword.contains(',') && keyword != "dim=[]" {
+            keyword.retain(|each| !"[]".contains(each));
+        }
+    }
+    let mut arguments: Vec<_> =
+        required.iter().map(|it| op.argument(it.name)).chain(keywords).collect();
+    // PyTorch cannot record history in an op that casts to an integer.
+    if op.op.family() == Family::Reduction && op.get("dtype") == Some(&Value::DType(DType::Int64)) {
+        arguments[0] += ".detach()";
+    }
+    arguments
+}
