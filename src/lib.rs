@@ -42,6 +42,7 @@ mod source;
 pub mod strategy;
 mod target;
 mod verifier;
+pub mod watch;
 
 pub use finding::{Case, Finding, Kind};
 pub use heap::{Allocator, HeapSite, Site, quiet_heap_profiler};

@@ -21,6 +21,8 @@ use crate::{Case, Finding, Known, Options, Outcome, TargetKind, Verdict, Verifie
 const BATCH_CASES: u64 = 64;
 /// PyTorch takes as long for a step as the native runtime for a program.
 const TORCH_LOOP_STEPS: u64 = 4;
+/// Each of its ranks derives every op's placements anew, which is most of its time.
+const TORCH_RANKS: usize = 4;
 
 /// A search for findings. It ends at the first, or when its cases or its time are spent.
 ///
@@ -95,6 +97,7 @@ impl Search {
         let is_torch = options.target == TargetKind::Torch;
         let mut generator = generate::Options::default();
         (generator.valid_only, generator.unordered_reductions) = (is_torch, is_torch);
+        generator.max_ranks = is_torch.then_some(TORCH_RANKS);
         generator.max_steps = is_torch.then_some(TORCH_LOOP_STEPS);
         Self {
             options: Options { ill_shaped: !is_torch, ..options },
@@ -112,6 +115,13 @@ impl Search {
     #[must_use]
     pub fn generator(self, generator: generate::Options) -> Self {
         Self { generator, ..self }
+    }
+
+    /// Generates meshes of at most this many ranks. The default is 8, and 4 for PyTorch.
+    #[must_use]
+    pub fn max_ranks(mut self, ranks: usize) -> Self {
+        self.generator.max_ranks = Some(ranks);
+        self
     }
 
     /// Ends after this many programs.

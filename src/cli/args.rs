@@ -1,5 +1,6 @@
 //! The command line's grammar.
 
+use std::ffi::OsString;
 use std::num::NonZero;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -38,13 +39,15 @@ pub enum Command {
     Leak(Looping),
     /// Time one loop, without the model or the profiler
     Bench(Looping),
+    /// Tell why a PyTorch job's memory grows, without a change to its script
+    Watch(Watch),
     /// Compare two reports, as Markdown for a pull request
     Compare(Compare),
     /// Fuzz for hours, or go on doing so; ci/campaign builds the fuzz targets and calls this
     Campaign(Campaign),
-    /// Join the folders of a campaign's shards
+    /// Join the folders of a campaign's shards, or of a watched job's machines
     Merge {
-        /// The --out of each shard
+        /// The --out of each
         #[arg(required = true, value_name = "DIR")]
         folders: Vec<PathBuf>,
     },
@@ -63,6 +66,9 @@ pub struct Check {
     /// Programs to check at once [default: the number of cores]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=MAX_JOBS))]
     pub jobs: Option<u16>,
+    /// The largest mesh of a random program [default: 8, and 4 for PyTorch]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=8))]
+    pub max_ranks: Option<u8>,
     /// Skip the bundled workloads
     #[arg(long)]
     pub random_only: bool,
@@ -84,6 +90,19 @@ pub struct Looping {
     /// Replace the loop's count
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=i64::MAX as u64))]
     pub steps: Option<u64>,
+}
+
+#[derive(Args)]
+pub struct Watch {
+    /// Stop the job after this many optimizer steps
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+    pub steps: Option<u64>,
+    /// A process leaks if it would grow by more than this in 100,000 steps
+    #[arg(long, value_name = "MIB", default_value_t = 16.0, value_parser = not_negative)]
+    pub threshold: f64,
+    /// Such as: torchrun --nproc-per-node 2 train.py
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    pub command: Vec<OsString>,
 }
 
 #[derive(Args)]
@@ -180,9 +199,14 @@ impl PyTorch {
 }
 
 impl Command {
+    pub fn merges_samples(&self) -> bool {
+        matches!(self, Self::Merge { folders } if folders.iter().any(|it| shardcheck::watch::has_samples(it)))
+    }
+
     /// A campaign has a folder of its own, so that replaying its findings leaves its report alone.
     pub fn default_out(&self) -> PathBuf {
-        let is_campaign = matches!(self, Self::Campaign(_) | Self::Merge { .. });
+        let is_campaign =
+            matches!(self, Self::Campaign(_) | Self::Merge { .. }) && !self.merges_samples();
         if is_campaign { "shardcheck-campaign" } else { "shardcheck-out" }.into()
     }
 }
@@ -198,8 +222,14 @@ fn known(path: PathBuf) -> Result<Known, String> {
 }
 
 fn percent(text: &str) -> Result<f64, &'static str> {
-    let number = text.trim_end_matches('%').parse().ok();
-    number.filter(|number| *number >= 0.0).ok_or("expected a number that is not negative")
+    not_negative(text.trim_end_matches('%'))
+}
+
+fn not_negative(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|number| *number >= 0.0)
+        .ok_or("expected a number that is not negative")
 }
 
 fn shard(text: &str) -> Result<(u32, u32), &'static str> {

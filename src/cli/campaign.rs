@@ -40,10 +40,13 @@ impl Context {
     }
 
     pub fn merge(&mut self, folders: &[PathBuf]) -> Result<(), Refusal> {
-        let report = campaign::merge(folders, &self.out, &self.known)?;
+        self.conclude_with_findings(campaign::merge(folders, &self.out, &self.known)?);
+        Ok(())
+    }
+
+    pub fn conclude_with_findings(&mut self, report: Report) {
         report.findings.iter().for_each(|finding| self.announce(finding));
         self.conclude(report);
-        Ok(())
     }
 
     fn conclude(&mut self, report: Report) {

@@ -42,6 +42,9 @@ impl Context {
         if let Some(time) = check.time.or(check.cases.is_none().then_some(DEFAULT_TIME)) {
             search = search.time(time);
         }
+        if let Some(ranks) = check.max_ranks {
+            search = search.max_ranks(ranks.into());
+        }
         if let Some(folder) = &check.save_programs {
             fs::create_dir_all(folder).map_err(ReportError::writing(folder))?;
             search = search.save_programs(folder);

@@ -6,6 +6,7 @@ use std::{fs, io};
 
 use shardcheck::campaign::CampaignError;
 use shardcheck::report::{Filed, Replay, Report, ReportError, Status};
+use shardcheck::watch::WatchError;
 use shardcheck::{Case, Known, Options, SourceError, TargetKind, Verdict, Verifier};
 use shardcheck_model::Program;
 
@@ -24,6 +25,8 @@ pub enum Refusal {
     Report(#[from] ReportError),
     #[error(transparent)]
     Campaign(#[from] CampaignError),
+    #[error(transparent)]
+    Watch(#[from] WatchError),
     #[error("{0} has no loop with statements to repeat")]
     NoLoop(String),
     #[error("{0}")]
@@ -36,6 +39,7 @@ impl Refusal {
     pub fn status(&self) -> Status {
         match self {
             Self::Unavailable(_)
+            | Self::Watch(WatchError::Unrunnable { .. })
             | Self::Campaign(CampaignError::Unrunnable { .. } | CampaignError::Unusable(_)) => {
                 Status::Unchecked
             }

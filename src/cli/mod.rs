@@ -6,6 +6,7 @@ mod commands;
 mod compare;
 mod console;
 mod context;
+mod watch;
 
 use std::io;
 use std::process::ExitCode;
@@ -36,7 +37,10 @@ pub fn main() -> ExitCode {
             Err(error) => return without_job(&error).into(),
         }
     }
-    stop_on_interrupt(options.interrupt.clone());
+    // A watched job gets the signals instead.
+    if !matches!(command, Command::Watch(_)) {
+        stop_on_interrupt(options.interrupt.clone());
+    }
     shardcheck::quiet_runtime_panics();
     shardcheck::quiet_heap_profiler();
     ExitCode::from(match options.job.clone() {
@@ -71,6 +75,8 @@ fn execute(command: Command, common: Common, pytorch: &PyTorch, options: Options
             Err(error) => Err(error.into()),
         },
         Command::Campaign(campaign) => context.campaign(campaign, pytorch.python.is_some()),
+        Command::Watch(watch) => context.watch(watch),
+        Command::Merge { folders } if command.merges_samples() => context.merge_samples(folders),
         Command::Merge { folders } => context.merge(folders),
         _ if let Err(refusal) = context.open_target(pytorch) => Err(refusal),
         Command::Check(check) => context.check(check, pytorch.plain),
@@ -84,7 +90,7 @@ fn execute(command: Command, common: Common, pytorch: &PyTorch, options: Options
     if context.report.programs == 0 && context.report.refused > 0 {
         context.problem(Status::Unchecked, "the target refused every program");
     }
-    if context.report.campaign.is_none() {
+    if context.report.campaign.is_none() && context.report.watched.is_empty() {
         context.report.seconds = start.elapsed().as_secs_f64();
     }
     if matches!(command, Command::Check(_) | Command::Run { .. } | Command::Leak(_)) {

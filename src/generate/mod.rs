@@ -68,6 +68,8 @@ pub struct Options {
     pub steps: Option<u64>,
     /// No statement that is ill-shaped on purpose.
     pub valid_only: bool,
+    /// Meshes of at most this many ranks, unless `ranks` is given.
+    pub max_ranks: Option<usize>,
     /// Loops of at most this many steps, unless `steps` is given.
     pub max_steps: Option<u64>,
     /// No tensor that is placed with pending reductions whose order matters.
@@ -90,7 +92,7 @@ impl Options {
             self.steps.unwrap_or_else(|| steps(&mut draw).min(self.max_steps.unwrap_or(u64::MAX)))
         });
         let tiny = steps.is_some_and(|steps| steps >= LONG_STEPS);
-        let mesh = style::mesh(&mut draw, self.ranks, tiny);
+        let mesh = style::mesh(&mut draw, self.ranks, self.max_ranks.unwrap_or(usize::MAX), tiny);
         let mut builder = Builder::new(draw, mesh, tiny, !self.valid_only);
         builder.style.mixes_reductions = !self.unordered_reductions;
         match (kind, steps) {

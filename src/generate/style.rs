@@ -75,11 +75,20 @@ fn size(draw: &mut Choices<'_, '_>, mesh: &Mesh, tiny: bool) -> usize {
     }
 }
 
-pub(super) fn mesh(draw: &mut Choices<'_, '_>, ranks: Option<usize>, tiny: bool) -> Mesh {
+pub(super) fn mesh(
+    draw: &mut Choices<'_, '_>,
+    ranks: Option<usize>,
+    most: usize,
+    tiny: bool,
+) -> Mesh {
     let mut ranks = match ranks {
         Some(ranks) => ranks.clamp(1, MAX_RANKS),
-        None if tiny => draw.within(1..=2),
-        None => draw.weighted(&[(10, 2), (2, 1), (6, 3), (8, 4), (1, 5), (2, 6), (1, 7), (2, 8)]),
+        None if tiny => draw.within(1..=most.clamp(1, 2)),
+        None => {
+            let mut weights = [(10, 2), (2, 1), (6, 3), (8, 4), (1, 5), (2, 6), (1, 7), (2, 8)];
+            weights.iter_mut().filter(|(_, ranks)| *ranks > most.max(1)).for_each(|it| it.0 = 0);
+            draw.weighted(&weights)
+        }
     };
     let mut factors = Vec::new();
     while let Some(factor) = (2..=ranks).find(|&factor| ranks.is_multiple_of(factor)) {

@@ -20,6 +20,15 @@ pub struct Explanation {
 }
 
 impl Explanation {
+    /// The containers that grew at all.
+    pub fn rare_holders(&self, steps: u64) -> Vec<Rate> {
+        let rate = |(name, rise): &(String, i64)| Rate {
+            name: name.clone(),
+            per_step: *rise as f64 / steps as f64,
+        };
+        large(&self.containers, 1).map(rate).collect()
+    }
+
     /// Adds what rose at least every other step of the window: the rest may be chance.
     pub fn add_to(&self, measured: &mut Measured, steps: u64) {
         const SMALLEST_OBJECT_BYTES: i64 = 16;

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use explanation::Explanation;
 pub use trend::Trend;
+pub(crate) use trend::visible_period;
 
 use crate::report::figures::{amount, bytes};
 use crate::{Growth, Held, Measured};

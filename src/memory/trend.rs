@@ -28,7 +28,7 @@ pub enum Trend {
 }
 
 /// The indices of the samples at which the two windows start, and at which the second ends.
-pub(crate) fn windows(steps: &[u64]) -> Option<[usize; 3]> {
+fn windows(steps: &[u64]) -> Option<[usize; 3]> {
     let last = steps.len().checked_sub(1)?;
     let first = steps.iter().position(|&step| step >= steps[last] / 4)?;
     let centre = steps[first].midpoint(steps[last]);
@@ -36,11 +36,19 @@ pub(crate) fn windows(steps: &[u64]) -> Option<[usize; 3]> {
     (steps[first] < steps[middle] && steps[middle] < steps[last]).then_some([first, middle, last])
 }
 
+/// The longest period of a leak that strikes in both windows, whatever its phase.
+pub(crate) fn visible_period(steps: &[u64]) -> Option<u64> {
+    let [first, middle, last] = windows(steps)?.map(|at| steps[at]);
+    Some((middle - first).min(last - middle))
+}
+
 impl Trend {
-    /// With the rise per step. A window's rise of at most `noise` counts as none.
+    /// With the rise per step. A window's rise counts as none if it is within `noise`, or within the
+    /// count's own falls.
     pub(crate) fn of(steps: &[u64], values: &[i64], noise: i64) -> (Self, f64) {
         let Some([first, middle, last]) = windows(steps) else { return (Self::Unknown, 0.0) };
         let rise = |from: usize, to: usize| values[to].saturating_sub(values[from]);
+        let noise = (first..last).map(|at| rise(at + 1, at)).fold(noise, i64::max);
         let rate = |from, to| rise(from, to) as f64 / (steps[to] - steps[from]) as f64;
         let (early, late) = (rate(first, middle), rate(middle, last));
         if rise(middle, last) <= noise {
@@ -112,6 +120,7 @@ mod tests {
         assert_eq!(judge(|step| i64::from(step > 1500) << 20, 0).0, Trend::RoseLately);
         assert_eq!(judge(|step| -1_000_000 / step, 0).0, Trend::Slowing);
         assert_eq!(judge(|step| step / 10, 100).0, Trend::Flat);
+        assert_eq!(judge(|step| step / 10 + 500 * (step / 100 % 2), 0).0, Trend::Flat);
         assert_eq!(Trend::of(&[1, 2], &[0, 9], 0).0, Trend::Unknown);
     }
 }

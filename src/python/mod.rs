@@ -13,13 +13,16 @@ const FILES: &[(&str, &str)] = files![
     "_shardcheck/census.py",
     "_shardcheck/errors.py",
     "_shardcheck/holders.py",
+    "_shardcheck/hooks.py",
     "_shardcheck/inspection.py",
     "_shardcheck/observe.py",
     "_shardcheck/places.py",
     "_shardcheck/rank.py",
+    "_shardcheck/sampler.py",
     "_shardcheck/support.py",
     "_shardcheck/wire.py",
     "_shardcheck/zygote.py",
+    "sitecustomize.py",
 ];
 
 /// What a translated program calls besides PyTorch.

@@ -59,10 +59,9 @@ impl Judge<'_> {
         if let Some(verdict) = self.plain_objection(&first) {
             return Some(verdict);
         }
-        let is_fresh = run.history.is_empty();
-        let alone = if is_fresh { Some(first.clone()) } else { self.recurs(program, &first, true) };
-        let mut small = match &alone {
-            Some(alone) => self.shrink_and_confirm(alone)?,
+        let alone = self.shrink_and_confirm(&first);
+        let mut small = match alone.clone() {
+            Some(small) => small,
             None => {
                 let candidates = with_history(program, finding.op(program), &run.history);
                 let whole = candidates.iter().find_map(|each| self.recurs(each, &first, true))?;

@@ -40,7 +40,7 @@ pub(super) fn page(report: &Report) -> String {
                     }
                     p {
                         "shardcheck: " strong { (report.verdict) } ", after "
-                        (Count(report.programs, "program")) " in " (duration(report.seconds.ceil()))
+                        (summary::checked(report)) " in " (duration(report.seconds.ceil()))
                         @if let Some(target) = &report.target { ", on " (target) }
                     }
                 }

@@ -28,6 +28,7 @@ pub(crate) use text::Excerpt;
 
 use crate::campaign::Campaign;
 use crate::coverage::Summary;
+use crate::watch::Watched;
 use crate::{Growth, Kind, Measured, Repro, Searched, SteadyState, Timing};
 
 /// Raised when a field changes its meaning. Fields may be added without that.
@@ -86,7 +87,7 @@ pub struct Report {
     pub problems: Vec<String>,
     /// The elements that were compared with the model.
     pub elements: Elements,
-    /// From `leak`.
+    /// From `leak` and `watch`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub growth_per_step: Option<Growth>,
     /// From `bench`: the median.
@@ -107,6 +108,9 @@ pub struct Report {
     /// From `campaign` and `merge`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub campaign: Option<Campaign>,
+    /// From `watch` and `merge`: one for each machine. Its processes are the workloads and the programs.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub watched: Vec<Watched>,
 }
 
 /// A finding as it is reported. It displays as a compiler's error does.

@@ -8,7 +8,7 @@ use shardcheck_model::Program;
 use super::{Filed, replace};
 use crate::finding::Trial;
 use crate::source::file_text;
-use crate::{Case, Kind, Options, TargetKind};
+use crate::{Case, Finding, Kind, Options, TargetKind};
 
 const PROGRAM_FILE: &str = "program.shard";
 pub(super) const SCRIPT_FILE: &str = "repro.py";
@@ -37,15 +37,10 @@ impl Filed {
             .zip(printed.as_ref())
             .and_then(|(index, printed)| Some(printed.statements().nth(index)?.position.line));
         let path = free_path(out, &finding.cause, PROGRAM_FILE, text.as_bytes());
-        let notes = finding.notes.iter().map(String::as_str);
         Self {
             kind: finding.kind,
             cause: finding.cause.clone(),
-            message: [finding.message.as_str()]
-                .into_iter()
-                .chain(notes)
-                .collect::<Vec<_>>()
-                .join("\n"),
+            message: message(finding),
             program: text,
             statements: program.statements().count(),
             line,
@@ -87,6 +82,19 @@ impl Filed {
         }
     }
 
+    /// Describes a finding in a watched job, which has samples rather than a program.
+    pub(crate) fn of_job(
+        finding: &Finding,
+        samples: &Path,
+        process: String,
+        replay: String,
+    ) -> Self {
+        let blank =
+            Self::of_input(finding.cause.clone(), message(finding), &[], samples, |_| replay);
+        let path = samples.to_string_lossy().into_owned();
+        Self { kind: finding.kind, path, found_in: vec![process], ..blank }
+    }
+
     pub(crate) fn quoted_path(&self) -> String {
         quoted(&self.path)
     }
@@ -119,6 +127,10 @@ impl Filed {
         let copy = Self { path, replay, ..self.clone() };
         copy.save_bytes(&bytes).map(|()| copy)
     }
+}
+
+fn message(finding: &Finding) -> String {
+    [std::slice::from_ref(&finding.message), &finding.notes].concat().join("\n")
 }
 
 /// A folder that holds another case is kept: it may be all that is left of a night's search.

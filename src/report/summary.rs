@@ -4,6 +4,7 @@ use super::figures::{Count, amount, bytes, duration};
 use super::{Report, Status, Workload};
 use crate::Measured;
 use crate::campaign::{Activity, Campaign};
+use crate::memory::visible_period;
 
 /// Part of a sentence. A name comes from users, so each page must show it as mere text.
 pub(super) enum Phrase {
@@ -11,10 +12,15 @@ pub(super) enum Phrase {
     Name(String),
 }
 
+/// Such as `3 programs`.
+pub(super) fn checked(report: &Report) -> Count {
+    Count(report.programs, if report.watched.is_empty() { "program" } else { "watched loop" })
+}
+
 /// The verdict in a sentence.
 pub(super) fn headline(report: &Report) -> Vec<Phrase> {
     use Phrase::{Name, Words};
-    let programs = Count(report.programs, "program");
+    let programs = checked(report);
     let findings: Vec<_> = report.new_findings().collect();
     let leaker = report.workloads.iter().find_map(|workload| {
         let growth = match &workload.measured.python {
@@ -25,7 +31,7 @@ pub(super) fn headline(report: &Report) -> Vec<Phrase> {
         findings.first()?.found_in.iter().any(is_source).then_some((workload, growth))
     });
     match (report.verdict, &findings[..], leaker) {
-        (Status::Fail, [_], Some((workload, growth))) => {
+        (Status::Fail | Status::Unchecked, [_], Some((workload, growth))) => {
             vec![Name(workload.name.clone()), Words(format!(" leaks {growth} per step."))]
         }
         (Status::Fail, [first, others @ ..], _) => {
@@ -41,6 +47,7 @@ pub(super) fn headline(report: &Report) -> Vec<Phrase> {
             let nothing = if report.findings.is_empty() { "Nothing" } else { "Nothing new" };
             let is_bounded = |workload: &Workload| workload.verdict == Status::Pass;
             let loops = match &report.workloads[..] {
+                _ if !report.watched.is_empty() => "",
                 [_, ..] if report.workloads.iter().all(is_bounded) => ", and no loop grows",
                 _ => "",
             };
@@ -100,7 +107,15 @@ pub(super) fn refusals(report: &Report) -> Vec<(&String, &u64)> {
 /// How a loop's run ended.
 pub(super) fn outcome(Workload { verdict, measured, .. }: &Workload) -> String {
     let state = measured.steady_state.map(|state| format!("; {state}")).unwrap_or_default();
-    format!("{verdict} after {}{state}", Count(measured.steps, "step"))
+    let period = measured.python.as_ref().and_then(|memory| visible_period(&memory.steps));
+    let blind = period.filter(|_| *verdict == Status::Pass).map(|period| {
+        format!(
+            "; a leak that strikes less often than every {} would not show",
+            Count(period, "step")
+        )
+    });
+    let blind = blind.unwrap_or_default();
+    format!("{verdict} after {}{state}{blind}", Count(measured.steps, "step"))
 }
 
 pub(super) const ACTIVITY_TITLES: [&str; 5] =

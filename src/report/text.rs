@@ -108,11 +108,8 @@ impl Display for Held {
 
 impl Display for Workload {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { name, verdict, measured, .. } = self;
-        write!(f, "{}: {verdict} after {}", printable(name), Count(measured.steps, "step"))?;
-        if let Some(state) = measured.steady_state {
-            write!(f, "; {state}")?;
-        }
+        let Self { name, measured, .. } = self;
+        write!(f, "{}: {}", printable(name), summary::outcome(self))?;
         if let Some(memory) = &measured.python {
             return accounts::write(f, memory);
         }
@@ -208,12 +205,12 @@ impl Display for Report {
                 "{median:.3} ms per step: the median of {steps}, most between {low:.3} and {high:.3} ms"
             );
         }
-        let (programs, findings) = (self.programs, self.new_findings().count() as u64);
+        let findings = self.new_findings().count() as u64;
         write!(
             f,
             "{}: {} checked in {:.1} s, {}",
             self.verdict,
-            Count(programs, "program"),
+            summary::checked(self),
             self.seconds,
             Count(findings, "finding")
         )?;

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _tracemalloc
 import collections
 import contextlib
 import ctypes
@@ -22,10 +23,16 @@ OWN_REFERENCES = 3
 MOST_UNTRACKED_LEVELS = 4
 
 
+def collect() -> None:
+    """A script that turned the collector off really keeps its garbage."""
+    if gc.isenabled():
+        gc.collect()
+
+
 @contextlib.contextmanager
 def live_objects() -> Iterator[list[Any]]:
     """No other thread runs meanwhile, since a tuple that it is building must not be seen."""
-    gc.collect()
+    collect()
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1000)
     objects = gc.get_objects()
@@ -42,17 +49,30 @@ def of_types(objects: list[Any], kinds: set[type]) -> list[Any]:
 
 def count_briefly() -> dict[str, int]:
     with live_objects() as objects:
-        return count_objects(objects)
+        counts = count_specs(objects)
+    return {**counts, "python_blocks": sys.getallocatedblocks(), "resident": resident_bytes()}
 
 
-def count_objects(objects: list[Any]) -> dict[str, int]:
+def count_fully() -> dict[str, int]:
+    """The sizes do not overlap, and those of the host add up to `resident`."""
+    with live_objects() as objects:
+        counts = count_process()
+        kinds = collections.Counter(map(type, objects))
+        counts.update(count_specs(objects), **count_tensors(objects, kinds))
+        counts["python"], python_in_malloc = count_bytes(objects, kinds)
+    if "malloc" in counts:
+        counts["malloc"] -= python_in_malloc + counts.get("cpu_tensors", 0)
+    parts = ("python", "cpu_tensors", "pinned_tensors", "malloc", "malloc_retained")
+    counts["unexplained"] = counts["resident"] - sum(counts.get(part, 0) for part in parts)
+    return counts
+
+
+def count_specs(objects: list[Any]) -> dict[str, int]:
     module = sys.modules.get("torch.distributed.tensor._dtensor_spec")
     specs = of_types(objects, {getattr(module, "DTensorSpec", type(None))})
     return {
         "specs": len(specs),
         "spec_references": sum(map(sys.getrefcount, specs)) - OWN_REFERENCES * len(specs),
-        "python_blocks": sys.getallocatedblocks(),
-        "resident": resident_bytes(),
     }
 
 
@@ -79,16 +99,17 @@ def mallinfo() -> Any:
 
 
 def count_process() -> dict[str, int]:
-    """Take these before a walk over the objects, which itself needs memory."""
-    counts = {"resident": resident_bytes()}
+    """Without the books of a script's own tracemalloc."""
+    books = _tracemalloc.get_tracemalloc_memory()
+    counts = {"resident": resident_bytes() - books}
     if mallinfo():
         info = mallinfo()()
-        counts.update(malloc=info.uordblks + info.hblkhd, malloc_retained=info.fordblks)
+        counts.update(malloc=info.uordblks + info.hblkhd - books, malloc_retained=info.fordblks)
     return counts
 
 
-def count_bytes(objects: list[Any], kinds: collections.Counter[type]) -> dict[str, int]:
-    """Of the objects that the collector tracks, and of the numbers, text and buffers they hold."""
+def count_bytes(objects: list[Any], kinds: collections.Counter[type]) -> tuple[int, int]:
+    """Of tracked objects and the numbers, text and buffers they hold; and malloc's part of it."""
     leaves: dict[int, Any] = {}
     holders = objects
     for _ in range(MOST_UNTRACKED_LEVELS):
@@ -100,7 +121,7 @@ def count_bytes(objects: list[Any], kinds: collections.Counter[type]) -> dict[st
     sizes = list(map(sys.getsizeof, of_types([*objects, *leaves.values()], {*SIZED, array})))
     others = sum(kind.__basicsize__ * count for kind, count in kinds.items() if kind not in SIZED)
     large = sum(filter(LARGEST_POOLED_BYTES.__lt__, sizes))
-    return {"python": sum(sizes) + others, "python_in_malloc": large}
+    return sum(sizes) + others, large
 
 
 def count_tensors(objects: list[Any], kinds: collections.Counter[type]) -> dict[str, int]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import array
 import collections
 import functools
 import gc
+import heapq
 import linecache
 import re
 import sys
@@ -17,8 +19,27 @@ from .places import OWN_FOLDER, place
 
 CONTAINERS = (list, dict, set, collections.deque)
 CACHE = type(functools.lru_cache(print))
+MOST_NAMED = 6
 MOST_OWNERS_FOLLOWED = 3
 GROWS = r"(\.(append|appendleft|add|extend|insert|setdefault|update)\(|\[.*\]\s*=[^=]|\s*\+=)"
+
+
+class Lengths:
+    """Of all containers at one moment. It holds no object, so it adds nothing to a census."""
+
+    def __init__(self, objects: list[Any]) -> None:
+        self.ids, self.lengths = array.array("Q"), array.array("Q")
+        for each, length in containers(objects):
+            self.ids.append(id(each))
+            self.lengths.append(length)
+
+    def grown(self, objects: list[Any]) -> list[tuple[str, int]]:
+        before = dict(zip(self.ids, self.lengths))
+        rises = (
+            (length - before.get(id(each), length), each) for each, length in containers(objects)
+        )
+        most = heapq.nlargest(MOST_NAMED, (it for it in rises if it[0] > 0), key=lambda it: it[0])
+        return [(name, rise) for rise, each in most if (name := describe(each))]
 
 
 def containers(objects: list[Any]) -> Iterator[tuple[Any, int]]:

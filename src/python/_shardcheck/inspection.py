@@ -6,11 +6,10 @@ import _tracemalloc
 import collections
 import gc
 import sys
-import tracemalloc
 from typing import Any
 
 from . import holders
-from .census import live_objects
+from .census import collect, live_objects
 from .places import OWN_FOLDER, is_users, place
 
 # Enough to reach the user's line from inside an optimizer's dispatch.
@@ -22,12 +21,12 @@ OWN_REFERENCES = 2
 
 class Picture:
     def __init__(self) -> None:
-        gc.collect()
+        collect()
         self.sites = live_bytes_by_site()
         with live_objects() as objects:
             self.unexplained = unexplained_references(objects)
             self.types = count_types(objects)
-            self.lengths = {id(each): length for each, length in holders.containers(objects)}
+            self.lengths = holders.Lengths(objects)
 
 
 class Inspection:
@@ -52,7 +51,7 @@ class Inspection:
     def finish(self) -> dict[str, Any]:
         """Each figure is the rise since `mark`."""
         first = self.first
-        gc.collect()
+        collect()
         sites = live_bytes_by_site()
         self.close()
         if first is None:
@@ -60,18 +59,12 @@ class Inspection:
         with live_objects() as objects:
             native = unexplained_references(objects) - first.unexplained
             types = count_types(objects) - first.types
-            grown = [
-                (length - first.lengths[id(each)], each)
-                for each, length in holders.containers(objects)
-                if length > first.lengths.get(id(each), length)
-            ]
-            grown.sort(key=lambda pair: -pair[0])
-            named = [(holders.describe(each), rise) for rise, each in grown[:MOST_NAMED]]
+            containers = first.lengths.grown(objects)
         return {
             "sites": (sites - first.sites).most_common(MOST_NAMED),
             "types": types.most_common(MOST_NAMED),
             "native": native.most_common(MOST_NAMED),
-            "containers": [(name, rise) for name, rise in named if name],
+            "containers": containers,
         }
 
 
@@ -79,7 +72,7 @@ def live_bytes_by_site() -> collections.Counter[tuple[str, ...]]:
     """A site is the allocating line, and the nearest line of the user's if that is another."""
     by_stack: collections.Counter[Any] = collections.Counter()
     # `tracemalloc.Snapshot` would wrap each of a million traces in objects.
-    for trace in tracemalloc._get_traces():  # type: ignore[attr-defined]
+    for trace in _tracemalloc._get_traces():
         by_stack[trace[2]] += trace[1]
     sites: collections.Counter[tuple[tuple[str, int], ...]] = collections.Counter()
     users: dict[str, bool] = {}

@@ -93,9 +93,7 @@ class Rank:
         key = (*axes, *sizes)
         if key not in self.meshes:
             self.meshes[key] = init_device_mesh(self.device, sizes, mesh_dim_names=tuple(axes))
-        self.names.update(
-            vars(support), mesh=self.meshes[key], **self.constants
-        )
+        self.names.update(vars(support), mesh=self.meshes[key], **self.constants)
 
     def run(self, request: dict[str, Any], elements: bytearray) -> float:
         self.names["given"] = observe.decode(request["given"], elements, self.device)

@@ -23,7 +23,6 @@ MOST_LINKS = 128
 # PyTorch imports these on first use, which would cost every fork seconds.
 LAZY_MODULES = [
     "torch._dynamo",
-    "torch._decomp.decompositions_for_jvp",
     "torch._subclasses.fake_impls",
     "torch.distributed._functional_collectives_impl",
     "torch.distributed.fsdp._fully_shard._fsdp_collectives",
@@ -31,6 +30,7 @@ LAZY_MODULES = [
     "torch.fx.experimental.symbolic_shapes",
     "torch.profiler._cupti_monitor",
     "torch.testing._comparison",
+    "torch.utils._sympy.reference",
     "torch.utils.serialization",
 ]
 

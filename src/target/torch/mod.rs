@@ -150,13 +150,10 @@ impl Run<'_> {
             request.subjects.iter().map(|it| self.translator.subject(it)).collect();
         self.is_spoiled = true;
         let answers = self.exchange(request, &lines, &subjects)?;
-        if let Some(breakdown) = raised_by_all(&answers) {
-            // FSDP and autograd keep state across a pass, and an op keeps none.
-            self.is_spoiled =
-                request.work.iter().any(|it| it.instruction.op.family() == Family::Training);
-            return Err(breakdown);
-        }
-        self.is_spoiled = answers.iter().any(|answer| answer.error.is_some());
+        // FSDP and autograd keep state across a pass, and an op keeps none.
+        self.is_spoiled = answers.iter().any(|answer| answer.error.is_some())
+            && request.work.iter().any(|work| work.instruction.op.family() == Family::Training);
+        raised_by_all(&answers).map_or(Ok(()), Err)?;
         self.instructions += request.work.len();
         // On whole tensors, one process stands for all ranks.
         let ranks = answers.iter().cycle().take(self.mesh.ranks()).enumerate();

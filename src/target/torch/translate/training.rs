@@ -172,7 +172,9 @@ impl Translator {
                 lines.push(format!("{net}.set_requires_gradient_sync({})", op.argument("sync")));
             }
         }
-        lines.push(call(&format!("{}.backward", op.argument("input")), op.keywords(["gradient"])));
+        // A leaf's gradient may otherwise be a view of it.
+        let gradient = op.keywords(["gradient"]).into_iter().map(|given| given + ".clone()");
+        lines.push(call(&format!("{}.backward", op.argument("input")), gradient));
         lines
     }
 }

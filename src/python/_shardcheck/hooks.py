@@ -1,0 +1,154 @@
+"""Finds the moments at which a watched process is sampled: its steps, its batches, or the clock.
+
+It imports little, since every Python of the job loads it.
+"""
+
+from __future__ import annotations
+
+import _thread
+import functools
+import os
+import sys
+import time
+import weakref
+from typing import TYPE_CHECKING, Any, Callable
+
+if TYPE_CHECKING:
+    from .sampler import Sampler
+
+
+class Watcher:
+    """One for each process. A fork starts anew."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        if getattr(self, "sampler", None):
+            self.stop_tracing()
+        self.lock = _thread.RLock()
+        self.sampler: Sampler | None = None
+        self.lead: Callable[[], Any] = lambda: None
+        self.others: set[int] = set()
+        self.steps = 0
+
+    def sample_by(self, unit: str, worker: tuple[int, str] | None = None) -> Sampler:
+        from .sampler import Sampler
+
+        if self.sampler is None or self.sampler.unit != unit:
+            self.stop_tracing()
+            self.sampler = Sampler(unit, worker)
+        return self.sampler
+
+    def stop_tracing(self) -> None:
+        if self.sampler:
+            self.sampler.stop_tracing()
+
+    def after_step(self, optimizer: Any, *_: Any) -> None:
+        """Where several optimizers take turns, one of them sets the pace."""
+        if self.lead() not in (None, optimizer) and id(optimizer) not in self.others:
+            self.others.add(id(optimizer))
+            return
+        self.lead, self.others = weakref.ref(optimizer), set()
+        self.steps += 1
+        is_last = 0 < int(os.environ.get("SHARDCHECK_WATCH_STEPS", 0)) <= self.steps
+        with self.lock:
+            self.sample_by("step").advance(is_last)
+        if is_last or is_orphan():
+            raise SystemExit(0 if is_last else "shardcheck watch was killed")
+
+    def before_batch(self) -> None:
+        worker = sys.modules["torch.utils.data"].get_worker_info()
+        if worker:
+            with self.lock:
+                dataset = type(worker.dataset).__name__
+                sampler = self.sample_by("batch", (worker.id, dataset))
+                sampler.stride = worker.num_workers
+                sampler.advance()
+
+    def keep_time(self) -> None:
+        while True:
+            time.sleep(1)
+            with self.lock:
+                if self.sampler and self.sampler.unit != "second":
+                    return
+                if not is_importing() and not is_launcher():
+                    self.sample_by("second").advance()
+
+
+def is_importing() -> bool:
+    frame: Any
+    for frame in sys._current_frames().values():
+        while frame:
+            if frame.f_code.co_filename == "<frozen importlib._bootstrap>":
+                return True
+            frame = frame.f_back
+    return False
+
+
+def is_launcher() -> bool:
+    is_torchrun = "torch.distributed.launcher.api" in sys.modules and "RANK" not in os.environ
+    return is_torchrun or (sys.argv[:1] == ["-c"] and "multiprocessing.util" in sys.modules)
+
+
+def is_orphan() -> bool:
+    host, _, process = os.environ.get("SHARDCHECK_WATCH_PROCESS", "").rpartition(":")
+    return host == os.uname().nodename and not os.path.exists(f"/proc/{process}")
+
+
+def preceded(function: Callable[..., Any], first: Callable[[], None]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def both(*arguments: Any, **keywords: Any) -> Any:
+        first()
+        return function(*arguments, **keywords)
+
+    return both
+
+
+class AfterImport:
+    """A finder that finds nothing itself, and calls a function once a module has been run."""
+
+    def __init__(self, waiting: dict[str, Callable[[Any], None]]) -> None:
+        self.waiting = waiting
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name not in self.waiting:
+            return None
+        others = (each for each in sys.meta_path if each is not self)
+        spec: Any = next(
+            filter(None, (each.find_spec(name, path, target) for each in others)), None
+        )
+        if spec:
+            run = spec.loader.exec_module
+
+            def run_and_patch(module: Any) -> None:
+                run(module)
+                if module.__name__ in self.waiting:
+                    self.waiting.pop(module.__name__)(module)
+
+            spec.loader.exec_module = run_and_patch
+        return spec
+
+
+def install() -> None:
+    watcher = Watcher()
+
+    def patch_fetchers(module: Any) -> None:
+        for fetcher in module._MapDatasetFetcher, module._IterableDatasetFetcher:
+            fetcher.fetch = preceded(fetcher.fetch, watcher.before_batch)
+
+    def patch_tracemalloc(module: Any) -> None:
+        # The script's own tracing must not be ended with a window of ours.
+        module.start = preceded(module.start, watcher.stop_tracing)
+
+    def patch_optimizers(module: Any) -> None:
+        module.register_optimizer_step_post_hook(watcher.after_step)
+
+    waiting: dict[str, Callable[[Any], None]] = {
+        "torch.optim.optimizer": patch_optimizers,
+        "torch.utils.data._utils.fetch": patch_fetchers,
+        "tracemalloc": patch_tracemalloc,
+    }
+    sys.meta_path.insert(0, AfterImport(waiting))
+    os.register_at_fork(after_in_child=watcher.reset)
+    _thread.start_new_thread(watcher.keep_time, ())

@@ -1,0 +1,24 @@
+"""`shardcheck watch` puts this first on PYTHONPATH, so that every Python of the job runs it."""
+
+import os
+import sys
+
+
+def start() -> None:
+    if sys.version_info >= (3, 9):  # noqa: UP036
+        from _shardcheck import hooks
+
+        hooks.install()
+    folder = os.path.dirname(__file__)
+    sys.path[:] = [entry for entry in sys.path if entry != folder]
+    own = sys.modules.pop(__name__)
+    try:
+        __import__(__name__)
+    except ModuleNotFoundError as error:
+        if error.name != __name__:
+            raise
+    finally:
+        sys.modules.setdefault(__name__, own)
+
+
+start()
