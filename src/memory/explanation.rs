@@ -29,18 +29,19 @@ impl Explanation {
         large(&self.containers, 1).map(rate).collect()
     }
 
-    /// Adds what rose at least every other step of the window: the rest may be chance.
-    pub fn add_to(&self, measured: &mut Measured, steps: u64) {
+    /// Adds what rose at least every other step: the rest may be chance. The sites cover fewer steps.
+    pub fn add_to(&self, measured: &mut Measured, [site_steps, steps]: [u64; 2]) {
         const SMALLEST_OBJECT_BYTES: i64 = 16;
         let least = steps.div_ceil(2) as i64;
         let per_step = |rise: i64| rise as f64 / steps as f64;
         let site = |(lines, bytes): &(Vec<String>, i64)| {
             let (location, callers) = lines.split_first()?;
             let (location, callers) = (location.clone(), callers.to_vec());
-            Some(Site { location, callers, bytes_per_step: per_step(*bytes) })
+            Some(Site { location, callers, bytes_per_step: *bytes as f64 / site_steps as f64 })
         };
-        measured.sites =
-            large(&self.sites, least * SMALLEST_OBJECT_BYTES).filter_map(site).collect();
+        measured.sites = large(&self.sites, site_steps.div_ceil(2) as i64 * SMALLEST_OBJECT_BYTES)
+            .filter_map(site)
+            .collect();
         let rates = |rises| {
             let rate = |(name, rise): &(String, i64)| Rate {
                 name: name.clone(),

@@ -5,6 +5,7 @@
 
 mod causes;
 mod history;
+mod hunt;
 mod repro;
 mod soak;
 mod triage;

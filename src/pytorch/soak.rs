@@ -37,7 +37,7 @@ struct Soak {
     /// For each rank.
     samples: Vec<Vec<(u64, Counts)>>,
     /// Of the rank with the most growth, and the steps that it covers.
-    explanation: Option<(Explanation, u64)>,
+    explanation: Option<(Explanation, [u64; 2])>,
 }
 
 fn period(program: &Program) -> u64 {
@@ -166,13 +166,13 @@ impl Soak {
     }
 
     fn explain(&mut self, session: &mut Session<'_, '_>, rank: usize) -> Result<(), Stop> {
-        let traced = FEWEST_TRACED_STEPS.next_multiple_of(self.period);
+        let (lead, traced) = (2 * self.period, FEWEST_TRACED_STEPS.next_multiple_of(self.period));
         probe(session, Probe::Begin)?;
-        self.advance(session, self.steps + 2 * self.period, &|_| {})?;
+        self.advance(session, self.steps + lead, &|_| {})?;
         probe(session, Probe::Mark)?;
         self.advance(session, self.steps + traced, &|_| {})?;
         let explanation = probe(session, Probe::Finish)?[rank].explanation.take();
-        self.explanation = explanation.map(|explanation| (*explanation, traced));
+        self.explanation = explanation.map(|explanation| (*explanation, [traced, lead + traced]));
         Ok(())
     }
 

@@ -7,7 +7,6 @@ use shardcheck_model::{Op, Program};
 
 use super::causes::Sign;
 use super::history::with_history;
-use super::soak::Depth;
 use super::{Compared, Judge, repro};
 use crate::coverage::Coverage;
 use crate::finding::Trial;
@@ -15,20 +14,20 @@ use crate::runner::Stop;
 use crate::runner::trail::Situation;
 use crate::shrink::shrink;
 use crate::target::torch::Processes;
-use crate::{Case, Finding, Kind, Measured, Outcome, Verdict};
+use crate::{Case, Finding, Kind, Measured, Verdict};
 
 const MAX_SHRINK_TIME: Duration = Duration::from_secs(30);
 
 /// A program with its finding.
 #[derive(Clone)]
-struct Failing {
-    program: Program,
-    finding: Finding,
-    trail: Vec<(usize, Situation)>,
+pub struct Failing {
+    pub program: Program,
+    pub finding: Finding,
+    pub trail: Vec<(usize, Situation)>,
 }
 
 /// The program's own finding, under the cause of the case.
-fn filed_under(finding: &Finding, case: Arc<Case>) -> Verdict {
+pub fn filed_under(finding: &Finding, case: Arc<Case>) -> Verdict {
     let cause = case.finding.cause.clone();
     Verdict::Fail(Box::new(Finding { cause, case: Some(case), ..finding.clone() }))
 }
@@ -103,7 +102,11 @@ impl Judge<'_> {
         })
     }
 
-    fn shrunk(self, mut best: Failing, recurs: impl Fn(&Program) -> Option<Failing>) -> Failing {
+    pub(super) fn shrunk(
+        self,
+        mut best: Failing,
+        recurs: impl Fn(&Program) -> Option<Failing>,
+    ) -> Failing {
         let start = Instant::now();
         shrink(&best.program.clone(), |candidate| {
             let may_go_on = start.elapsed() < MAX_SHRINK_TIME && !self.0.interrupt.is_raised();
@@ -154,7 +157,7 @@ impl Judge<'_> {
         // What follows the failure has no bearing on it.
         let reached = |it: &Failing| (it.finding.step, it.finding.statement);
         let is_later = |it: &Failing| it.program.repeat.is_none() && reached(it) > reached(failing);
-        match plain.failure(&failing.program, false) {
+        match plain.failure(&failing.program, self.is_thorough()) {
             Err(Verdict::Pass) => None,
             Ok(own) if is_later(&own) || own.finding.op(&own.program) == Some(Op::Expect) => None,
             Ok(own) => Some(plain.own_mistake(own)),
@@ -177,7 +180,7 @@ impl Judge<'_> {
         filed_under(&first.finding, Arc::new(Case::new(small.program, small.finding, self.0)))
     }
 
-    fn case(
+    pub(super) fn case(
         self,
         Failing { program, finding, .. }: Failing,
         measured: Option<Measured>,
@@ -185,69 +188,5 @@ impl Judge<'_> {
         let mut case = Case { measured, ..Case::new(program, finding, self.0) };
         case.add_repro(self.0);
         Arc::new(case)
-    }
-
-    /// Looks for growth in a few steps. What seems to grow is shrunk, and then run to the cutoff.
-    pub(super) fn hunt(
-        self,
-        program: &Program,
-        trail: &[(usize, Situation)],
-        outcome: &mut Outcome,
-    ) -> Option<Verdict> {
-        let suspect = |program: &Program| self.soak(program, Depth::Glance, &|_| {});
-        let glance = suspect(program);
-        let Verdict::Fail(finding) = glance.verdict else {
-            let open = if let Verdict::Unchecked(reason) = glance.verdict {
-                Some(Err(reason))
-            } else {
-                None
-            };
-            outcome.steady_state = glance.measured.steady_state.map(Ok).or(open);
-            return Some(Verdict::Pass);
-        };
-        let first = Failing { program: program.clone(), finding: *finding, trail: trail.to_vec() };
-        match self.0.causes.explain(program, Kind::Leak, trail) {
-            Some(Some(case)) => return Some(filed_under(&first.finding, case)),
-            Some(None) if !self.is_thorough() => return Some(Verdict::Pass),
-            _ => {}
-        }
-        let small = self.shrunk(first.clone(), |candidate| {
-            let trail = self.trail_of_loop(candidate)?;
-            let is_known =
-                matches!(self.0.causes.explain(candidate, Kind::Leak, &trail), Some(Some(_)));
-            let Verdict::Fail(found) = (!is_known).then(|| suspect(candidate))?.verdict else {
-                return None;
-            };
-            (found.kind == Kind::Leak).then(|| Failing {
-                program: candidate.clone(),
-                finding: *found,
-                trail,
-            })
-        });
-        let mut sign = Sign::of(&small.program, &small.finding, &small.trail)?;
-        sign.widen_to(trail);
-        let soaked = self.soak(&small.program, Depth::ToCutoff, &|_| {});
-        let Verdict::Fail(mut finding) = soaked.verdict else {
-            self.0.causes.learn(sign, None);
-            let reason = "it grows at first, and a smaller program that does so too levels off";
-            outcome.steady_state = Some(Err(reason.to_owned()));
-            return Some(Verdict::Pass);
-        };
-        if matches!(sign, Sign::Repeated(_)) {
-            finding.cause += &format!("-{}", sign.topic());
-        }
-        let case = self.0.causes.named(&finding.cause).unwrap_or_else(|| {
-            self.case(Failing { finding: *finding, ..small }, Some(soaked.measured))
-        });
-        self.0.causes.learn(sign, Some(Arc::clone(&case)));
-        Some(filed_under(&first.finding, case))
-    }
-
-    /// `None` unless the program has a loop, and its first step passes.
-    fn trail_of_loop(self, program: &Program) -> Option<Vec<(usize, Situation)>> {
-        let mut once = program.clone();
-        once.repeat.as_mut()?.count = 1;
-        let run = self.compare(&once, false, &mut Coverage::default(), Vec::new());
-        run.result.is_ok().then(|| run.trail().to_vec())
     }
 }

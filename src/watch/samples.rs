@@ -40,7 +40,7 @@ pub struct Process {
     pub identity: Identity,
     pub samples: Vec<(u64, Counts)>,
     /// The last traced window, with its steps.
-    pub traced: Option<(u64, Explanation)>,
+    pub traced: Option<([u64; 2], Explanation)>,
     /// The containers that grew over the last doubling of the run, with its steps.
     pub held: Option<(u64, Explanation)>,
     /// Why the probe gave up.
@@ -53,7 +53,7 @@ pub struct Process {
 enum Record {
     Process(Identity),
     Counts(u64, Counts),
-    Traced(u64, Explanation),
+    Traced([u64; 2], Explanation),
     Held(u64, Explanation),
     Problem(String),
 }
@@ -113,7 +113,9 @@ fn process(path: PathBuf) -> Result<Option<Process>, ReportError> {
             {
                 process.samples.push((step, counts));
             }
-            Record::Traced(steps @ 1.., explanation) => process.traced = Some((steps, explanation)),
+            Record::Traced(steps, explanation) if !steps.contains(&0) => {
+                process.traced = Some((steps, explanation))
+            }
             Record::Held(steps @ 1.., explanation) => process.held = Some((steps, explanation)),
             Record::Problem(problem) => process.problem = Some(problem),
             _ => {}

@@ -13,6 +13,8 @@ use crate::{Known, Measured};
 const OBJECT_BYTES: f64 = 256.0;
 /// What it may keep alive besides, such as its graph. Growth beyond that has another reason.
 const KEPT_BYTES: f64 = 65_536.0;
+/// Tracing sees the parts of objects that a census does not count.
+const TRACED_PER_COUNTED: f64 = 3.0;
 const WORKER: &str = "DataLoader worker";
 
 impl Unit {
@@ -73,10 +75,10 @@ fn name(identity: &Identity, job: &Watched, has_peers: bool) -> String {
     let host = if has_peers { format!(" on {}", job.host) } else { String::new() };
     match (identity.rank, identity.worker, identity.unit) {
         (Some(rank), Some(worker), _) => {
-            format!("{WORKER} {worker} of rank {rank}{host}, by batches")
+            format!("{WORKER} {worker} of rank {rank}{host}")
         }
-        (None, Some(worker), _) => format!("{WORKER} {worker}{host}, by batches"),
-        (_, _, Unit::Second) => format!("process {}{host}, by seconds", identity.pid),
+        (None, Some(worker), _) => format!("{WORKER} {worker}{host}"),
+        (_, _, Unit::Second) => format!("process {}{host} (a step is a second)", identity.pid),
         (Some(rank), ..) => format!("rank {rank}{host}"),
         (None, ..) => format!("process {}{host}", identity.pid),
     }
@@ -104,7 +106,7 @@ fn add_process(report: &mut Report, job: &Watched, process: &Process, name: Stri
     let steps = process.samples.last().map_or(0, |last| last.0);
     let is_judged =
         steps >= process.identity.unit.fewest() && visible_period(&steps_of(process)).is_some();
-    let mut measured = if is_judged {
+    let measured = if is_judged {
         measure(process)
     } else {
         Measured { steps, python: Some(PythonMemory::default()), ..Measured::default() }
@@ -129,11 +131,6 @@ fn add_process(report: &mut Report, job: &Watched, process: &Process, name: Stri
                 report.add_finding(Filed { known: known.contains(&filed.cause), ..filed });
             }
         }
-    } else if let Some(memory) = measured.python.as_mut().filter(|it| it.growing().next().is_none())
-    {
-        // What a warm-up allocated explains nothing.
-        (memory.types, memory.holders, memory.native_references, measured.sites) =
-            Default::default();
     }
     let verdict = match culprit {
         Some(_) => Status::Fail,
@@ -152,9 +149,20 @@ fn measure(process: &Process) -> Measured {
     let memory = PythonMemory::of(&process.samples);
     let sizes: f64 = growing_sizes(&memory).map(|balance| balance.per_step).sum();
     let objects = OBJECT_BYTES * (memory.rate(Account::Specs) + memory.rate(Account::Tensors));
+    let python_bytes = memory.rate(Account::Python);
+    let has_objects = python_bytes > 0.0 || objects > 0.0;
     let mut measured = memory.measured(sizes.max(objects));
+    if !has_objects {
+        return measured;
+    }
     if let Some((steps, explanation)) = &process.traced {
         explanation.add_to(&mut measured, *steps);
+        // A full cache that replaces its entries also allocates in a window, but nothing grows by it.
+        let mut left = TRACED_PER_COUNTED * python_bytes;
+        measured.sites.retain(|site| {
+            left -= site.bytes_per_step;
+            left + site.bytes_per_step > 0.0
+        });
     }
     if let (Some((steps, explanation)), Some(memory)) = (&process.held, &mut measured.python)
         && memory.holders.is_empty()

@@ -9,9 +9,11 @@ mod economy;
 mod exhaustive;
 mod faults;
 mod programs;
+mod pytorch;
 mod random;
 mod reports;
 mod unsayable;
+mod watch;
 
 #[global_allocator]
 static ALLOCATOR: shardcheck::Allocator = shardcheck::Allocator;

@@ -11,11 +11,14 @@ import gc
 import itertools
 import os
 import sys
+import types
 from collections.abc import Iterator
 from typing import Any
 
 # Their sizes are read without running anybody's code.
 SIZED = {bytes, bytearray, str, int, float, list, tuple, dict, set, frozenset, collections.deque}
+# Most references come from these, and lead to no data.
+CODE = (types.FunctionType, types.BuiltinFunctionType, types.GetSetDescriptorType, type)
 # Python's own allocator serves blocks up to this size, and malloc the rest.
 LARGEST_POOLED_BYTES = 512
 # The references that `getrefcount` sees from two lists and its own argument.
@@ -110,15 +113,15 @@ def count_process() -> dict[str, int]:
 
 def count_bytes(objects: list[Any], kinds: collections.Counter[type]) -> tuple[int, int]:
     """Of tracked objects and the numbers, text and buffers they hold; and malloc's part of it."""
-    leaves: dict[int, Any] = {}
-    holders = objects
+    sized = {*SIZED, getattr(sys.modules.get("numpy"), "ndarray", bytes)}
+    holders = of_types(objects, {kind for kind in kinds if not issubclass(kind, CODE)})
+    found = of_types(holders, sized)
     for _ in range(MOST_UNTRACKED_LEVELS):
-        holders = list(itertools.filterfalse(gc.is_tracked, gc.get_referents(*holders)))
-        level = dict(zip(map(id, holders), holders))
-        holders = of_types(list(level.values()), {tuple, dict})
-        leaves.update(level)
-    array = getattr(sys.modules.get("numpy"), "ndarray", bytes)
-    sizes = list(map(sys.getsizeof, of_types([*objects, *leaves.values()], {*SIZED, array})))
+        leaves = list(itertools.filterfalse(gc.is_tracked, gc.get_referents(*holders)))
+        leaves = of_types(list(dict(zip(map(id, leaves), leaves)).values()), sized)
+        found += leaves
+        holders = of_types(leaves, {tuple, dict})
+    sizes = list(map(sys.getsizeof, found))
     others = sum(kind.__basicsize__ * count for kind, count in kinds.items() if kind not in SIZED)
     large = sum(filter(LARGEST_POOLED_BYTES.__lt__, sizes))
     return sum(sizes) + others, large
@@ -129,7 +132,7 @@ def count_tensors(objects: list[Any], kinds: collections.Counter[type]) -> dict[
     if not hasattr(torch, "optim") or torch is None:
         return {}
     # A subclass with a dispatcher of its own, such as DTensor, only wraps tensors that are counted.
-    plain = {kind for kind in kinds if issubclass(kind, torch.Tensor)}
+    plain: set[Any] = {kind for kind in kinds if issubclass(kind, torch.Tensor)}
     plain = {kind for kind in plain if kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__}
     tensors, has_gpu = of_types(objects, plain), torch.cuda.is_initialized()
     storages: dict[int, tuple[bool, int]] = {}

@@ -47,7 +47,7 @@ def containers(objects: list[Any]) -> Iterator[tuple[Any, int]]:
     kinds = set(map(type, objects))
     for base in CONTAINERS:
         found = of_types(objects, {kind for kind in kinds if issubclass(kind, base)})
-        yield from zip(found, map(base.__len__, found))  # type: ignore[arg-type]
+        yield from zip(found, map(base.__len__, found))
 
 
 def describe(container: Any) -> str | None:

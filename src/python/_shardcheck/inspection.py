@@ -19,57 +19,49 @@ MOST_NAMED = 8
 OWN_REFERENCES = 2
 
 
-class Picture:
-    def __init__(self) -> None:
-        collect()
-        self.sites = live_bytes_by_site()
-        with live_objects() as objects:
-            self.unexplained = unexplained_references(objects)
-            self.types = count_types(objects)
-            self.lengths = holders.Lengths(objects)
-
-
 class Inspection:
     """Call `mark` a few steps later, once what each step replaces has been traced."""
 
     def __init__(self) -> None:
         # A first call fills caches of the standard library, which must not count as growth.
         unexplained_references([])
+        # A walk over all objects takes ten times as long while allocations are traced.
+        with live_objects() as objects:
+            self.unexplained = unexplained_references(objects)
+            self.types = count_types(objects)
+            self.lengths = holders.Lengths(objects)
+        self.sites: collections.Counter[str] = collections.Counter()
         self.owns_tracing = not _tracemalloc.is_tracing()
         if self.owns_tracing:
             _tracemalloc.start(FRAMES)
-        self.first: Picture | None = None
 
     def mark(self) -> None:
-        self.first = Picture()
+        self.sites.update(live_bytes_by_site())
 
     def close(self) -> None:
         if self.owns_tracing:
             _tracemalloc.stop()
-        self.owns_tracing, self.first = False, None
+        self.owns_tracing = False
 
     def finish(self) -> dict[str, Any]:
-        """Each figure is the rise since `mark`."""
-        first = self.first
-        collect()
-        sites = live_bytes_by_site()
+        """The rise of the sites since `mark`, and of all else since the start."""
+        sites = live_bytes_by_site() - self.sites
         self.close()
-        if first is None:
-            return {}
         with live_objects() as objects:
-            native = unexplained_references(objects) - first.unexplained
-            types = count_types(objects) - first.types
-            containers = first.lengths.grown(objects)
+            native = unexplained_references(objects) - self.unexplained
+            types = count_types(objects) - self.types
+            containers = self.lengths.grown(objects)
         return {
-            "sites": (sites - first.sites).most_common(MOST_NAMED),
+            "sites": [(site.split("\n"), size) for site, size in sites.most_common(MOST_NAMED)],
             "types": types.most_common(MOST_NAMED),
             "native": native.most_common(MOST_NAMED),
             "containers": containers,
         }
 
 
-def live_bytes_by_site() -> collections.Counter[tuple[str, ...]]:
+def live_bytes_by_site() -> collections.Counter[str]:
     """A site is the allocating line, and the nearest line of the user's if that is another."""
+    collect()
     by_stack: collections.Counter[Any] = collections.Counter()
     # `tracemalloc.Snapshot` would wrap each of a million traces in objects.
     for trace in _tracemalloc._get_traces():
@@ -86,9 +78,9 @@ def live_bytes_by_site() -> collections.Counter[tuple[str, ...]]:
         if not (inner[0].startswith(OWN_FOLDER) or any(each[0] == __file__ for each in stack)):
             sites[inner, outer] += size
     files = {filename: place(filename, 0)[:-1] for filename in users}
-    named: collections.Counter[tuple[str, ...]] = collections.Counter()
+    named: collections.Counter[str] = collections.Counter()
     for lines, size in sites.items():
-        named[tuple(f"{files[name]}{line}" for name, line in dict.fromkeys(lines))] += size
+        named["\n".join(f"{files[name]}{line}" for name, line in dict.fromkeys(lines))] += size
     return named
 
 

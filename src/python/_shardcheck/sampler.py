@@ -14,12 +14,13 @@ from .inspection import Inspection
 VERSION = 1
 FIRST_TRACED = {"step": 16, "batch": 16, "second": 4}
 MOST_TRACED = 10
-TELLING = ("specs", "spec_references", "tensors", "python")
+# Only growth beyond this is worth explaining.
+NOISE = {"specs": 0, "spec_references": 0, "tensors": 0, "python": 2048}
 
 
 def gap(count: int, unit: str) -> int:
     """Samples thin out as the run goes on, so their cost per step falls toward nothing."""
-    per_doubling = 4 if count < 256 else 8
+    per_doubling = 2 if count < 128 else 4 if count < 512 else 8
     return max(1 if unit == "second" else 4, 2 ** (count.bit_length() - 1) // per_doubling)
 
 
@@ -31,7 +32,7 @@ class Sampler:
         self.last: dict[str, int] = {}
         self.lengths = holders.Lengths([])
         self.inspection: Inspection | None = None
-        self.mark_at = self.finish_at = 0
+        self.began_at = self.mark_at = self.finish_at = 0
         # A loader's workers of later epochs have the same name, and are left alone.
         own = f"{os.getppid()}-{worker[0]}-{worker[1]}" if worker else f"{os.getpid()}-{unit}"
         folder = os.environ.get("SHARDCHECK_WATCH", os.devnull)
@@ -62,9 +63,14 @@ class Sampler:
     def take_what_is_due(self, is_last: bool) -> None:
         if self.inspection and self.count == self.mark_at:
             self.inspection.mark()
-        elif self.inspection and (self.count == self.finish_at or is_last):
+        elif (
+            self.inspection
+            and self.count > self.mark_at
+            and (self.count == self.finish_at or is_last)
+        ):
             explanation, self.inspection = self.inspection.finish(), None
-            self.write({"traced": [(self.count - self.mark_at) * self.stride, explanation]})
+            steps = [(self.count - start) * self.stride for start in (self.mark_at, self.began_at)]
+            self.write({"traced": [steps, explanation]})
         if is_last or self.count % gap(self.count, self.unit) == 0:
             self.sample(is_last)
 
@@ -72,19 +78,26 @@ class Sampler:
         has_doubled = self.count & (self.count - 1) == 0
         counts = census.count_fully()
         self.write({"counts": [self.count * self.stride, counts]})
-        has_grown = any(counts.get(key, 0) > self.last.get(key, 0) for key in TELLING)
+        if not has_doubled:
+            return
+        has_grown = any(
+            counts.get(key, 0) > self.last.get(key, 0) + it for key, it in NOISE.items()
+        )
         self.last = counts
-        if not has_doubled or self.count < FIRST_TRACED[self.unit]:
+        if self.count < FIRST_TRACED[self.unit]:
             return
         # What grows too rarely for a traced window still shows over half of the run.
         with census.live_objects() as objects:
             grown = self.lengths.grown(objects) if has_grown else []
             self.lengths = holders.Lengths(objects)
         self.write({"held": [self.count // 2 * self.stride, {"containers": grown}]})
-        if has_grown and not is_last and self.inspection is None:
+        if not has_grown:
+            # It outdates the windows of the warm-up.
+            self.write({"traced": [[1, 1], {}]})
+        elif not is_last and self.inspection is None:
             length = min(max(gap(self.count, self.unit) - 1, 2), MOST_TRACED)
             self.mark_at, self.finish_at = self.count + 1 + length // 5, self.count + length
-            self.inspection = Inspection()
+            self.began_at, self.inspection = self.count, Inspection()
 
     def stop_tracing(self) -> None:
         if self.inspection:

@@ -22,7 +22,7 @@ use crate::Interrupt;
 use message::{Answer, Meta, Question, Start};
 use settings::Used;
 use translate::{Translator, Values};
-use world::{Breakdown, World};
+use world::{Breakdown, Patience, World};
 
 /// PyTorch's caches have no limit, and a finding's history should stay short.
 const MAX_PROGRAMS_PER_WORLD: usize = 400;
@@ -48,6 +48,7 @@ struct Run<'a> {
     world: &'a World,
     mesh: &'a Mesh,
     interrupt: &'a Interrupt,
+    patience: Patience,
     translator: Translator,
     start: Option<Start>,
     response: Response,
@@ -60,6 +61,16 @@ struct Run<'a> {
 impl TorchTarget {
     pub fn new(torch: Torch, interrupt: Interrupt, processes: Processes) -> Self {
         Self { torch, interrupt, processes, history: Vec::new() }
+    }
+
+    /// NCCL spins where gloo waits. On the CPU a busy rank is merely slow, as PyTorch is for minutes
+    /// in choosing the placements of some ops on three axes.
+    fn patience(&self) -> Patience {
+        match self.processes {
+            _ if self.torch.on_gpu => Patience::Line(60.0, FailureKind::Divergence),
+            Processes::Fresh => Patience::Line(300.0, FailureKind::Declined),
+            Processes::Reused(_) => Patience::Line(5.0, FailureKind::Declined),
+        }
     }
 
     fn world(&self, ranks: usize) -> Result<Used, Breakdown> {
@@ -79,11 +90,13 @@ impl TorchTarget {
         let question = Question { program: Some(&start), lines, ..Question::default() };
         let answers = self.world(mesh.ranks()).and_then(|Used { world, .. }| {
             (0..world.ranks()).try_for_each(|rank| world.ask(rank, &question, &[]))?;
-            world.answers(&self.interrupt)
+            world.answers(&self.interrupt, self.patience())
         });
         match answers {
             Ok(answers) => answers.iter().any(|answer| answer.error.is_some()),
-            Err((_, failure)) => failure.kind != FailureKind::Unavailable,
+            Err((_, failure)) => {
+                !matches!(failure.kind, FailureKind::Unavailable | FailureKind::Declined)
+            }
         }
     }
 
@@ -94,6 +107,7 @@ impl TorchTarget {
             world: &used.world,
             mesh,
             interrupt: &self.interrupt,
+            patience: self.patience(),
             translator: Translator::new(mesh, Values::Given, is_plain),
             start: Some(Start::of(mesh, is_plain)),
             response: Response::default(),
@@ -181,7 +195,8 @@ impl Run<'_> {
             };
             self.world.ask(rank, &question, &own.map(|it| &it.values[..]).collect::<Vec<_>>())?;
         }
-        self.world.answers(self.interrupt)
+        let is_probe = request.work.is_empty();
+        self.world.answers(self.interrupt, if is_probe { Patience::Endless } else { self.patience })
     }
 
     fn reply(

@@ -23,8 +23,8 @@ const FIRST_LOOK: Duration = Duration::from_millis(10);
 const LONGEST_WAIT: Duration = Duration::from_millis(250);
 /// Ranks hang if none of them computes for this long.
 const IDLE: Duration = Duration::from_secs(3);
-/// Or if they only spin, as in NCCL, and none finishes a line for this long.
-const STALL: Duration = Duration::from_secs(60);
+/// The longest that a rank may take to start, or to say how far it has come.
+const SILENCE: Duration = Duration::from_secs(120);
 /// Less processor time than this is a thread that only woke up to wait again.
 const STIR_SECONDS: f64 = 0.005;
 /// What gloo says as it aborts, if the ranks' buffers differ in size.
@@ -46,9 +46,22 @@ struct Link {
     watch: UnixStream,
 }
 
-/// How far the waiting ranks had come, and when they last got further.
+/// How long to wait for ranks that have not answered.
+#[derive(Clone, Copy)]
+pub enum Patience {
+    /// They are starting.
+    Start,
+    /// They run no collective.
+    Endless,
+    /// A line may take this much of each rank's processor time, and then fails in this way.
+    Line(f64, FailureKind),
+}
+
+/// How far the waiting ranks had come.
 struct Progress {
-    lines: (u64, Instant),
+    /// With their processor time when they got there.
+    lines: Option<(u64, f64)>,
+    /// Their processor time, and when that last rose.
     busy: (f64, Instant),
 }
 
@@ -67,7 +80,9 @@ impl World {
         interrupt: &Interrupt,
     ) -> Result<Self, Breakdown> {
         let world = Self::fork(interpreter, ranks).map_err(unavailable)?;
-        world.collect(interrupt, false).map_err(|(_, failure)| unavailable(failure.message))?;
+        world
+            .answers(interrupt, Patience::Start)
+            .map_err(|(_, failure)| unavailable(failure.message))?;
         Ok(world)
     }
 
@@ -77,7 +92,7 @@ impl World {
         for _ in 0..ranks {
             let ((work, their_work), (watch, their_watch)) =
                 (UnixStream::pair()?, UnixStream::pair()?);
-            watch.set_read_timeout(Some(STALL))?;
+            watch.set_read_timeout(Some(SILENCE))?;
             links.push(Link { work, watch });
             theirs.extend([their_work, their_watch]);
         }
@@ -99,19 +114,19 @@ impl World {
     }
 
     /// Every rank's answer. After an error the world is of no more use.
-    pub fn answers(&self, interrupt: &Interrupt) -> Result<Vec<Answer>, Breakdown> {
-        self.collect(interrupt, true)
-    }
-
-    fn collect(&self, interrupt: &Interrupt, is_watched: bool) -> Result<Vec<Answer>, Breakdown> {
+    pub fn answers(
+        &self,
+        interrupt: &Interrupt,
+        patience: Patience,
+    ) -> Result<Vec<Answer>, Breakdown> {
         let mut answers: Vec<Option<Answer>> = self.links.iter().map(|_| None).collect();
-        let (start, mut patience) = (Instant::now(), FIRST_LOOK);
-        let mut progress = Progress { lines: (0, start), busy: (0.0, start) };
+        let (start, mut wait) = (Instant::now(), FIRST_LOOK);
+        let mut progress = Progress { lines: None, busy: (0.0, start) };
         while answers.iter().any(Option::is_none) {
             if interrupt.is_raised() {
                 return Err((0, failure(FailureKind::Unavailable, "interrupted")));
             }
-            let ready = self.ready(&answers, patience).map_err(unavailable)?;
+            let ready = self.ready(&answers, wait).map_err(unavailable)?;
             for &rank in &ready {
                 let (answer, elements) =
                     wire::receive(&self.links[rank].work).map_err(|error| match error.kind() {
@@ -121,14 +136,13 @@ impl World {
                 answers[rank] = Some(Answer { elements, ..answer });
             }
             if ready.is_empty() {
-                patience = LONGEST_WAIT.min(2 * patience);
-                let hangs = if is_watched {
-                    self.hangs(&answers, &mut progress)?
-                } else {
-                    start.elapsed() > STALL
-                };
-                if hangs {
-                    return Err(hang(&answers));
+                wait = LONGEST_WAIT.min(2 * wait);
+                match patience {
+                    Patience::Start if start.elapsed() > SILENCE => return Err(hang(&answers)),
+                    Patience::Start | Patience::Endless => {}
+                    Patience::Line(seconds, kind) => {
+                        self.watch(&answers, &mut progress, (seconds, kind))?
+                    }
                 }
             }
         }
@@ -140,26 +154,28 @@ impl World {
     }
 
     /// The ranks that have begun to answer, or have died.
-    fn ready(&self, answers: &[Option<Answer>], patience: Duration) -> io::Result<Vec<usize>> {
+    fn ready(&self, answers: &[Option<Answer>], wait: Duration) -> io::Result<Vec<usize>> {
         let waiting: Vec<_> = (0..self.ranks()).filter(|&rank| answers[rank].is_none()).collect();
         let mut sockets: Vec<_> = waiting
             .iter()
             .map(|&rank| PollFd::new(&self.links[rank].work, PollFlags::IN))
             .collect();
-        let timeout = Timespec::try_from(patience).map_err(io::Error::other)?;
+        let timeout = Timespec::try_from(wait).map_err(io::Error::other)?;
         rustix::io::retry_on_intr(|| poll(&mut sockets, Some(&timeout)))?;
         let ready = waiting.iter().zip(&sockets).filter(|(_, it)| !it.revents().is_empty());
         Ok(ready.map(|(&rank, _)| rank).collect())
     }
 
-    fn hangs(
+    /// Fails if the ranks that have not answered never will.
+    fn watch(
         &self,
         answers: &[Option<Answer>],
         progress: &mut Progress,
-    ) -> Result<bool, Breakdown> {
+        (seconds, kind): (f64, FailureKind),
+    ) -> Result<(), Breakdown> {
         // Asking takes the interpreter's lock from ranks that are merely slow.
         if answers.iter().all(Option::is_none) && progress.busy.1.elapsed() < LONGEST_WAIT {
-            return Ok(false);
+            return Ok(());
         }
         let (mut lines, mut busy) = (0, 0.0);
         for rank in (0..self.ranks()).filter(|&rank| answers[rank].is_none()) {
@@ -167,21 +183,29 @@ impl World {
             let asked = io::Write::write_all(&mut watch, &[0]);
             let status: Status = match asked.and_then(|()| wire::receive(watch)) {
                 Ok((status, _)) => status,
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(true),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    return Err(hang(answers));
+                }
                 Err(_) => return Err(self.death(rank)),
             };
             if is_ahead(&status.collectives, answers) {
-                return Ok(true);
+                return Err(hang(answers));
             }
-            (lines, busy) = (lines + status.lines, busy + status.busy);
+            (lines, busy) = (lines + status.lines, status.busy.max(busy));
         }
-        if lines != progress.lines.0 {
-            progress.lines = (lines, Instant::now());
+        let (_, busy_before) = *progress
+            .lines
+            .insert(progress.lines.filter(|it| it.0 == lines).unwrap_or((lines, busy)));
+        if busy - busy_before > seconds {
+            return Err((
+                0,
+                failure(kind, format!("it computes or spins for more than {seconds} s")),
+            ));
         }
         if (busy - progress.busy.0).abs() > STIR_SECONDS {
             progress.busy = (busy, Instant::now());
         }
-        Ok(progress.busy.1.elapsed() > IDLE || progress.lines.1.elapsed() > STALL)
+        if progress.busy.1.elapsed() > IDLE { Err(hang(answers)) } else { Ok(()) }
     }
 
     fn death(&self, rank: usize) -> Breakdown {

@@ -1,0 +1,246 @@
+//! `--target torch`. `ci/pytorch` installs the versions that these need, and runs them.
+
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, fs, thread};
+
+use serde_json::{Value, json};
+use shardcheck::{Extras, Options, TargetKind, Torch, Verifier};
+use shardcheck_model::Program;
+
+use crate::desk::Desk;
+
+const REGRESSIONS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/regressions");
+const FUSED: &str = "mesh(dp=1)
+net = Sequential(Linear(2, 2), repeat=2)
+fully_shard(net)
+opt = AdamW(net, fused=True)
+for i in range(4):
+    x = randn([2, 2], at=[Shard(0)])
+    y = forward(net, x)
+    loss = sum(y)
+    backward(loss)
+    step(opt)
+    zero_grad(opt)
+";
+
+/// The Python that has this version, such as `2_10`.
+pub fn python(version: &str) -> String {
+    env::var(format!("TORCH_{version}_PYTHON")).expect("ci/pytorch sets it")
+}
+
+fn on(version: &str) -> String {
+    format!("--target torch --python '{}'", python(version))
+}
+
+/// The processes whose command line or environment has this text.
+pub fn processes_with(text: &str) -> usize {
+    let has = |entry: &fs::DirEntry| {
+        let files = ["cmdline", "environ"].map(|file| fs::read(entry.path().join(file)));
+        files.iter().flatten().any(|bytes| String::from_utf8_lossy(bytes).contains(text))
+    };
+    fs::read_dir("/proc").unwrap().flatten().filter(has).count()
+}
+
+#[track_caller]
+pub fn wait_until(mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < Duration::from_secs(600), "it never came about");
+        thread::sleep(Duration::from_millis(100));
+    }
+}
+
+#[test]
+fn a_python_without_pytorch_leaves_the_check_unmade() {
+    let desk = Desk::new();
+    let (_, err) = desk.run("leak fsdp-adamw --target torch --python ./missing", 3);
+    assert!(err.contains("cannot start ./missing"), "{err}");
+    let (_, err) = desk.run("check --target torch --python /bin/sh", 3);
+    assert!(err.contains("/bin/sh is no Python"), "{err}");
+}
+
+#[test]
+fn flags_that_do_not_fit_the_target_are_refused() {
+    let desk = Desk::new();
+    assert!(desk.run("check --plain", 2).1.contains("need --target torch"));
+    assert!(desk.run("check --target torch --inject scalar-spec-leak", 2).1.contains("--inject"));
+}
+
+#[test]
+fn saved_programs_replay_and_compare_by_what_became_of_each() {
+    let desk = Desk::new();
+    desk.run("check --random-only --cases 5 --max-ranks 2 --save-programs set", 0);
+    let mut base = desk.json("run set --out base", 0);
+    let mut head = base.clone();
+    let fail = |kind, cause| json!({"verdict": "fail", "kind": kind, "cause": cause});
+    let refused = json!({"verdict": "unchecked", "refusal": "flip: no rule"});
+    let change = |report: &mut Value, index: usize, fields: Value| {
+        let file = report["files"][index].as_object_mut().unwrap();
+        file.extend(fields.as_object().unwrap().clone());
+    };
+    change(&mut base, 0, fail("value", "value-old"));
+    fs::write(desk.path("base.json"), base.to_string()).unwrap();
+    let (page, _) = desk.run("compare base.json base", 0);
+    assert!(
+        page.contains("no regression") && page.contains("### 1 fixed\n\n- `value-old`"),
+        "{page}"
+    );
+
+    change(&mut head, 1, fail("gradient", "gradient-new"));
+    change(&mut head, 2, fail("leak", "leak-specs"));
+    change(&mut head, 3, refused);
+    fs::write(desk.path("head.json"), head.to_string().replace("set/", "moved/")).unwrap();
+    let programs = &desk.json("compare base.json head.json", 1)["programs"];
+    let lists = ["fixed", "newly_wrong", "newly_leaking", "newly_refused", "unchanged"];
+    for (index, list) in lists.into_iter().enumerate() {
+        let [file] = &programs[list].as_array().unwrap()[..] else { panic!("{programs}") };
+        assert!(file["name"].as_str().unwrap().ends_with(&format!("0-00000{index}.shard")));
+    }
+}
+
+#[test]
+#[ignore = "needs PyTorch 2.10.0; ci/pytorch runs it"]
+fn short_the_spec_leak_is_measured_and_explained() {
+    let report =
+        Desk::new().json(&format!("leak fsdp-adamw --steps 64 --cutoff 64 {}", on("2_10")), 1);
+    assert_eq!(report["growth_per_step"]["specs"], 80.0);
+    let message = report["findings"][0]["message"].as_str().unwrap();
+    assert!(
+        message.contains("_dispatch.py") && message.contains("held from native code"),
+        "{message}"
+    );
+}
+
+#[test]
+#[ignore = "needs PyTorch 2.10.0; ci/pytorch runs it"]
+fn short_references_and_caches_leak_too() {
+    let desk = Desk::new();
+    let leak = |name| desk.json(&format!("leak {name} --steps 64 --cutoff 64 {}", on("2_10")), 1);
+    let growth = &leak("fsdp-foreach-uneven")["growth_per_step"];
+    assert!(growth["specs"] == 0.0 && growth["spec_references"].as_f64() > Some(1.0), "{growth}");
+    assert_eq!(leak("changing-shapes")["findings"][0]["cause"], "leak-specs-changing-shapes");
+}
+
+/// Each program after a public report, with the versions in which it fails.
+const REPORTED: [(&str, &str, &[&str]); 12] = [
+    ("cross-entropy-ignored", "value", &["2_8", "2_10"]),
+    ("max-empty-shard", "divergence", &["2_8", "2_10", "2_16"]),
+    ("mean-uneven", "value", &["2_8"]),
+    ("nested-shards", "", &[]),
+    ("partial-cast", "value", &["2_8", "2_10"]),
+    ("partial-kinds-mixed", "value", &["2_8", "2_10"]),
+    ("partial-max", "value", &["2_8"]),
+    ("partial-plus-scalar", "value", &["2_8", "2_10"]),
+    ("scalar-in-cache-key", "value", &["2_8"]),
+    ("squeeze-local-one", "metadata", &["2_8", "2_10"]),
+    ("stack-negative-dim", "metadata", &["2_8", "2_10"]),
+    ("sum-of-norms", "value", &["2_8", "2_10"]),
+];
+
+fn reported_programs_fail_as_reported(version: &str) -> (Desk, Value) {
+    let desk = Desk::new();
+    let files = REPORTED.map(|(name, ..)| format!("'{REGRESSIONS}/{name}.shard'")).join(" ");
+    let report = desk.json(&format!("run {files} {}", on(version)), 1);
+    for ((name, kind, versions), file) in REPORTED.iter().zip(report["files"].as_array().unwrap()) {
+        let found = file["kind"].as_str().or(file["verdict"].as_str());
+        assert_eq!(
+            found,
+            Some(if versions.contains(&version) { kind } else { "pass" }),
+            "{name}: {file}"
+        );
+    }
+    (desk, report)
+}
+
+#[test]
+#[ignore = "needs PyTorch 2.10.0; ci/pytorch runs it"]
+fn short_reported_programs_fail_and_a_script_shows_it() {
+    let (desk, _) = reported_programs_fail_as_reported("2_10");
+    let issue = desk.read("shardcheck-out/value-add-partial-number/issue.md");
+    assert!(issue.contains("PyTorch 2.10.0") && issue.contains("expected"), "{issue}");
+    let script = desk.path("shardcheck-out/value-add-partial-number/repro.py");
+    let output = Command::new(python("2_10")).arg(script).output().unwrap();
+    let err = String::from_utf8_lossy(&output.stderr);
+    assert!(!output.status.success() && err.contains("AssertionError: at []: expected"), "{err}");
+}
+
+#[test]
+#[ignore = "needs PyTorch 2.10.0; ci/pytorch runs it"]
+fn short_the_model_agrees_with_plain_pytorch() {
+    let report = Desk::new().json(&format!("check --plain --cases 200 --jobs 1 {}", on("2_10")), 0);
+    assert_eq!((&report["programs"], &report["refused"]), (&json!(200), &json!(0)));
+}
+
+#[test]
+#[ignore = "needs PyTorch 2.10.0; `ci/pytorch all` runs it"]
+fn a_refusal_is_counted_and_is_no_pass() {
+    let desk =
+        Desk::with("p.shard", "mesh(dp=2)\ntorch = randn([2])\nlambda = mse_loss(torch, torch)");
+    let report = desk.json(&format!("run p.shard {}", on("2_10")), 3);
+    assert_eq!((&report["refused"], &report["findings"]), (&json!(1), &json!([])));
+    assert!(report["files"][0]["refusal"].as_str().unwrap().contains("sharding strategy"));
+}
+
+#[test]
+#[ignore = "needs PyTorch 2.10.0; `ci/pytorch all` runs it"]
+fn no_worker_outlives_the_command() {
+    for signal in ["-INT", "-KILL"] {
+        let desk = Desk::new();
+        let mark = desk.path("mark").display().to_string();
+        let mut command =
+            desk.command(&format!("bench fsdp-foreach-uneven --steps 99999999 {}", on("2_10")));
+        let mut child = command.env("MARK", &mark).stdout(Stdio::null()).spawn().unwrap();
+        // The command, its interpreter and two ranks.
+        wait_until(|| processes_with(&mark) >= 4);
+        assert!(
+            Command::new("kill")
+                .args([signal, &child.id().to_string()])
+                .status()
+                .unwrap()
+                .success()
+        );
+        assert!(!child.wait().unwrap().success());
+        wait_until(|| processes_with(&mark) == 0);
+    }
+}
+
+#[test]
+#[ignore = "needs PyTorch 2.8.0 and 2.16.0; `ci/pytorch all` runs it"]
+fn reported_programs_on_the_other_versions() {
+    ["2_8", "2_16"]
+        .into_iter()
+        .for_each(|version| drop(reported_programs_fail_as_reported(version)));
+}
+
+#[test]
+#[ignore = "needs PyTorch 2.8.0, 2.10.0 and 2.16.0; `ci/pytorch all` runs it"]
+fn the_spec_leak_comes_with_one_upgrade_and_goes_with_the_next() {
+    let desk = Desk::with("fused.shard", FUSED);
+    for (version, status) in [("2_8", 0), ("2_10", 1), ("2_16", 0)] {
+        desk.run(&format!("run fused.shard --cutoff 200 --out {version} {}", on(version)), status);
+    }
+    let worse = desk.json("compare 2_8 2_10", 1);
+    assert_eq!(worse["programs"]["newly_leaking"][0]["name"], "fused.shard");
+    assert_eq!(desk.json("compare 2_10 2_16", 0)["programs"]["fixed"][0]["kind"], "leak");
+}
+
+#[test]
+#[ignore = "needs PyTorch 2.8.0; `ci/pytorch all` runs it"]
+fn a_fault_that_needs_an_earlier_programs_cache_comes_with_that_history() {
+    let mut options = Options::default();
+    (options.target, options.extras) = (TargetKind::Torch, Extras::Never);
+    options.torch = Torch::new(python("2_8"));
+    let mut verifier = Verifier::new(options);
+    let times = |factor| {
+        let text = format!(
+            "mesh(dp=2)\nx = tensor([1.0, 2.0], at=[Shard(0)])\ns = sum(x)\ny = mul(s, {factor})"
+        );
+        Program::parse(&text).unwrap()
+    };
+    assert!(verifier.verify(&times(2)).passed());
+    let outcome = verifier.verify(&times(7));
+    let case = verifier.shrink(&times(7), outcome.finding().unwrap());
+    assert!(case.finding.to_string().contains("earlier program"), "{}", case.finding);
+    assert_eq!(case.program.to_string().matches("mul(").count(), 2, "{}", case.program);
+}
