@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import importlib
+import itertools
 import os
 import shutil
 import signal
@@ -37,8 +38,11 @@ LAZY_MODULES = [
 
 def main(folder: str, device: str) -> NoReturn:
     link = socket.socket(fileno=0)
+    worlds: dict[str, list[int]] = {}
 
     def end(*_: object) -> NoReturn:
+        for process in itertools.chain([os.getpid()], *worlds.values()):
+            tidy_after(process)
         shutil.rmtree(folder, ignore_errors=True)
         # It leads the group that all ranks are in.
         os.killpg(0, signal.SIGKILL)
@@ -52,7 +56,7 @@ def main(folder: str, device: str) -> NoReturn:
         greeting = {"problem": f"{type(error).__name__}: {error}"}
     with contextlib.suppress(EOFError, OSError):
         wire.send(link, greeting)
-        serve(link, device)
+        serve(link, device, worlds)
     end()
 
 
@@ -77,8 +81,7 @@ def load(device: str) -> dict[str, Any]:
     return {"torch": version, "python": sys.version.split()[0], "gpus": gpus}
 
 
-def serve(link: socket.socket, device: str) -> NoReturn:
-    worlds: dict[str, list[int]] = {}
+def serve(link: socket.socket, device: str, worlds: dict[str, list[int]]) -> NoReturn:
     killed: list[int] = []
     while True:
         _, descriptors, _, _ = socket.recv_fds(link, 1, MOST_LINKS)
@@ -89,8 +92,15 @@ def serve(link: socket.socket, device: str) -> NoReturn:
             for process in worlds.pop(order["world"], []):
                 # It has not been reaped, so the number is still its own.
                 os.kill(process, signal.SIGKILL)
+                tidy_after(process)
                 killed.append(process)
         killed = [process for process in killed if os.waitpid(process, os.WNOHANG)[0] == 0]
+
+
+def tidy_after(process: int) -> None:
+    """LLVM's OpenMP leaves a file behind for each process that is killed."""
+    with contextlib.suppress(OSError):
+        os.remove(f"/dev/shm/__KMP_REGISTERED_LIB_{process}_{os.getuid()}")
 
 
 def fork(folder: str, descriptors: list[int], device: str) -> list[int]:
