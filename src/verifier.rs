@@ -334,6 +334,9 @@ impl Verifier {
         let launch = Launch { schedule: Schedule::Threads, ..Launch::new(program, &self.options) };
         match launch.run(&mut *self.target, |session| bench::run(session, progress)) {
             Ok((timing, _)) => Ok(timing),
+            Err(Stop::Finding(finding)) if self.options.target == TargetKind::Torch => {
+                Err(Verdict::Fail(Box::new(Finding { trial: Trial::Soak, ..*finding })))
+            }
             Err(stop) => Err(self.blame(program, stop)),
         }
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 use shardcheck_model::{DType, Family, Mismatch, Statement, Step, Subject};
 
-use crate::finding::Claim;
+use crate::finding::{Claim, Trial};
 use crate::memory::Account;
 use crate::target::Work;
 use crate::target::torch::translate::{self, Translator, Values, list, number, quoted};
@@ -55,8 +55,9 @@ fn lines(
 pub fn failing(case: &Case) -> Option<Vec<String>> {
     let Case { program, finding, .. } = case;
     let last = program.statements().nth(finding.statement?)?;
-    let (mut translator, mut all) =
-        (Translator::new(&program.mesh, Values::Literal, false), Vec::new());
+    // A run that compared no values may be of any size, and does not depend on them.
+    let values = if finding.trial == Trial::Soak { Values::Random } else { Values::Literal };
+    let (mut translator, mut all) = (Translator::new(&program.mesh, values, false), Vec::new());
     for (statement, step) in program.schedule() {
         all.extend(lines(&mut translator, case, statement, step, false)?);
         if std::ptr::eq(statement, last) && step.map(|step| step.index) == finding.step {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use shardcheck_model::{Checker, Family, Program, Statement, Step};
 
 use super::Judge;
-use crate::finding::{Finding, Kind};
+use crate::finding::{Finding, Kind, Trial};
 use crate::memory::{Account, Counts, Explanation, PythonMemory, Trend};
 use crate::runner::{Launch, Session, Stop};
 use crate::target::torch::Processes;
@@ -84,6 +84,9 @@ impl Judge<'_> {
             launch.run(&mut self.target(Processes::Fresh), |it| soak.run(it, depth, progress));
         let mut measured = soak.measured();
         let verdict = match (result, &measured.python) {
+            (Err(Stop::Finding(finding)), _) => {
+                Verdict::Fail(Box::new(Finding { trial: Trial::Soak, ..*finding }))
+            }
             (Err(stop), _) => stop.into(),
             (Ok((Some(open), _)), _) => Verdict::Unchecked(open),
             (Ok(_), Some(memory)) if let Some(first) = memory.growing().next() => {

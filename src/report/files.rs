@@ -50,12 +50,10 @@ fn standing(file: &FileResult) -> Standing {
 
 /// By their paths within the folder that holds them all, which may have moved between the runs.
 fn by_name(report: &Report) -> BTreeMap<&str, &FileResult> {
-    let mut folder = report.files.first().map_or("", |file| &file.name);
-    while !folder.is_empty()
-        && !(folder.ends_with('/') && report.files.iter().all(|it| it.name.starts_with(folder)))
-    {
-        folder = &folder[..folder.floor_char_boundary(folder.len() - 1)];
-    }
+    let first = report.files.first().map_or("", |file| &file.name);
+    let mut folders = first.rmatch_indices('/').map(|(slash, _)| &first[..=slash]);
+    let folder = folders.find(|&folder| report.files.iter().all(|it| it.name.starts_with(folder)));
+    let folder = folder.unwrap_or_default();
     report.files.iter().map(|file| (&file.name[folder.len()..], file)).collect()
 }
 

@@ -44,9 +44,10 @@ pub struct Trail {
 }
 
 impl Situation {
-    /// Whether the other has its op and all its traits.
+    /// Whether the other has its op and all its traits. An op on a number is as good as another op.
     pub fn covers(&self, other: &Self) -> bool {
-        self.op == other.op && self.traits.is_subset(&other.traits)
+        let op = |it: &Self| (it.op, it.traits.contains("number"));
+        op(self) == op(other) && self.traits.is_subset(&other.traits)
     }
 
     /// Such as `add-partial`.

@@ -31,7 +31,7 @@ class Rows(Dataset):
 
 @functools.lru_cache(maxsize=40)
 def schedule(step):
-    return torch.full([2000], 1 / (step + 1))
+    return torch.full([2000], 1e-2 / (step + 1))
 
 
 def main():
@@ -44,14 +44,15 @@ def main():
     losses, snapshots, warm_up = [], [], []
     print("pid", os.getpid(), flush=True)
     for step, batch in enumerate(itertools.islice(loader, arguments.steps)):
-        loss = net(batch).square().mean() * schedule(step)[0]
+        loss = net(batch).square().mean()
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        if step < 30:
-            warm_up.append(bytes(100_000))
         if step % 20 == 0:
             print("loss", loss.item(), flush=True)
+        if arguments.mistake == "none":
+            optimizer.param_groups[0]["lr"] = schedule(step)[0].item()
+            warm_up += [bytes(100_000)] * (step < 30)
         if arguments.mistake == "losses":
             losses.append(loss)
         if arguments.mistake == "rare" and step % 500 == 499:

@@ -117,7 +117,7 @@ fn short_the_spec_leak_is_found_in_a_script_that_traces_itself() {
 #[ignore = "needs PyTorch 2.10.0; ci/pytorch runs it"]
 fn short_kept_losses_get_their_line_and_their_list() {
     let report = watch("--steps 32", &train("losses"), 1);
-    assert_finds(&report, "leak-tensors", &["the list `losses`", "train.py:47", "train.py:56"]);
+    assert_finds(&report, "leak-tensors", &["the list `losses`", "train.py:47", "train.py:57"]);
 }
 
 #[test]

@@ -27,7 +27,11 @@ MOST_UNTRACKED_LEVELS = 4
 
 
 def collect() -> None:
-    """A script that turned the collector off really keeps its garbage."""
+    # Every DataLoader with workers fills this with dead entries for its first 128 batches.
+    shared = getattr(sys.modules.get("torch.multiprocessing.reductions"), "shared_cache", None)
+    if shared:
+        shared.free_dead_references()
+    # A script that turned the collector off really keeps its garbage.
     if gc.isenabled():
         gc.collect()
 

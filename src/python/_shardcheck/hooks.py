@@ -72,7 +72,9 @@ class Watcher:
             with self.lock:
                 if self.sampler and self.sampler.unit != "second":
                     return
-                if not is_importing() and not is_launcher():
+                if is_importing() or is_launcher():
+                    self.stop_tracing()
+                else:
                     self.sample_by("second").advance()
 
 
@@ -88,7 +90,8 @@ def is_importing() -> bool:
 
 def is_launcher() -> bool:
     is_torchrun = "torch.distributed.launcher.api" in sys.modules and "RANK" not in os.environ
-    return is_torchrun or (sys.argv[:1] == ["-c"] and "multiprocessing.util" in sys.modules)
+    helpers = ("from multiprocessing.resource_tracker", "from multiprocessing.forkserver")
+    return is_torchrun or any(each in " ".join(getattr(sys, "orig_argv", [])) for each in helpers)
 
 
 def is_orphan() -> bool:
@@ -114,7 +117,7 @@ class AfterImport:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name not in self.waiting:
             return None
-        others = (each for each in sys.meta_path if each is not self)
+        others = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
         spec: Any = next(
             filter(None, (each.find_spec(name, path, target) for each in others)), None
         )

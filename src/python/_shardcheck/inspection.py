@@ -25,12 +25,12 @@ class Inspection:
     def __init__(self) -> None:
         # A first call fills caches of the standard library, which must not count as growth.
         unexplained_references([])
+        self.unexplained, self.types, self.sites = (collections.Counter[str]() for _ in range(3))
         # A walk over all objects takes ten times as long while allocations are traced.
         with live_objects() as objects:
-            self.unexplained = unexplained_references(objects)
-            self.types = count_types(objects)
+            self.unexplained.update(unexplained_references(objects))
+            self.types.update(count_types(objects))
             self.lengths = holders.Lengths(objects)
-        self.sites: collections.Counter[str] = collections.Counter()
         self.owns_tracing = not _tracemalloc.is_tracing()
         if self.owns_tracing:
             _tracemalloc.start(FRAMES)
@@ -45,14 +45,14 @@ class Inspection:
 
     def finish(self) -> dict[str, Any]:
         """The rise of the sites since `mark`, and of all else since the start."""
-        sites = live_bytes_by_site() - self.sites
+        sites = (live_bytes_by_site() - self.sites).most_common(MOST_NAMED)
         self.close()
         with live_objects() as objects:
             native = unexplained_references(objects) - self.unexplained
             types = count_types(objects) - self.types
             containers = self.lengths.grown(objects)
         return {
-            "sites": [(site.split("\n"), size) for site, size in sites.most_common(MOST_NAMED)],
+            "sites": [(site.split("\n"), size) for site, size in sites],
             "types": types.most_common(MOST_NAMED),
             "native": native.most_common(MOST_NAMED),
             "containers": containers,
