@@ -149,10 +149,9 @@ fn measure(process: &Process) -> Measured {
     let memory = PythonMemory::of(&process.samples);
     let sizes: f64 = growing_sizes(&memory).map(|balance| balance.per_step).sum();
     let objects = OBJECT_BYTES * (memory.rate(Account::Specs) + memory.rate(Account::Tensors));
-    let python_bytes = memory.rate(Account::Python);
-    let has_objects = python_bytes > 0.0 || objects > 0.0;
+    let python_bytes = memory.rate(Account::Python).max(objects);
     let mut measured = memory.measured(sizes.max(objects));
-    if !has_objects {
+    if python_bytes == 0.0 {
         return measured;
     }
     if let Some((steps, explanation)) = &process.traced {
@@ -179,17 +178,13 @@ fn growing_sizes(memory: &PythonMemory) -> impl Iterator<Item = &Balance> {
 
 /// The account that says most about the mistake. A kept tensor also keeps its graph, in malloc.
 fn culprit(memory: &PythonMemory) -> Option<Account> {
+    use Account::{CpuTensors, DeviceTensors, PinnedTensors};
     let largest = growing_sizes(memory).max_by(|a, b| a.per_step.total_cmp(&b.per_step));
     let counted = memory.growing().find(|balance| !balance.account.is_size());
-    let cost = |counted: &Balance| KEPT_BYTES * counted.per_step;
-    let is_data = |it: &Balance| {
-        matches!(it.account, Account::CpuTensors | Account::PinnedTensors | Account::DeviceTensors)
+    let says_more = |size: &&Balance| {
+        let is_data = matches!(size.account, CpuTensors | PinnedTensors | DeviceTensors);
+        let bytes_each = if is_data { OBJECT_BYTES } else { KEPT_BYTES };
+        counted.is_none_or(|counted| size.per_step > bytes_each * counted.per_step)
     };
-    let chosen = match (counted, largest) {
-        (Some(counted), Some(largest)) if is_data(largest) || largest.per_step > cost(counted) => {
-            Some(largest)
-        }
-        _ => counted.or(largest),
-    };
-    chosen.map(|balance| balance.account)
+    largest.filter(says_more).or(counted).map(|balance| balance.account)
 }

@@ -30,7 +30,8 @@ def collect() -> None:
     # Every DataLoader with workers fills this with dead entries for its first 128 batches.
     shared = getattr(sys.modules.get("torch.multiprocessing.reductions"), "shared_cache", None)
     if shared:
-        shared.free_dead_references()
+        with shared.lock:
+            shared.free_dead_references()
     # A script that turned the collector off really keeps its garbage.
     if gc.isenabled():
         gc.collect()
