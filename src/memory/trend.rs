@@ -5,7 +5,8 @@
 
 use serde::{Deserialize, Serialize};
 
-/// Below a half, since a rare leak may strike twice in one window and once in the next.
+/// Below a half, since a rare leak may strike twice in one window and once in the next. The
+/// windows differ in length, so both the rate and the rise must fall this far.
 const SLOWED: f64 = 0.45;
 /// A count has levelled off once it has rested this many times as long as it ever did while rising.
 const LONG_REST: u64 = 2;
@@ -57,7 +58,9 @@ impl Trend {
             (Self::RoseLately, late)
         } else if has_levelled_off(&steps[first..], &values[first..]) {
             (Self::Flat, 0.0)
-        } else if late < SLOWED * early {
+        } else if late < SLOWED * early
+            && (rise(middle, last) as f64) < SLOWED * rise(first, middle) as f64
+        {
             (Self::Slowing, late)
         } else {
             (Self::Growing, late.min(rate(first, last)))

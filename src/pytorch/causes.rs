@@ -98,6 +98,12 @@ impl Sign {
     }
 }
 
+/// The error that a rank raised, and the line of PyTorch that it came from.
+pub fn raised(finding: &Finding) -> Option<(&str, &str)> {
+    let has_error = matches!(finding.kind, Kind::Crash | Kind::Divergence);
+    finding.notes.first().filter(|_| has_error)?.rsplit_once(", at ")
+}
+
 fn in_loop<'a>(
     program: &Program,
     trail: &'a Trail,
@@ -131,6 +137,15 @@ impl Causes {
         let vaguest_last =
             |cause: &&Cause| (cause.case.is_none(), matches!(cause.sign, Sign::Changing(_)));
         shown.min_by_key(vaguest_last).map(|cause| cause.case.clone())
+    }
+
+    /// The known cause that raises the same error from the same line of PyTorch.
+    pub(super) fn raising_as(&self, finding: &Finding) -> Option<Arc<Case>> {
+        let (own, all) = (raised(finding)?, self.all());
+        let is_alike = |case: &&Arc<Case>| {
+            case.finding.kind == finding.kind && raised(&case.finding) == Some(own)
+        };
+        all.iter().filter_map(|cause| cause.case.as_ref()).find(is_alike).cloned()
     }
 
     /// The known leak that the loop would show for its changing shapes or numbers alone.

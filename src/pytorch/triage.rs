@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use shardcheck_model::{Op, Program};
+use shardcheck_model::{Op, Program, RuntimeLimits};
 
-use super::causes::Sign;
+use super::causes::{Sign, raised};
 use super::history::with_history;
 use super::{Compared, Judge, repro};
 use crate::coverage::Coverage;
@@ -52,7 +52,8 @@ impl Judge<'_> {
         if self.0.torch.is_plain {
             return Some(self.own_mistake(first));
         }
-        if let Some(Some(case)) = self.0.causes.explain(program, finding.kind, &first.trail) {
+        let explained = self.0.causes.explain(program, finding.kind, &first.trail).flatten();
+        if let Some(case) = explained.or_else(|| self.0.causes.raising_as(finding)) {
             return Some(filed_under(finding, case));
         }
         if let Some(verdict) = self.plain_objection(&first) {
@@ -108,6 +109,8 @@ impl Judge<'_> {
         recurs: impl Fn(&Program) -> Option<Failing>,
     ) -> Failing {
         let start = Instant::now();
+        // They are the native runtime's.
+        best.program.limits = RuntimeLimits::default();
         shrink(&best.program.clone(), |candidate| {
             let may_go_on = start.elapsed() < MAX_SHRINK_TIME && !self.0.interrupt.is_raised();
             let is_sound = || candidate.validate_for_evaluation().is_ok();
@@ -132,9 +135,9 @@ impl Judge<'_> {
     /// The candidate, if it fails as the first did and for no cause that was known before.
     fn recurs(self, candidate: &Program, first: &Failing, is_fresh: bool) -> Option<Failing> {
         let mark = |Failing { program, finding, .. }: &Failing| {
-            let raised = finding.notes.first().filter(|_| finding.kind == Kind::Crash);
-            let place =
-                raised.and_then(|note| note.rsplit_once(", at ")).map(|(_, it)| it.to_owned());
+            let place = raised(finding)
+                .filter(|_| finding.kind == Kind::Crash)
+                .map(|(_, it)| it.to_owned());
             (finding.kind, finding.op(program), place)
         };
         let is_known =

@@ -56,9 +56,12 @@ pub fn run(
 ) -> Result<(), Stop> {
     let program = session.program;
     let limit = if matches!(role, Role::Again(_)) { REPLAYED_INSTRUCTIONS } else { usize::MAX };
-    let model = Evaluator::new(&program.mesh);
+    let mut model = Evaluator::new(&program.mesh);
     let (layouts, is_own_runtime) =
         (FxHashMap::default(), session.options.target != TargetKind::Torch);
+    if !is_own_runtime {
+        model.leave_clamp_bounds_open();
+    }
     let mut comparison = Comparison { model, layouts, is_own_runtime, role, tally };
     let result = program.schedule().take(limit).try_for_each(|(statement, step)| {
         let instruction = session.bind(statement, step)?;

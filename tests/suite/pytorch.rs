@@ -244,3 +244,14 @@ fn a_fault_that_needs_an_earlier_programs_cache_comes_with_that_history() {
     assert!(case.finding.to_string().contains("earlier program"), "{}", case.finding);
     assert_eq!(case.program.to_string().matches("mul(").count(), 2, "{}", case.program);
 }
+
+#[test]
+#[ignore = "needs PyTorch 2.10.0 and 2.16.0; `ci/pytorch all` runs it"]
+fn conventions_on_which_versions_differ_are_no_findings() {
+    for version in ["2_10", "2_16"] {
+        Desk::new().run(
+            &format!("run '{REGRESSIONS}/pytorch-conventions.shard' --plain {}", on(version)),
+            0,
+        );
+    }
+}

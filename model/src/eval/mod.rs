@@ -64,6 +64,11 @@ pub struct Evaluator {
 }
 
 impl Evaluator {
+    /// Accepts either slope of `clamp` exactly at a bound, on which versions of PyTorch differ.
+    pub fn leave_clamp_bounds_open(&mut self) {
+        self.machine.clamps_alike = false;
+    }
+
     /// The state right after `mesh(...)`.
     pub fn new(mesh: &Mesh) -> Self {
         Self {

@@ -128,18 +128,23 @@ impl Var<'_> {
         pointwise([self, exponent], Rounded, computed, slope)
     }
 
-    /// `tie` is this operand's share of the gradient when both are equal.
-    fn maximum(&self, other: &Self, tie: f64) -> Self {
-        let shares = [[0.0, tie, 1.0], [1.0, 1.0 - tie, 0.0]];
+    /// `tie` is this operand's share of the gradient when both are equal. Without it, any share is right.
+    fn maximum(&self, other: &Self, tie: impl Into<Option<f64>>) -> Self {
+        let tie = tie.into();
+        let own = tie.unwrap_or(1.0);
+        let shares = [[0.0, own, 1.0], [1.0, 1.0 - own, 0.0]];
         pointwise(
             [self, other],
             Exact,
             |[a, b]| a.max(b),
-            move |operand, [a, b], _| a.compare(b, shares[operand]),
+            move |operand, [a, b], _| match tie {
+                None if a.value == b.value => Ball::around(shares[operand][1], [0.0, 1.0]),
+                _ => a.compare(b, shares[operand]),
+            },
         )
     }
 
-    fn minimum(&self, other: &Self, tie: f64) -> Self {
+    fn minimum(&self, other: &Self, tie: impl Into<Option<f64>>) -> Self {
         self.neg().maximum(&other.neg(), tie).neg()
     }
 
@@ -266,11 +271,12 @@ pub(crate) fn clamp<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
         inputs.opt_float(param).filter(|&bound| bound != open).map(|_| inputs.rounded(param, dtype))
     };
     let mut result = inputs.rounded("input", dtype);
+    let tie = result.machine().clamps_alike.then_some(1.0);
     if let Some(min) = bound("min", f64::NEG_INFINITY) {
-        result = result.maximum(&min, 1.0);
+        result = result.maximum(&min, tie);
     }
     if let Some(max) = bound("max", f64::INFINITY) {
-        result = result.minimum(&max, 1.0);
+        result = result.minimum(&max, tie);
     }
     inputs.stored(&result)
 }

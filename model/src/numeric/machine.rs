@@ -28,6 +28,8 @@ pub(crate) struct Machine {
     pub estimates: bool,
     /// Whether float32 intermediates may be kept as bfloat16, as PyTorch does.
     pub narrows: bool,
+    /// Whether `clamp` is known to pass the gradient at its bounds.
+    pub clamps_alike: bool,
 }
 
 /// The charge for storing the results of one operation.
@@ -43,7 +45,7 @@ pub(crate) struct Rounding {
 
 impl Machine {
     pub fn new(mesh: &Mesh) -> Self {
-        Self { ranks: mesh.ranks(), estimates: false, narrows: false }
+        Self { ranks: mesh.ranks(), estimates: false, narrows: false, clamps_alike: true }
     }
 
     /// Whether a sum can be left pending at all.

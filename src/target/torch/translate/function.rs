@@ -83,5 +83,9 @@ fn arguments(op: Call<'_>) -> Vec<String> {
     if op.op.family() == Family::Reduction && op.get("dtype") == Some(&Value::DType(DType::Int64)) {
         arguments[0] += ".detach()";
     }
+    // PyTorch 2.16 rounds a mean's result, where the language and older versions round its input.
+    if op.op == Op::Mean && op.opt_dtype("dtype") == Some(DType::BFloat16) {
+        arguments[0] += ".bfloat16()";
+    }
     arguments
 }
