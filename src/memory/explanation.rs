@@ -39,7 +39,7 @@ impl Explanation {
             let (location, callers) = (location.clone(), callers.to_vec());
             Some(Site { location, callers, bytes_per_step: *bytes as f64 / site_steps as f64 })
         };
-        measured.sites = large(&self.sites, site_steps.div_ceil(2) as i64 * SMALLEST_OBJECT_BYTES)
+        measured.sites = large(&self.sites, site_steps as i64 * SMALLEST_OBJECT_BYTES)
             .filter_map(site)
             .collect();
         let rates = |rises| {

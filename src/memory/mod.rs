@@ -76,7 +76,11 @@ impl Account {
 
     /// So much of it, with its name.
     pub(crate) fn phrase(self, value: f64) -> String {
-        format!("{}{} {}", self.figure(value), if self.is_size() { " of" } else { "" }, self.name())
+        match self.figure(value) {
+            size if self.is_size() => format!("{size} of {}", self.name()),
+            one if one == "1" => format!("1 {}", self.name().trim_end_matches('s')),
+            count => format!("{count} {}", self.name()),
+        }
     }
 
     /// A rise that allocators and interpreters make by themselves.

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import array
 import collections
+import contextlib
 import functools
 import gc
 import heapq
-import linecache
 import re
 import sys
 import types
@@ -21,7 +21,9 @@ CONTAINERS = (list, dict, set, collections.deque)
 CACHE = type(functools.lru_cache(print))
 MOST_NAMED = 6
 MOST_OWNERS_FOLLOWED = 3
-GROWS = r"(\.(append|appendleft|add|extend|insert|setdefault|update)\(|\[.*\]\s*=[^=]|\s*\+=)"
+WORD = re.compile(r"\w+")
+METHODS = "append|appendleft|add|extend|insert|setdefault|update"
+GROWS = re.compile(rf"(\w+)(?=\.({METHODS})\(|\[.*\]\s*=[^=]|\s*\+=)")
 
 
 class Lengths:
@@ -57,10 +59,13 @@ def describe(container: Any) -> str | None:
         return None
     path, filename = found
     text = f"the {type(container).__name__} {path}"
-    word = re.escape(re.findall(r"\w+", path.split("`")[1])[-1])
-    lines = enumerate(linecache.getlines(filename), 1)
-    number = next((number for number, line in lines if re.search(rf"\b{word}{GROWS}", line)), 0)
-    return f"{text}, added to at {place(filename, number)}" if number else text
+    word = "".join(WORD.findall(path.split("`")[1])[-1:])
+    # `linecache` would keep the lines, and those would count as growth.
+    with contextlib.suppress(OSError), open(filename, errors="replace") as file:
+        for number, line in enumerate(file, 1):
+            if any(match[1] == word for match in GROWS.finditer(line)):
+                return f"{text}, added to at {place(filename, number)}"
+    return text
 
 
 def name(target: Any, depth: int) -> tuple[str, str] | None:

@@ -30,7 +30,7 @@ class Sampler:
         # The loader's batches for each of this worker's.
         self.stride = 1
         self.last: dict[str, int] = {}
-        self.lengths = holders.Lengths([])
+        self.lengths, self.lengths_at = holders.Lengths([]), 0
         self.inspection: Inspection | None = None
         self.began_at = self.mark_at = self.finish_at = 0
         # A loader's workers of later epochs have the same name, and are left alone.
@@ -76,6 +76,10 @@ class Sampler:
 
     def sample(self, is_last: bool) -> None:
         has_doubled = self.count & (self.count - 1) == 0
+        if not self.lengths_at:
+            # Their megabyte must be in every sample, or it would be growth.
+            with census.live_objects() as objects:
+                self.lengths, self.lengths_at = holders.Lengths(objects), self.count
         counts = census.count_fully()
         self.write({"counts": [self.count * self.stride, counts]})
         if not has_doubled:
@@ -90,7 +94,8 @@ class Sampler:
         with census.live_objects() as objects:
             grown = self.lengths.grown(objects) if has_grown else []
             self.lengths = holders.Lengths(objects)
-        self.write({"held": [self.count // 2 * self.stride, {"containers": grown}]})
+        self.write({"held": [(self.count - self.lengths_at) * self.stride, {"containers": grown}]})
+        self.lengths_at = self.count
         if not has_grown:
             # It outdates the windows of the warm-up.
             self.write({"traced": [[1, 1], {}]})
