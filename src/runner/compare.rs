@@ -60,7 +60,7 @@ pub fn run(
     let (layouts, is_own_runtime) =
         (FxHashMap::default(), session.options.target != TargetKind::Torch);
     if !is_own_runtime {
-        model.leave_clamp_bounds_open();
+        model.allow_for_pytorch();
     }
     let mut comparison = Comparison { model, layouts, is_own_runtime, role, tally };
     let result = program.schedule().take(limit).try_for_each(|(statement, step)| {

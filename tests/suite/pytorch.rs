@@ -248,6 +248,9 @@ fn a_fault_that_needs_an_earlier_programs_cache_comes_with_that_history() {
 #[test]
 #[ignore = "needs PyTorch 2.10.0 and 2.16.0; `ci/pytorch all` runs it"]
 fn conventions_on_which_versions_differ_are_no_findings() {
+    Desk::new().run(&format!("run '{REGRESSIONS}/norm-of-rounded-norms.shard' {}", on("2_16")), 0);
+    Desk::new()
+        .run(&format!("run '{REGRESSIONS}/replicas-on-a-later-axis.shard' {}", on("2_10")), 0);
     for version in ["2_10", "2_16"] {
         Desk::new().run(
             &format!("run '{REGRESSIONS}/pytorch-conventions.shard' --plain {}", on(version)),

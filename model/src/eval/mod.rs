@@ -64,9 +64,10 @@ pub struct Evaluator {
 }
 
 impl Evaluator {
-    /// Accepts either slope of `clamp` exactly at a bound, on which versions of PyTorch differ.
-    pub fn leave_clamp_bounds_open(&mut self) {
-        self.machine.clamps_alike = false;
+    /// Accepts either slope of `clamp` exactly at a bound, on which versions of PyTorch differ, and a
+    /// bfloat16 norm whose parts were each rounded, as DTensor leaves it pending.
+    pub fn allow_for_pytorch(&mut self) {
+        self.machine.is_pytorch = true;
     }
 
     /// The state right after `mesh(...)`.
@@ -149,7 +150,8 @@ impl Evaluator {
         let call = Call { instruction, checker: &self.checker };
         let mut machine = self.machine;
         let has_steps = matches!(instruction.op.family(), Family::Neural | Family::InPlace)
-            || matches!(instruction.op, Op::Forward | Op::Pow);
+            || matches!(instruction.op, Op::Forward | Op::Pow)
+            || (machine.is_pytorch && instruction.op == Op::VectorNorm);
         machine.narrows = has_steps
             && call.tensors().chain([result]).any(|tensor| tensor.dtype == DType::BFloat16);
         let mut ran = Vec::new();

@@ -28,8 +28,8 @@ pub(crate) struct Machine {
     pub estimates: bool,
     /// Whether float32 intermediates may be kept as bfloat16, as PyTorch does.
     pub narrows: bool,
-    /// Whether `clamp` is known to pass the gradient at its bounds.
-    pub clamps_alike: bool,
+    /// See [`Evaluator::allow_for_pytorch`](crate::Evaluator::allow_for_pytorch).
+    pub is_pytorch: bool,
 }
 
 /// The charge for storing the results of one operation.
@@ -45,7 +45,7 @@ pub(crate) struct Rounding {
 
 impl Machine {
     pub fn new(mesh: &Mesh) -> Self {
-        Self { ranks: mesh.ranks(), estimates: false, narrows: false, clamps_alike: true }
+        Self { ranks: mesh.ranks(), estimates: false, narrows: false, is_pytorch: false }
     }
 
     /// Whether a sum can be left pending at all.

@@ -132,7 +132,8 @@ class Net(nn.Sequential):
 def reordered(mesh: DeviceMesh, *names: str) -> DeviceMesh:
     """FSDP wants its axes in order: replicas, shards, tensor parallelism."""
     ranks = mesh.mesh.permute([mesh.mesh_dim_names.index(name) for name in names])
-    return DeviceMesh(mesh.device_type, ranks.contiguous(), mesh_dim_names=names)
+    # A list has no strides, which PyTorch would take for the order of axes of size 1.
+    return DeviceMesh(mesh.device_type, ranks.tolist(), mesh_dim_names=names)
 
 
 def parallelize(net: Net, mesh: DeviceMesh, colwise: list[str], rowwise: list[str]) -> None:
