@@ -36,11 +36,13 @@ pub fn check(slice: &Slice<'_>, task: Task) -> Result<Tally> {
     }
     let answer = slice.ask(&words, None, slice.length + SHRINKING_TIMEOUTS * slice.plan.timeout)?;
     slice.adopt(&answer, task.name())?;
+    // PyTorch may refuse the few programs of a short slice, and still take the next.
+    let was_refused = answer.report.as_ref().is_some_and(|report| report.refused > 0);
     if let Some(symptom) = answer.ending.symptom(HIGHEST_STATUS) {
         // The program died with the process, but the seed leads to it again.
         let replay = format!("shardcheck {}", words.join(" "));
         triage::file_bytes(slice, task.name(), replay.as_bytes(), symptom, |_| replay.clone())?;
-    } else if answer.ending.code().is_some_and(|code| code > 1) {
+    } else if answer.ending.code().is_some_and(|code| code > 1) && !was_refused {
         slice.journal.give_up(task, &answer.ending.last_words());
     }
     let (programs, refusals) = answer.report.map(|it| (it.random, it.refusals)).unwrap_or_default();

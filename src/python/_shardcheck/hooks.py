@@ -16,11 +16,15 @@ from typing import TYPE_CHECKING, Any, Callable
 if TYPE_CHECKING:
     from .sampler import Sampler
 
+# A look for `shardcheck` costs more than all else in a step.
+STEPS_BETWEEN_LOOKS = 16
+
 
 class Watcher:
     """One for each process. A fork starts anew."""
 
     def __init__(self) -> None:
+        self.last_step = int(os.environ.get("SHARDCHECK_WATCH_STEPS", 0))
         self.reset()
 
     def reset(self) -> None:
@@ -33,9 +37,9 @@ class Watcher:
         self.steps = 0
 
     def sample_by(self, unit: str, worker: tuple[int, str] | None = None) -> Sampler:
-        from .sampler import Sampler
-
         if self.sampler is None or self.sampler.unit != unit:
+            from .sampler import Sampler
+
             self.stop_tracing()
             self.sampler = Sampler(unit, worker)
         return self.sampler
@@ -51,10 +55,10 @@ class Watcher:
             return
         self.lead, self.others = weakref.ref(optimizer), set()
         self.steps += 1
-        is_last = 0 < int(os.environ.get("SHARDCHECK_WATCH_STEPS", 0)) <= self.steps
+        is_last = 0 < self.last_step <= self.steps
         with self.lock:
             self.sample_by("step").advance(is_last)
-        if is_last or is_orphan():
+        if is_last or (self.steps % STEPS_BETWEEN_LOOKS == 0 and is_orphan()):
             raise SystemExit(0 if is_last else "shardcheck watch was killed")
 
     def before_batch(self) -> None:
