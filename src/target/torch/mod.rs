@@ -31,7 +31,7 @@ const MAX_PROGRAMS_PER_WORLD: usize = 400;
 pub enum Processes {
     /// New ones, which end with it.
     Fresh,
-    /// Any that are idle, which is ten times as fast. They add this program to their history.
+    /// Any that are idle, whose caches are warm. They add this program to their history.
     Reused(Arc<Program>),
 }
 
@@ -63,8 +63,7 @@ impl TorchTarget {
         Self { torch, interrupt, processes, history: Vec::new() }
     }
 
-    /// NCCL spins where gloo waits. On the CPU a busy rank is merely slow, as PyTorch is for minutes
-    /// in choosing the placements of some ops on three axes.
+    /// NCCL spins where gloo waits. On the CPU a busy rank is merely slow.
     fn patience(&self) -> Patience {
         match self.processes {
             _ if self.torch.on_gpu => Patience::Line(60.0, FailureKind::Divergence),
