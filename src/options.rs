@@ -6,7 +6,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use shardcheck_core::Fault;
 
 use crate::pytorch::Causes;
-use crate::{Job, Torch};
+use crate::{Job, Torch, generate};
+
+/// PyTorch takes as long for a step as the native runtime for a program.
+const TORCH_LOOP_STEPS: u64 = 4;
+/// Each of its ranks derives every op's placements anew, which is most of its time.
+const TORCH_RANKS: usize = 4;
 
 /// The settings of a [`Verifier`](crate::Verifier).
 #[derive(Clone, Debug, Default)]
@@ -59,6 +64,18 @@ impl TargetKind {
             Self::Torch => "torch",
             #[cfg(feature = "cuda-emulation")]
             Self::CudaEmulation => "cuda-emulation",
+        }
+    }
+
+    /// The programs that a [`Search`](crate::Search) makes for it.
+    pub fn generator(self) -> generate::Options {
+        let is_torch = self == Self::Torch;
+        generate::Options {
+            valid_only: is_torch,
+            unordered_reductions: is_torch,
+            max_ranks: is_torch.then_some(TORCH_RANKS),
+            max_steps: is_torch.then_some(TORCH_LOOP_STEPS),
+            ..generate::Options::default()
         }
     }
 }

@@ -16,13 +16,11 @@ use crate::coverage::Coverage;
 use crate::options::derive_seed;
 use crate::report::{ReportError, replace};
 use crate::source::file_text;
-use crate::{Case, Finding, Known, Options, Outcome, TargetKind, Verdict, Verifier, generate};
+use crate::{
+    Case, Finding, Known, Options, Outcome, TargetKind, Verdict, Verifier, generate, heap,
+};
 
 const BATCH_CASES: u64 = 64;
-/// PyTorch takes as long for a step as the native runtime for a program.
-const TORCH_LOOP_STEPS: u64 = 4;
-/// Each of its ranks derives every op's placements anew, which is most of its time.
-const TORCH_RANKS: usize = 4;
 
 /// A search for findings. It ends at the first, or when its cases or its time are spent.
 ///
@@ -95,13 +93,9 @@ impl Search {
     /// A search without end, with one job. [`Options::seed`] decides every program.
     pub fn new(options: Options) -> Self {
         let is_torch = options.target == TargetKind::Torch;
-        let mut generator = generate::Options::default();
-        (generator.valid_only, generator.unordered_reductions) = (is_torch, is_torch);
-        generator.max_ranks = is_torch.then_some(TORCH_RANKS);
-        generator.max_steps = is_torch.then_some(TORCH_LOOP_STEPS);
         Self {
+            generator: options.target.generator(),
             options: Options { ill_shaped: !is_torch, ..options },
-            generator,
             programs_folder: None,
             cases: u64::MAX,
             time: None,
@@ -197,7 +191,9 @@ impl Search {
         let work = |verifier: &mut Verifier| {
             let first = next.fetch_add(self.batch_cases(), Ordering::Relaxed);
             let cases = first..self.cases.min(first.saturating_add(self.batch_cases()));
-            (!cases.is_empty()).then(|| (first, self.check(verifier, cases, is_over)))
+            let has_cases = !cases.is_empty();
+            let check = || self.check(verifier, cases, is_over);
+            has_cases.then(|| (first, heap::keeping_spare_blocks(check)))
         };
         let verifier = Verifier::new(self.options.clone());
         let mut ledger =

@@ -95,7 +95,7 @@ impl Rank {
 
     /// Waits on the host for all ranks. It does not wait for the device.
     pub fn barrier(&self) -> Result<()> {
-        self.exchange(&[]).map(drop)
+        self.link().communicator.barrier()
     }
 
     /// Gives every rank the `bytes` of every rank, in rank order, without using the device.

@@ -5,14 +5,17 @@
 
 mod profile;
 mod sites;
+mod spare;
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use std::ptr::NonNull;
 
 pub(crate) use profile::Profiler;
 pub use profile::quiet_heap_profiler;
 pub(crate) use sites::Profile;
 pub use sites::{HeapSite, Site};
+pub(crate) use spare::keeping_spare_blocks;
 
 struct Meter {
     in_runtime: Cell<bool>,
@@ -66,22 +69,30 @@ fn count(change_bytes: i64) -> Route {
     })
 }
 
-// SAFETY: every block comes from `System` and returns to it; `dhat::Alloc` only keeps books around
-// the same calls, and ignores blocks that it has not seen.
+// SAFETY: every block comes from `System` and returns to it, with one layout throughout, however
+// often it was a spare; `dhat::Alloc` only keeps books around the same calls, and ignores blocks
+// that it has not seen.
 unsafe impl GlobalAlloc for Allocator {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        let profiled = count(layout.size() as i64) == Route::Profiled;
         // SAFETY: the caller's promises are passed on unchanged.
-        unsafe { if profiled { dhat::Alloc.alloc(layout) } else { System.alloc(layout) } }
+        unsafe {
+            if count(layout.size() as i64) == Route::Profiled {
+                return dhat::Alloc.alloc(layout);
+            }
+            spare::take(layout).map_or_else(|| System.alloc(layout), NonNull::as_ptr)
+        }
     }
 
     #[inline]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        let profiled = count(layout.size() as i64) == Route::Profiled;
-        // SAFETY: the caller's promises are passed on unchanged.
+        // SAFETY: the caller's promises are passed on unchanged, and a spare has this layout.
         unsafe {
-            if profiled { dhat::Alloc.alloc_zeroed(layout) } else { System.alloc_zeroed(layout) }
+            if count(layout.size() as i64) == Route::Profiled {
+                return dhat::Alloc.alloc_zeroed(layout);
+            }
+            let spare = spare::take(layout).inspect(|block| block.write_bytes(0, layout.size()));
+            spare.map_or_else(|| System.alloc_zeroed(layout), NonNull::as_ptr)
         }
     }
 
@@ -90,7 +101,7 @@ unsafe impl GlobalAlloc for Allocator {
         // SAFETY: the caller's promises are passed on unchanged.
         unsafe {
             match count(-(layout.size() as i64)) {
-                Route::System => System.dealloc(block, layout),
+                Route::System => spare::keep(block, layout),
                 Route::Profiled | Route::Beside => dhat::Alloc.dealloc(block, layout),
             }
         }
@@ -101,20 +112,26 @@ unsafe impl GlobalAlloc for Allocator {
         // SAFETY: the caller promises a live block of `layout`, and a `new_size` that is valid with
         // its alignment. The copy stays within both blocks.
         unsafe {
-            match count(new_size as i64 - layout.size() as i64) {
-                Route::System => System.realloc(block, layout, new_size),
-                Route::Profiled => dhat::Alloc.realloc(block, layout, new_size),
+            let new_layout = Layout::from_size_align_unchecked(new_size, layout.align());
+            let route = count(new_size as i64 - layout.size() as i64);
+            let moved = match route {
+                Route::System => match spare::take(new_layout) {
+                    Some(spare) => spare.as_ptr(),
+                    None => return System.realloc(block, layout, new_size),
+                },
+                Route::Profiled => return dhat::Alloc.realloc(block, layout, new_size),
                 // dhat would adopt a block that it reallocates.
-                Route::Beside => {
-                    let moved =
-                        System.alloc(Layout::from_size_align_unchecked(new_size, layout.align()));
-                    if !moved.is_null() {
-                        moved.copy_from_nonoverlapping(block, layout.size().min(new_size));
-                        dhat::Alloc.dealloc(block, layout);
-                    }
-                    moved
+                Route::Beside => System.alloc(new_layout),
+            };
+            if !moved.is_null() {
+                moved.copy_from_nonoverlapping(block, layout.size().min(new_size));
+                if route == Route::System {
+                    spare::keep(block, layout);
+                } else {
+                    dhat::Alloc.dealloc(block, layout);
                 }
             }
+            moved
         }
     }
 }

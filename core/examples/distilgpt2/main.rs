@@ -115,9 +115,9 @@ fn train(
             _ = writeln!(
                 std::io::stdout(),
                 "step {}: loss {loss:.6} (off by {loss_error:.1e}), gradient norm {norm:.4} \
-                 (off by {norm_error:.1e} of it), {:.2} s, peak {} MiB per rank: {}",
+                 (off by {norm_error:.1e} of it), {} ms, peak {} MiB per rank: {}",
                 step + 1,
-                start.elapsed().as_secs_f64(),
+                start.elapsed().as_millis(),
                 rank.census().peak_bytes_in_use >> 20,
                 if matches { "ok" } else { "DIFFERS" },
             );

@@ -115,7 +115,7 @@ fn conform(mut grad: Tensor, form: &Form) -> Result<Tensor> {
             let mut layout = own.layout;
             for axis in spec.layout.split_order() {
                 if let (Placement::Replicate, shard @ Placement::Shard(_)) =
-                    (layout.placements[axis], spec.layout.placements[axis])
+                    (layout.on(axis), spec.layout.on(axis))
                 {
                     layout = layout.with(axis, shard);
                 }

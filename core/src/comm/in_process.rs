@@ -16,16 +16,17 @@ use crate::{Error, Result, Scalar};
 #[derive(Clone, PartialEq)]
 enum Meeting {
     Collective(Signature),
-    Host { world_size: usize },
+    Exchange { world_size: usize },
+    Barrier { world_size: usize },
 }
 
 impl Purpose for Meeting {
     fn members(&self) -> impl Iterator<Item = usize> + Clone {
         let (first, stride, size) = match self {
             Self::Collective(Signature { peers, .. }) => (peers.first, peers.stride, peers.size),
-            Self::Host { world_size } => (0, 1, *world_size),
+            Self::Exchange { world_size } | Self::Barrier { world_size } => (0, 1, *world_size),
         };
-        (first..).step_by(stride).take(size)
+        (0..size).map(move |position| first + position * stride)
     }
 }
 
@@ -33,7 +34,8 @@ impl fmt::Display for Meeting {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Collective(signature) => signature.fmt(f),
-            Self::Host { .. } => f.write_str("a barrier"),
+            Self::Exchange { .. } => f.write_str("an exchange"),
+            Self::Barrier { .. } => f.write_str("a barrier"),
         }
     }
 }
@@ -92,23 +94,18 @@ impl InProcess {
         body()
     }
 
-    fn meet<R>(
-        &self,
-        meeting: &Meeting,
-        offer: Message,
-        read: impl FnOnce(&[Message]) -> Message,
-        finish: impl FnOnce(&[Message]) -> Result<R>,
-    ) -> Result<R> {
+    /// Lends `meet` this rank's seat.
+    fn seated<R>(&self, meet: impl FnOnce((usize, Waiter<'_>)) -> Result<R, Failure>) -> Result<R> {
         // Taking the waiter keeps another coroutine that got hold of this rank from suspending it.
         let waiter = self.waiter.take().ok_or_else(|| {
             Error::invalid("collective", format!("rank {} is used outside its launch", self.rank))
         })?;
-        let met = self.world.rendezvous.meet((self.rank, waiter), meeting, offer, read, finish);
+        let met = meet((self.rank, waiter));
         self.waiter.set(Some(waiter));
         met.map_err(|failure| match failure {
             Failure::Diverged(reason) => Error::Divergence(reason),
             Failure::RankFailed { rank, reason } => Error::PeerFailed { rank, reason },
-        })?
+        })
     }
 
     /// Queues this rank's reads of the `offers`.
@@ -197,7 +194,8 @@ impl Communicator for InProcess {
         let finish = |receipts: &[Message]| {
             receipts.iter().try_for_each(|receipt| device.wait(stream, &receipt.event))
         };
-        self.meet(&Meeting::Collective(signature.clone()), offer, read, finish)?;
+        let meeting = Meeting::Collective(signature.clone());
+        self.seated(|seat| self.world.rendezvous.meet(seat, &meeting, offer, read, finish))??;
         outcome
     }
 
@@ -209,7 +207,13 @@ impl Communicator for InProcess {
             all.replace(offers.iter().map(copy).collect());
             Message::default()
         };
-        let meeting = Meeting::Host { world_size: self.world.size };
-        self.meet(&meeting, Message { host_bytes, ..Message::default() }, read, |_| Ok(all.take()))
+        let meeting = Meeting::Exchange { world_size: self.world.size };
+        let offer = Message { host_bytes, ..Message::default() };
+        self.seated(|seat| self.world.rendezvous.meet(seat, &meeting, offer, read, |_| all.take()))
+    }
+
+    fn barrier(&self) -> Result<()> {
+        let meeting = Meeting::Barrier { world_size: self.world.size };
+        self.seated(|seat| self.world.rendezvous.barrier(seat, &meeting))
     }
 }

@@ -46,4 +46,9 @@ pub(crate) trait Communicator {
 
     /// Gives every rank the host bytes of every rank, in rank order. Touches no device.
     fn exchange(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>>;
+
+    /// Waits for every rank. Touches no device.
+    fn barrier(&self) -> Result<()> {
+        self.exchange(&[]).map(drop)
+    }
 }

@@ -9,8 +9,9 @@ use super::sync::{AtomicU64, Condvar, Mutex, MutexGuard, POLLS_BEFORE_SLEEP, yie
 #[derive(Clone, Copy)]
 pub(crate) enum Waiter<'a> {
     Thread,
-    /// Suspends the rank until the scheduler picks it again.
-    Coroutine(&'a dyn Fn()),
+    /// Suspends the rank until the scheduler picks it again. It gets the count of wake-ups so far:
+    /// until that changes, the rank cannot go on.
+    Coroutine(&'a dyn Fn(u64)),
 }
 
 /// State behind a lock, with a way to wait for it to change.
@@ -19,27 +20,31 @@ pub(crate) struct Monitor<T> {
     locked: Mutex<(T, usize)>,
     changed: Condvar,
     /// Only a hint for polling; the lock orders every access to the state.
-    updates: AtomicU64,
+    wake_ups: AtomicU64,
 }
 
 impl<T> Monitor<T> {
     pub fn new(state: T) -> Self {
-        Self { locked: Mutex::new((state, 0)), changed: Condvar::new(), updates: AtomicU64::new(0) }
+        Self {
+            locked: Mutex::new((state, 0)),
+            changed: Condvar::new(),
+            wake_ups: AtomicU64::new(0),
+        }
     }
 
     fn lock(&self) -> MutexGuard<'_, (T, usize)> {
         self.locked.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Changes the state and wakes all who wait.
-    pub fn update<R>(&self, change: impl FnOnce(&mut T) -> R) -> R {
+    /// Changes the state, and wakes all who wait if `change` says that one of them may go on.
+    pub fn update(&self, change: impl FnOnce(&mut T) -> bool) {
         let mut guard = self.lock();
-        let result = change(&mut guard.0);
-        self.updates.fetch_add(1, Ordering::Relaxed);
-        if guard.1 > 0 {
-            self.changed.notify_all();
+        if change(&mut guard.0) {
+            self.wake_ups.store(self.wake_ups.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
+            if guard.1 > 0 {
+                self.changed.notify_all();
+            }
         }
-        result
     }
 
     /// Blocks until `ready` gives a result. What `ready` changes wakes nobody.
@@ -56,12 +61,12 @@ impl<T> Monitor<T> {
                 guard.1 -= 1;
                 continue;
             }
-            let seen = self.updates.load(Ordering::Relaxed);
+            let seen = self.wake_ups.load(Ordering::Relaxed);
             drop(guard);
             match waiter {
-                Waiter::Coroutine(suspend) => suspend(),
+                Waiter::Coroutine(suspend) => suspend(seen),
                 Waiter::Thread => {
-                    while self.updates.load(Ordering::Relaxed) == seen && polls.next().is_some() {
+                    while self.wake_ups.load(Ordering::Relaxed) == seen && polls.next().is_some() {
                         yield_now();
                     }
                 }

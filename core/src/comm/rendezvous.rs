@@ -2,7 +2,7 @@
 //!
 //! A meeting has two rounds. In the first, each member offers a message; when the last arrives, all
 //! get everyone's. They then read each other's buffers, and the second round keeps every member
-//! until all have finished reading.
+//! until all have finished reading. A barrier is a first round without messages.
 //!
 //! ```text
 //! Running ─ arrive ─▶ Arrived ─ last arrives ─▶ Reading ─▶ Finished ─ last finishes ─▶ Running
@@ -92,20 +92,34 @@ impl<P: Purpose, M: Clone + Default> State<P, M> {
         })
     }
 
-    fn arrive(&mut self, rank: usize, purpose: &P, offer: M) {
+    /// Seats `rank`, and calls `complete` if it is the last. Says whether anyone's wait is over.
+    fn arrive(&mut self, rank: usize, purpose: &P, complete: impl FnOnce(&mut Self)) -> bool {
         self.seats[rank].phase = Phase::Arrived(purpose.clone());
-        self.seats[rank].offer = offer;
-        let is_here =
-            |peer: usize| matches!(&self.seats[peer].phase, Phase::Arrived(p) if p == purpose);
         if self.failure.is_some() {
-            return;
+            return false;
         }
-        if purpose.members().all(is_here) {
-            self.complete_round(purpose, || Phase::Reading);
-        } else {
+        let (mut is_last, mut is_suspect) = (true, false);
+        for peer in purpose.members() {
+            match &self.seats[peer].phase {
+                Phase::Arrived(other) if other == purpose => {}
+                Phase::Arrived(_) | Phase::Left => (is_last, is_suspect) = (false, true),
+                Phase::Running | Phase::Reading | Phase::Finished => is_last = false,
+            }
+        }
+        if is_last {
+            complete(self);
+        } else if is_suspect {
             let problem = self.obstacle(rank, purpose).or_else(|| self.deadlock());
             self.failure = problem.map(Failure::Diverged);
         }
+        is_last || self.failure.is_some()
+    }
+
+    /// Sends `rank` away if the world has failed.
+    fn refusal(&mut self, rank: usize) -> Option<Failure> {
+        let failure = self.failure.clone()?;
+        (self.seats[rank].phase, self.seats[rank].offer) = (Phase::Running, M::default());
+        Some(failure)
     }
 }
 
@@ -129,15 +143,13 @@ impl<P: Purpose, M: Clone + Default> Rendezvous<P, M> {
         read: impl FnOnce(&[M]) -> M,
         finish: impl FnOnce(&[M]) -> R,
     ) -> Result<R, Failure> {
-        self.0.update(|state| state.arrive(rank, purpose, offer));
-        let mut inbox = self.0.wait(waiter, |state| {
-            let seat = &mut state.seats[rank];
-            if matches!(seat.phase, Phase::Reading) {
-                return Some(Ok(std::mem::take(&mut seat.inbox)));
-            }
-            let failure = state.failure.clone()?;
-            (seat.phase, seat.offer) = (Phase::Running, M::default());
-            Some(Err(failure))
+        self.0.update(|state| {
+            state.seats[rank].offer = offer;
+            state.arrive(rank, purpose, |state| state.complete_round(purpose, || Phase::Reading))
+        });
+        let mut inbox = self.0.wait(waiter, |state| match &mut state.seats[rank] {
+            Seat { phase: Phase::Reading, inbox, .. } => Some(Ok(std::mem::take(inbox))),
+            _ => state.refusal(rank).map(Err),
         })?;
 
         // Peers may be reading this rank's buffer, so even a panic must sit out the second round.
@@ -148,9 +160,12 @@ impl<P: Purpose, M: Clone + Default> Rendezvous<P, M> {
         inbox.clear();
         self.0.update(|state| {
             state.seats[rank] = Seat { phase: Phase::Finished, offer: receipt, inbox };
-            if purpose.members().all(|peer| matches!(state.seats[peer].phase, Phase::Finished)) {
+            let has_finished = |peer: usize| matches!(state.seats[peer].phase, Phase::Finished);
+            let is_last = purpose.members().all(has_finished);
+            if is_last {
                 state.complete_round(purpose, || Phase::Running);
             }
+            is_last
         });
         let mut finish = Some(finish);
         let result = self.0.wait(waiter, |state| {
@@ -160,6 +175,18 @@ impl<P: Purpose, M: Clone + Default> Rendezvous<P, M> {
             Some(result)
         });
         panic.map_or(Ok(result), |panic| resume_unwind(panic))
+    }
+
+    /// Waits for the other members.
+    pub fn barrier(&self, (rank, waiter): (usize, Waiter<'_>), purpose: &P) -> Result<(), Failure> {
+        let release = |state: &mut State<P, M>| {
+            purpose.members().for_each(|peer| state.seats[peer].phase = Phase::Running);
+        };
+        self.0.update(|state| state.arrive(rank, purpose, release));
+        self.0.wait(waiter, |state| match state.seats[rank].phase {
+            Phase::Running => Some(Ok(())),
+            _ => state.refusal(rank).map(Err),
+        })
     }
 
     /// Records that `rank` will meet no more, because it is done or because it failed.
@@ -173,6 +200,7 @@ impl<P: Purpose, M: Clone + Default> Rendezvous<P, M> {
                         stuck.or_else(|| state.deadlock()).map(Failure::Diverged)
                     });
             }
+            state.failure.is_some()
         });
     }
 }

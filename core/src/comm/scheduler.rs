@@ -39,17 +39,29 @@ impl Scheduler {
             let (body, result) = (&body, &results[rank]);
             // SAFETY: the coroutine borrows `body` and `results`, and `running` drops it first.
             running.push(unsafe {
-                Coroutine::<(), (), (), _>::with_stack_unchecked(stack, move |yielder, ()| {
-                    result.set(Some(body(rank, Waiter::Coroutine(&|| yielder.suspend(())))));
+                Coroutine::<(), u64, (), _>::with_stack_unchecked(stack, move |yielder, ()| {
+                    let suspend = |wake_ups| yielder.suspend(wake_ups);
+                    result.set(Some(body(rank, Waiter::Coroutine(&suspend))));
                 })
             });
         }
-        let mut turn = 0;
+        // The first `ready` may be able to go on. The others have tried since the last wake-up.
+        let (mut turn, mut ready, mut last_wake_ups) = (0, world_size, 0);
         while !running.is_empty() {
-            let pick = (random_bits(seed, turn) % running.len() as u64) as usize;
+            let pick = (((random_bits(seed, turn) >> 32) * ready as u64) >> 32) as usize;
             turn += 1;
-            if let CoroutineResult::Return(()) = running[pick].resume(()) {
-                self.stacks.push(running.swap_remove(pick).into_stack());
+            match running[pick].resume(()) {
+                CoroutineResult::Yield(wake_ups) => {
+                    if std::mem::replace(&mut last_wake_ups, wake_ups) != wake_ups {
+                        ready = running.len();
+                    }
+                    ready = ready.checked_sub(1).expect("a state in which all wait is an error");
+                    running.swap(pick, ready);
+                }
+                CoroutineResult::Return(()) => {
+                    self.stacks.push(running.swap_remove(pick).into_stack());
+                    ready = running.len();
+                }
             }
         }
         Ok(results.iter().filter_map(std::cell::Cell::take).collect())

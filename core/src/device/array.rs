@@ -48,12 +48,14 @@ fn row_major(shape: &[usize]) -> [isize; MAX_DIMS] {
 
 impl Array {
     /// A contiguous array of unspecified content.
+    #[inline]
     pub fn empty(pool: &Rc<Pool>, shape: &[usize], dtype: DType) -> Result<Self> {
         let bytes = shape.iter().try_fold(dtype.size_bytes(), |bytes, &n| bytes.checked_mul(n));
         let buffer = Buffer::new(pool, bytes.ok_or(Error::OutOfMemory { bytes: usize::MAX })?)?;
         Ok(Self::whole(Rc::new(buffer), shape, dtype))
     }
 
+    #[inline]
     fn whole(buffer: Rc<Buffer>, shape: &[usize], dtype: DType) -> Self {
         let (strides, shape) = (row_major(shape), shape.iter().copied().collect());
         Self { buffer, dtype, shape, strides, offset: 0 }
@@ -80,9 +82,20 @@ impl Array {
     }
 
     pub fn is_contiguous(&self) -> bool {
-        let dense = row_major(&self.shape);
-        let in_place = |dim: usize| self.shape[dim] == 1 || self.strides[dim] == dense[dim];
-        (0..self.shape.len()).all(in_place) || self.len() == 0
+        let (mut dense, mut is_in_place) = (1, true);
+        for (&size, &stride) in self.shape.iter().zip(&self.strides).rev() {
+            is_in_place &= size == 1 || stride == dense;
+            dense = dense.wrapping_mul(size as isize);
+        }
+        is_in_place || dense == 0
+    }
+
+    /// Whether both walk their buffers alike.
+    pub(super) fn is_congruent(&self, other: &Self) -> bool {
+        let is_same = |dim: usize| {
+            self.shape[dim] == other.shape[dim] && self.strides[dim] == other.strides[dim]
+        };
+        self.shape.len() == other.shape.len() && (0..self.shape.len()).all(is_same)
     }
 
     /// Whether writing to this array can change no other.
@@ -107,31 +120,34 @@ impl Array {
     }
 
     /// The address of the first element.
+    #[inline]
     pub fn address(&self) -> Result<Address> {
         Ok(self.buffer.address()?.offset(self.offset as usize * self.dtype.size_bytes()))
     }
 
-    /// The strides that repeat this array to fill `shape`.
-    fn strides_for(&self, shape: &[usize]) -> [isize; MAX_DIMS] {
+    /// Writes the strides that repeat this array to fill `shape`.
+    pub(super) fn write_strides(&self, shape: &[usize], strides: &mut [isize; MAX_DIMS]) {
         assert!(self.shape.len() <= shape.len());
         let added = shape.len() - self.shape.len();
-        let mut strides = [0; MAX_DIMS];
+        *strides = [0; MAX_DIMS];
         for (dim, &size) in self.shape.iter().enumerate() {
             if size != 1 {
                 assert_eq!(size, shape[added + dim]);
                 strides[added + dim] = self.strides[dim];
             }
         }
-        strides
     }
 
-    pub(super) fn view_as(&self, shape: &[usize]) -> Result<View> {
-        Ok(View { address: self.address()?, dtype: self.dtype, strides: self.strides_for(shape) })
+    pub(super) fn view(&self) -> Result<View> {
+        let mut view = View::flat(self.address()?, self.dtype);
+        self.write_strides(&self.shape, &mut view.strides);
+        Ok(view)
     }
 
     pub fn expand(&self, shape: &[usize]) -> Self {
-        let (strides, shape) = (self.strides_for(shape), shape.iter().copied().collect());
-        Self { shape, strides, ..self.clone() }
+        let mut view = Self { shape: shape.iter().copied().collect(), ..self.clone() };
+        self.write_strides(shape, &mut view.strides);
+        view
     }
 
     pub fn narrow(&self, dim: usize, start: usize, len: usize) -> Self {

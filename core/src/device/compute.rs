@@ -72,25 +72,44 @@ impl Array {
 
     /// Overwrites this array's elements, which no input may share.
     pub fn assign(&self, op: MapOp, inputs: &[Input<'_>]) -> Result<()> {
-        let mut out = self.view_as(self.shape())?;
-        let mut sources = ArrayVec::<Source, 3>::new();
-        for input in inputs {
-            sources.push(match input {
+        let (mut sources, len) = ([Source::Number(Scalar::Int(0)); 3], self.len());
+        let sources = &mut sources[..inputs.len()];
+        let mut is_flat = self.is_contiguous();
+        for (source, input) in sources.iter_mut().zip(inputs) {
+            match *input {
                 Input::Array(array) => {
                     assert!(!array.shares_buffer(self));
-                    Source::View(array.view_as(self.shape())?)
+                    is_flat &= array.is_congruent(self);
+                    *source = Source::View(View::flat(array.address()?, array.dtype()));
                 }
-                Input::Number(number) => Source::Number(*number),
-            });
+                Input::Number(number) => *source = Source::Number(number),
+            }
         }
-        let views = sources.iter_mut().filter_map(|source| match source {
-            Source::View(view) => Some(view),
-            Source::Number(_) => None,
-        });
-        let shape =
-            coalesce(self.shape(), &mut views.chain([&mut out]).collect::<ArrayVec<_, 4>>());
+        let mut map =
+            Map { op, shape: &[len], out: View::flat(self.address()?, self.dtype()), inputs: &[] };
+        let merged;
+        if !is_flat {
+            merged = self.set_strides(&mut map.out, sources, inputs);
+            map.shape = &merged;
+        }
+        map.inputs = sources;
         // SAFETY: the views cover the arrays' own elements, and the output shares no buffer.
-        unsafe { self.write(&Kernel::Map(Map { op, shape: &shape, out, inputs: &sources })) }
+        unsafe { self.write(&Kernel::Map(map)) }
+    }
+
+    /// Makes the views of this array and of its broadcast `inputs` fit one shape, and returns it.
+    #[inline(never)]
+    fn set_strides(&self, out: &mut View, sources: &mut [Source], inputs: &[Input<'_>]) -> Dims {
+        let mut views = ArrayVec::<&mut View, 4>::new();
+        for (source, input) in sources.iter_mut().zip(inputs) {
+            if let (Source::View(view), Input::Array(array)) = (source, input) {
+                array.write_strides(self.shape(), &mut view.strides);
+                views.push(view);
+            }
+        }
+        self.write_strides(self.shape(), &mut out.strides);
+        views.push(out);
+        coalesce(self.shape(), &mut views)
     }
 
     pub fn copy_from(&self, source: &Self) -> Result<()> {
@@ -194,7 +213,7 @@ impl Array {
             let is_dense = extent == 1 || self.strides()[minor] == 1;
             (is_dense && leading >= extent).then_some(leading as usize)
         };
-        let mut view = self.view_as(self.shape())?;
+        let mut view = self.view()?;
         let batch_stride = match coalesce(batch, &mut [&mut view])[..] {
             [1] => Some(0),
             [_] => usize::try_from(view.strides[0]).ok(),

@@ -49,8 +49,9 @@ impl Pool {
         }
         let bytes = size_class(bytes).ok_or(Error::OutOfMemory { bytes })?;
         let state = &mut *self.state.borrow_mut();
-        let newest = state.free.iter().rposition(|block| block.bytes == bytes);
-        let block = match newest.and_then(|at| state.free.remove(at)) {
+        let fits = |block: &Block| block.bytes == bytes;
+        let newest = state.free.pop_back_if(|block| fits(block));
+        let block = match newest.or_else(|| state.free.remove(state.free.iter().rposition(fits)?)) {
             Some(block) => {
                 state.bytes_pooled -= bytes;
                 block
@@ -134,6 +135,7 @@ impl Buffer {
         Ok(Self { block: Cell::new(Some(pool.take(bytes)?)), pool: Rc::clone(pool), bytes })
     }
 
+    #[inline]
     pub fn address(&self) -> Result<Address> {
         let released = || {
             let reason = "a gathered parameter, or a view of one, is used outside its group's pass";

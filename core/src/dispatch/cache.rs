@@ -1,7 +1,7 @@
 //! Remembers sharding decisions, up to a limit.
 
 use std::any::TypeId;
-use std::hash::{Hash, Hasher};
+use std::hash::{BuildHasher, Hash, Hasher};
 use std::rc::Rc;
 
 use hashlink::LinkedHashMap;
@@ -17,32 +17,58 @@ pub(crate) struct Decision {
     pub given: SmallVec<[Spec; 3]>,
     pub needed: SmallVec<[Spec; 3]>,
     pub output: Spec,
+    /// Whether an input must be redistributed.
+    pub moves: bool,
 }
 
 /// Every word that an op hashes, then the ids of its inputs' specs. It compares exactly, so no two
 /// calls can collide.
-#[derive(Default, PartialEq, Eq, Hash)]
-pub(super) struct Key(SmallVec<[u64; 14]>);
+#[derive(Default, PartialEq, Eq)]
+pub(crate) struct Key {
+    digest: u64,
+    words: SmallVec<[u64; 12]>,
+}
+
+impl Hash for Key {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        hasher.write_u64(self.digest);
+    }
+}
 
 impl Hasher for Key {
     fn write(&mut self, bytes: &[u8]) {
         for chunk in bytes.chunks(8) {
-            let mut word = [0; 8];
-            word[..chunk.len()].copy_from_slice(chunk);
-            self.0.push(u64::from_ne_bytes(word));
+            self.write_u64(chunk.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte)));
         }
     }
 
+    #[inline]
+    fn write_u32(&mut self, word: u32) {
+        self.write_u64(word.into());
+    }
+
+    #[inline]
+    fn write_usize(&mut self, word: usize) {
+        self.write_u64(word as u64);
+    }
+
+    #[inline]
+    fn write_u64(&mut self, word: u64) {
+        self.digest = FxBuildHasher.hash_one(self.digest ^ word);
+        self.words.push(word);
+    }
+
     fn finish(&self) -> u64 {
-        self.0.len() as u64
+        self.digest
     }
 }
 
 impl Key {
-    pub fn new<P: Primitive>(op: &P, inputs: &[&Spec]) -> Self {
+    /// The op's part of a key.
+    #[inline]
+    pub fn of<P: Primitive + Hash + 'static>(op: &P, inputs: usize) -> Self {
         let mut key = Self::default();
-        (TypeId::of::<P>(), op, inputs.len()).hash(&mut key);
-        key.0.extend(inputs.iter().map(|spec| spec.id()));
+        (TypeId::of::<P>(), op, inputs).hash(&mut key);
         key
     }
 }
@@ -84,7 +110,7 @@ impl Cache {
     /// Hashes the entries in their order of use, by what their specs say rather than by their ids.
     pub fn fingerprint(&self, hasher: &mut impl Hasher) {
         for (key, decision) in &self.entries {
-            key.0[..key.0.len() - decision.given.len()].hash(hasher);
+            key.words[..key.words.len() - decision.given.len()].hash(hasher);
             decision.given.iter().for_each(|spec| (**spec).hash(hasher));
         }
     }

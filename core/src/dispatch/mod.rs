@@ -12,7 +12,8 @@ use std::rc::Rc;
 
 use smallvec::SmallVec;
 
-use cache::{Cache, Decision, Key};
+pub(crate) use cache::Key;
+use cache::{Cache, Decision};
 pub(crate) use redistribute::redistribute;
 use rule::{Function, Primitive, Rule, Site};
 
@@ -22,9 +23,6 @@ use crate::fault::{Fault, Faults};
 use crate::layout::{Form, Layout, Region, Spec, SpecData, SpecTable};
 use crate::{Census, Error, Limits, Result};
 
-pub(crate) type Forms<'a> = SmallVec<[&'a Form; 5]>;
-pub(crate) type Arrays = SmallVec<[Array; 3]>;
-
 pub(crate) struct Dispatcher {
     pub specs: Rc<SpecTable>,
     pub link: Link,
@@ -33,7 +31,7 @@ pub(crate) struct Dispatcher {
     calls: Cell<u64>,
 }
 
-fn invalid(op: &impl Primitive, inputs: &[&Form], reason: &str) -> Error {
+fn invalid(op: &dyn Primitive, inputs: &[&Form], reason: &str) -> Error {
     let inputs: Vec<String> = inputs.iter().map(ToString::to_string).collect();
     Error::invalid(op.name(), format_args!("{reason}, given {}", inputs.join(" and ")))
 }
@@ -48,7 +46,7 @@ pub(crate) fn check_shape(shape: &[usize]) -> Result<(), String> {
     if fits { Ok(()) } else { Err(format!("a shape of {shape:?} is too large")) }
 }
 
-fn checked_rule(op: &impl Primitive, inputs: &[&Form]) -> Result<Rule> {
+fn checked_rule(op: &dyn Primitive, inputs: &[&Form]) -> Result<Rule> {
     let rule = op.rule(inputs).and_then(|rule| check_shape(&rule.shape).map(|()| rule));
     rule.map_err(|reason| invalid(op, inputs, &reason))
 }
@@ -59,22 +57,24 @@ impl Dispatcher {
         Self { specs: Rc::default(), link, cache, faults, calls: Cell::new(0) }
     }
 
-    /// Runs `op` on inputs of the given forms and local data.
+    /// Runs `op` on inputs of the given forms and local data. `key` is [`Key::of`] it.
+    #[inline(always)]
     pub fn call(
         &self,
-        op: &impl Function,
+        (op, key): (&dyn Function, &mut Key),
         forms: &[&Form],
-        mut inputs: Arrays,
+        inputs: &[&Array],
     ) -> Result<(Form, Array)> {
         if forms.iter().all(|form| form.spec().is_none()) {
             let Rule { shape, dtype, .. } = checked_rule(op, forms)?;
-            let site = Site { inputs: &inputs, specs: &[], output: &Region::whole(&shape), dtype };
+            let site = Site { inputs, specs: &[], output: &Region::whole(&shape), dtype };
             return Ok((Form::Plain(shape, dtype), op.run(&site)?));
         }
-        let decision = self.align(op, forms, &mut inputs)?;
+        let decision = self.decide((op, key), forms)?;
         let Decision { needed: specs, output, .. } = &*decision;
+        let site = Site { inputs, specs, output: output.region(), dtype: output.dtype };
         let local =
-            op.run(&Site { inputs: &inputs, specs, output: output.region(), dtype: output.dtype })?;
+            if decision.moves { self.run_moved(op, &decision, site) } else { op.run(&site) }?;
         debug_assert_eq!(
             (local.shape(), local.dtype()),
             (&output.region().shape[..], output.dtype)
@@ -82,26 +82,22 @@ impl Dispatcher {
         Ok((Form::Distributed(output.clone()), local))
     }
 
-    /// Decides how to shard `op`, and redistributes `inputs` to suit. One or more are distributed.
-    pub fn align(
-        &self,
-        op: &impl Primitive,
-        forms: &[&Form],
-        inputs: &mut [Array],
-    ) -> Result<Rc<Decision>> {
-        if self.faults.has(Fault::SlowHeapLeak)
-            && self.calls.replace(self.calls.get() + 1) % 100 == 99
-        {
-            std::hint::black_box(Box::leak(Box::new(0u64)));
-        }
-        let decision = self.decide(op, forms)?;
+    #[inline(never)]
+    fn run_moved(&self, op: &dyn Function, decision: &Decision, site: Site<'_>) -> Result<Array> {
+        let mut moved: SmallVec<[Array; 3]> = site.inputs.iter().copied().cloned().collect();
+        self.align(decision, &mut moved)?;
+        op.run(&Site { inputs: &moved.iter().collect::<SmallVec<[_; 3]>>(), ..site })
+    }
+
+    /// Redistributes `inputs` to suit a decision.
+    pub fn align(&self, decision: &Decision, inputs: &mut [Array]) -> Result<()> {
         for ((input, given), needed) in inputs.iter_mut().zip(&decision.given).zip(&decision.needed)
         {
             if given.id() != needed.id() {
                 *input = redistribute(&self.link, input.clone(), given, needed.layout)?;
             }
         }
-        Ok(decision)
+        Ok(())
     }
 
     /// A plain scalar is the same on every rank, so it counts as replicated.
@@ -117,43 +113,67 @@ impl Dispatcher {
         spec
     }
 
-    fn decide(&self, op: &impl Primitive, forms: &[&Form]) -> Result<Rc<Decision>> {
+    /// How to shard `op`. One or more of its inputs are distributed.
+    pub fn decide(
+        &self,
+        (op, key): (&dyn Primitive, &mut Key),
+        forms: &[&Form],
+    ) -> Result<Rc<Decision>> {
+        if self.faults.has(Fault::SlowHeapLeak)
+            && self.calls.replace(self.calls.get() + 1) % 100 == 99
+        {
+            std::hint::black_box(Box::leak(Box::new(0u64)));
+        }
         let fail = |reason| invalid(op, forms, reason);
         let first = forms.iter().find_map(|form| form.spec()).ok_or_else(|| fail("no mesh"))?;
         let mut scalars = SmallVec::<[Spec; 2]>::new();
         for form in forms {
             match form {
-                Form::Distributed(spec) if spec.shares_mesh(first) => {}
+                Form::Distributed(spec) if spec.shares_mesh(first) => key.write_u64(spec.id()),
                 Form::Distributed(_) => return Err(fail("the tensors are on different meshes")),
                 Form::Plain(shape, _) if shape.is_empty() => {
-                    scalars.push(self.scalar_spec(first, form))
+                    let spec = self.scalar_spec(first, form);
+                    key.write_u64(spec.id());
+                    scalars.push(spec);
                 }
                 Form::Plain(..) => {
                     return Err(fail("only a 0-d plain tensor can join distributed ones"));
                 }
             }
         }
-        let mut scalars = scalars.iter();
-        let specs: SmallVec<[&Spec; 5]> =
-            forms.iter().filter_map(|form| form.spec().or_else(|| scalars.next())).collect();
+        let known = self.cache.borrow_mut().get(key);
+        known.map_or_else(|| self.derive((op, key), forms, &scalars), Ok)
+    }
 
-        let key = Key::new(op, &specs);
-        if let Some(decision) = self.cache.borrow_mut().get(&key) {
-            return Ok(decision);
-        }
+    /// Makes a decision and remembers it. `scalars` are the specs of the plain inputs.
+    #[inline(never)]
+    fn derive(
+        &self,
+        (op, key): (&dyn Primitive, &mut Key),
+        forms: &[&Form],
+        scalars: &[Spec],
+    ) -> Result<Rc<Decision>> {
+        let mut scalars = scalars.iter();
+        let given: SmallVec<[Spec; 3]> = forms
+            .iter()
+            .filter_map(|form| form.spec().or_else(|| scalars.next()).cloned())
+            .collect();
         let rule = checked_rule(op, forms)?;
-        let (needed, output) = propagate::propagate(&rule, &specs);
+        let (layouts, output) = propagate::propagate(&rule, &given);
+        let pairs = || given.iter().zip(&layouts);
         let decision = Rc::new(Decision {
-            given: specs.iter().copied().cloned().collect(),
-            needed: specs
-                .iter()
-                .zip(needed)
-                .map(|(spec, layout)| spec.with_layout(layout))
-                .collect(),
-            output: self.specs.intern(SpecData::new(first.grid, &rule.shape, rule.dtype, output)),
+            needed: pairs().map(|(spec, &layout)| spec.with_layout(layout)).collect(),
+            output: self.specs.intern(SpecData::new(
+                given[0].grid,
+                &rule.shape,
+                rule.dtype,
+                output,
+            )),
+            moves: pairs().any(|(spec, &layout)| spec.layout != layout),
+            given,
         });
         let mut cache = self.cache.borrow_mut();
-        cache.insert(key, Rc::clone(&decision));
+        cache.insert(std::mem::take(key), Rc::clone(&decision));
         let hoards = self.faults.has(Fault::UnboundedCache)
             || (self.faults.has(Fault::ScalarKeyLeak) && op.has_number());
         if !hoards {

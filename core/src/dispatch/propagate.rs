@@ -8,14 +8,14 @@ use crate::ReduceOp;
 use crate::layout::{Layout, MAX_AXES, Placement, Spec};
 
 /// The fixed cost of a collective, in elements moved.
-const LATENCY: u128 = 1024;
+const LATENCY: u64 = 1024;
 
 /// How an op runs along one mesh axis.
 #[derive(Clone, Copy)]
 enum Strategy {
     Replicate,
     /// Shards the dimensions with this label.
-    Shard(usize),
+    Shard(u8),
     /// Keeps the reduction that this input has pending.
     Defer(ReduceOp, usize),
 }
@@ -64,18 +64,18 @@ impl Strategy {
     }
 }
 
-fn shard(labels: &Labels, label: usize) -> Option<Placement> {
+fn shard(labels: &Labels, label: u8) -> Option<Placement> {
     labels.iter().position(|&own| own == Some(label)).map(Placement::Shard)
 }
 
-/// It depends only on global sizes, so that every rank decides alike.
-fn cost(input: &Spec, axis: usize, to: Placement) -> u128 {
-    let elements = input.shape.iter().product::<usize>() as u128;
-    match (input.layout.placements[axis], to) {
+/// It depends only on global sizes, so that every rank decides alike. Those are below 2^47.
+fn cost(input: &Spec, axis: usize, to: Placement) -> u64 {
+    let elements = input.shape.iter().product::<usize>() as u64;
+    match (input.layout.on(axis), to) {
         (from, to) if from == to => 0,
         (Placement::Replicate, _) => 1,
         (Placement::Shard(_), Placement::Shard(_)) => {
-            LATENCY + elements / input.grid.sizes[axis] as u128
+            LATENCY + elements / input.grid.sizes[axis] as u64
         }
         // Padding a shard into a pending sum is free now, but its reduction is not.
         (Placement::Shard(_), Placement::Partial(_)) => LATENCY + 2 * elements,
@@ -87,26 +87,27 @@ fn cost(input: &Spec, axis: usize, to: Placement) -> u128 {
 }
 
 /// The layouts that the inputs must have, and the one that the output then has.
-pub(super) fn propagate(rule: &Rule, inputs: &[&Spec]) -> (SmallVec<[Layout; 3]>, Layout) {
+pub(super) fn propagate(rule: &Rule, inputs: &[Spec]) -> (SmallVec<[Layout; 3]>, Layout) {
     let grid = inputs[0].grid;
     let mut strategies = [Strategy::Replicate; MAX_AXES];
     let mut granules = rule.granules;
     for (axis, chosen) in strategies.iter_mut().enumerate().take(grid.axes) {
         let indexed = || inputs.iter().enumerate();
-        let total_cost = |strategy: &Strategy| -> u128 {
-            indexed().map(|(index, input)| cost(input, axis, strategy.input(rule, index))).sum()
+        let total_cost = |strategy: &Strategy| -> u64 {
+            let costs =
+                indexed().map(|(index, input)| cost(input, axis, strategy.input(rule, index)));
+            costs.fold(0, u64::saturating_add)
         };
         let divides = |strategy: &Strategy| match *strategy {
-            Strategy::Shard(label) => granules[label].is_multiple_of(grid.sizes[axis]),
+            Strategy::Shard(label) => granules[usize::from(label)].is_multiple_of(grid.sizes[axis]),
             _ => true,
         };
-        let suggested = indexed().filter_map(|(index, input)| {
-            Strategy::keeping(rule, index, input.layout.placements[axis])
-        });
+        let suggested = indexed()
+            .filter_map(|(index, input)| Strategy::keeping(rule, index, input.layout.on(axis)));
         let candidates = suggested.filter(divides).chain([Strategy::Replicate]);
         *chosen = candidates.min_by_key(total_cost).unwrap_or(Strategy::Replicate);
         if let Strategy::Shard(label) = *chosen {
-            granules[label] /= grid.sizes[axis];
+            granules[usize::from(label)] /= grid.sizes[axis];
         }
     }
 

@@ -26,7 +26,7 @@ fn take_step(link: &Link, local: &Array, spec: &Spec, step: Step) -> Result<Arra
     let (peers, position) = (spec.grid.peers(axis), spec.grid.coordinates[axis]);
     let shape = after.region(&spec.grid, &spec.shape).shape;
     let padded = |dim: usize| local.pad(dim, 0, shape[dim].div_ceil(peers.size));
-    let result = match (before.placements[axis], after.placements[axis]) {
+    let result = match (before.on(axis), after.on(axis)) {
         (Replicate, Shard(dim)) => {
             let own = chunk(local.shape()[dim], peers.size, position);
             local.narrow(dim, own.start, own.len())

@@ -1,7 +1,5 @@
 //! What an op says about itself, so that one propagator can shard it on any mesh.
 
-use std::hash::Hash;
-
 use arrayvec::ArrayVec;
 use smallvec::SmallVec;
 
@@ -10,11 +8,15 @@ use crate::layout::{Form, Region, Spec};
 use crate::{DType, ReduceOp, Result};
 
 /// For each dimension of a tensor, its label as in an einsum, or `None` if a rank needs all of it.
-pub(crate) type Labels = ArrayVec<Option<usize>, MAX_DIMS>;
+pub(super) type Labels = ArrayVec<Option<u8>, MAX_DIMS>;
+
+fn packed(labels: impl IntoIterator<Item = Option<usize>>) -> Labels {
+    labels.into_iter().map(|label| label.map(|label| label as u8)).collect()
+}
 
 /// Labels each of `dims` dimensions with its own index.
-pub(crate) fn labels(dims: usize) -> Labels {
-    (0..dims).map(Some).collect()
+pub(crate) fn labels(dims: usize) -> impl Iterator<Item = Option<usize>> {
+    (0..dims).map(Some)
 }
 
 /// Which pending reductions an op can be applied under, part by part.
@@ -38,8 +40,8 @@ pub(crate) enum Linear {
 /// Dimensions with one label are sharded alike. A label that the output lacks is reduced over, and
 /// sharding it leaves that reduction pending.
 pub(crate) struct Rule {
-    pub inputs: SmallVec<[Labels; 3]>,
-    pub output: Labels,
+    pub(super) inputs: SmallVec<[Labels; 3]>,
+    pub(super) output: Labels,
     pub shape: Dims,
     pub dtype: DType,
     pub linear: Linear,
@@ -53,7 +55,7 @@ impl Rule {
     pub fn new(shape: &[usize], dtype: DType, linear: Linear) -> Self {
         Self {
             inputs: SmallVec::new(),
-            output: labels(shape.len()),
+            output: packed(labels(shape.len())),
             shape: shape.iter().copied().collect(),
             dtype,
             linear,
@@ -63,14 +65,19 @@ impl Rule {
     }
 
     pub fn input(mut self, labels: impl IntoIterator<Item = Option<usize>>) -> Self {
-        self.inputs.push(labels.into_iter().collect());
+        self.inputs.push(packed(labels));
+        self
+    }
+
+    pub fn output(mut self, labels: impl IntoIterator<Item = Option<usize>>) -> Self {
+        self.output = packed(labels);
         self
     }
 
     /// Keeps the dimensions with this label from being sharded.
     pub fn whole(mut self, label: usize) -> Self {
         let all = self.inputs.iter_mut().chain([&mut self.output]).flatten();
-        all.for_each(|dim| _ = dim.take_if(|own| *own == label));
+        all.for_each(|dim| _ = dim.take_if(|own| usize::from(*own) == label));
         self
     }
 }
@@ -95,15 +102,18 @@ pub(crate) fn broadcast<'a>(shapes: impl IntoIterator<Item = &'a [usize]>) -> Re
 }
 
 /// The labels of an input of `shape` that is broadcast to `result`.
-pub(crate) fn broadcast_labels(shape: &[usize], result: &[usize]) -> Labels {
+pub(crate) fn broadcast_labels(
+    shape: &[usize],
+    result: &[usize],
+) -> impl Iterator<Item = Option<usize>> {
     let dims = result.len() - shape.len()..;
-    shape.iter().zip(dims).map(|(&size, dim)| (size == result[dim]).then_some(dim)).collect()
+    shape.iter().zip(dims).map(|(&size, dim)| (size == result[dim]).then_some(dim))
 }
 
 /// This rank's share of one call.
 pub(crate) struct Site<'a> {
     /// The inputs' local data, laid out as the rule needs.
-    pub inputs: &'a [Array],
+    pub inputs: &'a [&'a Array],
     /// Their specs, or nothing if all are plain.
     pub specs: &'a [Spec],
     pub output: &'a Region,
@@ -112,9 +122,9 @@ pub(crate) struct Site<'a> {
 
 /// An op that runs on each rank's shards without communication.
 ///
-/// Its hash is its cache key, exactly: it must cover everything that [`Primitive::rule`] reads, and
+/// Its `Hash` is its cache key, exactly: it must cover everything that [`Primitive::rule`] reads, and
 /// no number that merely enters the arithmetic.
-pub(crate) trait Primitive: Hash + 'static {
+pub(crate) trait Primitive {
     fn name(&self) -> &'static str;
 
     /// The rule for these inputs, or why they are invalid.

@@ -138,8 +138,7 @@ impl Group {
         parameter.relayout(&self.mesh.rank, self.mesh.grid, |layout: Layout| {
             let layout =
                 inner.map_or(layout, |inner| layout.with(inner.shard_axis, Placement::Replicate));
-            let is_free =
-                self.data_axes().all(|axis| layout.placements[axis] == Placement::Replicate);
+            let is_free = self.data_axes().all(|axis| layout.on(axis) == Placement::Replicate);
             ensure!(
                 is_free,
                 "fully_shard",

@@ -1,13 +1,15 @@
 //! Where a tensor's elements are: meshes, placements, specs, and the way between two layouts.
 //! Nothing here touches data.
 
+mod axes;
 mod grid;
 mod placement;
 mod plan;
 mod spec;
 
+pub(crate) use axes::Layout;
 pub(crate) use grid::{Grid, MAX_AXES};
 pub use placement::Placement;
-pub(crate) use placement::{Layout, Region, chunk, runs};
+pub(crate) use placement::{Region, chunk, runs};
 pub(crate) use plan::{Step, plan};
 pub(crate) use spec::{Form, Spec, SpecData, SpecTable};

@@ -3,12 +3,8 @@
 use std::fmt;
 use std::ops::Range;
 
-use arrayvec::ArrayVec;
-
-use super::{Grid, MAX_AXES};
+use crate::ReduceOp;
 use crate::device::Dims;
-use crate::error::ensure;
-use crate::{DType, ReduceOp, Result};
 
 /// What the ranks along one mesh axis hold of a tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -68,103 +64,5 @@ impl Region {
 
     pub fn ranges(&self) -> impl Iterator<Item = Range<usize>> {
         self.offsets.iter().zip(&self.shape).map(|(&start, &len)| start..start + len)
-    }
-}
-
-/// A placement per mesh axis, and the order in which axes split a dimension that they share.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Layout {
-    /// Axes that the mesh lacks are replicated.
-    pub placements: [Placement; MAX_AXES],
-    /// For each axis, how many others split its dimension before it does. Unlike a permutation of
-    /// the axes, this is equal whenever two layouts mean the same.
-    depths: [u8; MAX_AXES],
-}
-
-pub(crate) type SplitOrder = [usize; MAX_AXES];
-
-impl Layout {
-    pub const REPLICATED: Self =
-        Self { placements: [Placement::Replicate; MAX_AXES], depths: [0; MAX_AXES] };
-    pub const LEFT_TO_RIGHT: SplitOrder = [0, 1, 2];
-
-    pub fn new(placements: [Placement; MAX_AXES], order: SplitOrder) -> Self {
-        order.iter().fold(Self::REPLICATED, |layout, &axis| layout.with(axis, placements[axis]))
-    }
-
-    /// Checks placements that a user gave to `op` for a tensor of `shape` and `dtype`.
-    pub fn checked(
-        op: &'static str,
-        grid: &Grid,
-        (shape, dtype): (&[usize], DType),
-        at: &[Placement],
-    ) -> Result<Self> {
-        let axes = grid.axes;
-        ensure!(at.len() == axes, op, "a mesh of {axes} axes needs {axes} placements, not {at:?}");
-        for &placement in at {
-            let fits = match placement {
-                Placement::Shard(dim) => dim < shape.len(),
-                Placement::Partial(ReduceOp::Avg) => dtype.is_float(),
-                Placement::Partial(ReduceOp::Sum) => dtype != DType::Bool,
-                _ => true,
-            };
-            ensure!(fits, op, "{dtype}{shape:?} cannot be {placement}");
-        }
-        Ok((0..axes).fold(Self::REPLICATED, |layout, axis| layout.with(axis, at[axis])))
-    }
-
-    /// This layout with `axis` changed. As a shard, it splits its dimension last.
-    pub fn with(mut self, axis: usize, placement: Placement) -> Self {
-        if let Placement::Shard(dim) = self.placements[axis] {
-            let rest = self.splitters(dim).into_iter().filter(|&other| other != axis);
-            rest.zip(0..).for_each(|(other, depth)| self.depths[other] = depth);
-        }
-        self.placements[axis] = Placement::Replicate;
-        self.depths[axis] = match placement {
-            Placement::Shard(dim) => self.splitters(dim).len() as u8,
-            _ => 0,
-        };
-        self.placements[axis] = placement;
-        self
-    }
-
-    /// This layout with every pending reduction done.
-    pub fn resolved(mut self) -> Self {
-        for placement in &mut self.placements {
-            if let Placement::Partial(_) = placement {
-                *placement = Placement::Replicate;
-            }
-        }
-        self
-    }
-
-    /// All axes, outermost first; left to right wherever that makes no difference.
-    pub fn split_order(&self) -> SplitOrder {
-        let mut order = Self::LEFT_TO_RIGHT;
-        for (first, second) in [(0, 1), (0, 2), (1, 2)] {
-            let [a, b] = [order[first], order[second]];
-            if self.placements[a] == self.placements[b] && self.depths[a] > self.depths[b] {
-                order.swap(first, second);
-            }
-        }
-        order
-    }
-
-    /// The axes that split `dim`, outermost first.
-    pub fn splitters(&self, dim: usize) -> ArrayVec<usize, MAX_AXES> {
-        let splits = |&axis: &usize| self.placements[axis] == Placement::Shard(dim);
-        self.split_order().into_iter().filter(splits).collect()
-    }
-
-    pub fn region(&self, grid: &Grid, shape: &[usize]) -> Region {
-        let mut region = Region::whole(shape);
-        for axis in self.split_order() {
-            if let Placement::Shard(dim) = self.placements[axis] {
-                let piece = chunk(region.shape[dim], grid.sizes[axis], grid.coordinates[axis]);
-                region.offsets[dim] += piece.start;
-                region.shape[dim] = piece.len();
-            }
-        }
-        region
     }
 }

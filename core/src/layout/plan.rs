@@ -27,12 +27,11 @@ fn commute(a: ReduceOp, b: ReduceOp) -> bool {
 fn due_reductions(from: &Layout, to: &Layout) -> [bool; MAX_AXES] {
     let mut due = [false; MAX_AXES];
     for axis in (0..MAX_AXES).rev() {
-        if let Partial(op) = from.placements[axis] {
+        if let Partial(op) = from.on(axis) {
             let blocks = |later: usize| {
-                due[later]
-                    && matches!(from.placements[later], Partial(other) if !commute(op, other))
+                due[later] && matches!(from.on(later), Partial(other) if !commute(op, other))
             };
-            due[axis] = to.placements[axis] != Partial(op) || (axis + 1..MAX_AXES).any(blocks);
+            due[axis] = to.on(axis) != Partial(op) || (axis + 1..MAX_AXES).any(blocks);
         }
     }
     due
@@ -48,7 +47,7 @@ struct Planner {
 impl Planner {
     /// Whether `axis` would be in its final place if it split its target dimension now.
     fn can_split(&self, axis: usize) -> bool {
-        let Shard(dim) = self.goal.placements[axis] else { return false };
+        let Shard(dim) = self.goal.on(axis) else { return false };
         let (now, goal) = (self.now.splitters(dim), self.goal.splitters(dim));
         goal.starts_with(&now) && goal.get(now.len()) == Some(&axis)
     }
@@ -62,9 +61,9 @@ impl Planner {
 
     /// The next placement of `axis`, if it can move, and how urgent that is (lowest first).
     fn next_move(&self, axis: usize) -> Option<(u8, Placement)> {
-        let goal = self.goal.placements[axis];
+        let goal = self.goal.on(axis);
         let is_next_due = self.due.iter().position(|&due| due) == Some(axis);
-        match (self.now.placements[axis], goal) {
+        match (self.now.on(axis), goal) {
             (Replicate, Shard(_)) if self.can_split(axis) => Some((0, goal)),
             (Partial(_), Shard(_)) if is_next_due && self.can_split(axis) => Some((1, goal)),
             (Partial(_), Replicate | Partial(_)) if is_next_due => Some((2, Replicate)),
@@ -118,7 +117,7 @@ mod tests {
         for layout in every_layout() {
             for axis in 0..MAX_AXES {
                 let joined = layout.with(axis, Replicate);
-                assert_eq!(joined, Layout::new(joined.placements, layout.split_order()));
+                assert_eq!(joined, Layout::new(joined.placements(), layout.split_order()));
             }
         }
     }

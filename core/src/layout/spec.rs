@@ -12,11 +12,11 @@ use std::rc::{Rc, Weak};
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use super::{Grid, Layout, Placement, Region};
+use super::{Grid, Layout, MAX_AXES, Placement, Region};
 use crate::device::Dims;
 use crate::{Census, DType};
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct SpecData {
     pub grid: Grid,
     pub shape: Dims,
@@ -28,9 +28,13 @@ impl SpecData {
     pub fn new(grid: Grid, shape: &[usize], dtype: DType, layout: Layout) -> Self {
         Self { grid, shape: shape.iter().copied().collect(), dtype, layout }
     }
+}
 
-    pub fn placements(&self) -> &[Placement] {
-        &self.layout.placements[..self.grid.axes]
+impl Hash for SpecData {
+    /// A rank's coordinates follow from the sizes.
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        self.grid.sizes.iter().chain(&self.shape).for_each(|size| size.hash(hasher));
+        (self.grid.axes, self.dtype, self.layout).hash(hasher);
     }
 }
 
@@ -45,6 +49,7 @@ pub(crate) struct SpecTable {
 struct Entry {
     data: SpecData,
     region: Region,
+    placements: [Placement; MAX_AXES],
     /// Never reused. Unlike an address, it is the same on a replay.
     id: u64,
     table: Rc<SpecTable>,
@@ -54,12 +59,13 @@ pub(crate) struct Spec(Rc<Entry>);
 
 impl SpecTable {
     pub fn intern(self: &Rc<Self>, data: SpecData) -> Spec {
-        if let Some(entry) = self.interned.borrow().get(&data).and_then(Weak::upgrade) {
-            return Spec::counted(entry);
-        }
-        let spec = self.create(data.clone());
-        self.interned.borrow_mut().insert(data, Rc::downgrade(&spec.0));
-        spec
+        let mut interned = self.interned.borrow_mut();
+        let slot = interned.entry(data.clone()).or_default();
+        slot.upgrade().map(Spec::counted).unwrap_or_else(|| {
+            let spec = self.create(data);
+            *slot = Rc::downgrade(&spec.0);
+            spec
+        })
     }
 
     /// A spec that nothing else shares.
@@ -67,7 +73,8 @@ impl SpecTable {
         let region = data.layout.region(&data.grid, &data.shape);
         let id = self.created.replace(self.created.get() + 1);
         self.live.set(self.live.get() + 1);
-        Spec::counted(Rc::new(Entry { data, region, id, table: Rc::clone(self) }))
+        let placements = data.layout.placements();
+        Spec::counted(Rc::new(Entry { data, region, placements, id, table: Rc::clone(self) }))
     }
 
     pub fn count(&self, census: &mut Census) {
@@ -106,6 +113,10 @@ impl Spec {
     /// The block that this rank holds.
     pub fn region(&self) -> &Region {
         &self.0.region
+    }
+
+    pub fn placements(&self) -> &[Placement] {
+        &self.0.placements[..self.grid.axes]
     }
 
     pub fn shares_mesh(&self, other: &Self) -> bool {

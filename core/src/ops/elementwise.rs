@@ -47,12 +47,13 @@ impl Elementwise {
 
 impl Hash for Elementwise {
     fn hash<H: Hasher>(&self, hasher: &mut H) {
-        (self.op, self.dtype).hash(hasher);
-        for (index, number) in self.numbers.iter().enumerate() {
-            hasher.write_u8(u8::from(number.is_some()) + 2 * u8::from(self.is_splittable(index)));
-            if self.faults.has(Fault::ScalarKeyLeak) {
-                number.map(|number| number.to_f32().to_bits()).hash(hasher);
-            }
+        let kind = |index: usize| {
+            u32::from(self.numbers[index].is_some()) + 2 * u32::from(self.is_splittable(index))
+        };
+        let kinds = (0..self.numbers.len()).fold(0, |kinds, index| 4 * kinds + kind(index));
+        hasher.write_u32(kinds << 16 | (self.op as u32) << 8 | self.dtype as u32);
+        if self.faults.has(Fault::ScalarKeyLeak) {
+            self.numbers.iter().flatten().for_each(|number| number.to_f32().to_bits().hash(hasher));
         }
     }
 }
@@ -77,13 +78,12 @@ impl Primitive for Elementwise {
 
 impl Function for Elementwise {
     fn run(&self, site: &Site<'_>) -> Result<Array> {
-        let mut arrays = site.inputs.iter().map(Input::Array);
-        let each = self
-            .numbers
-            .iter()
-            .filter_map(|number| number.map(Input::Number).or_else(|| arrays.next()));
+        let (mut arrays, mut inputs) = (site.inputs.iter().copied(), ArrayVec::<_, 3>::new());
+        for number in &self.numbers {
+            inputs.extend(number.map(Input::Number).or_else(|| arrays.next().map(Input::Array)));
+        }
         let out = Array::empty(site.inputs[0].pool(), &site.output.shape, site.dtype)?;
-        out.assign(self.op, &each.collect::<ArrayVec<_, 3>>())?;
+        out.assign(self.op, &inputs)?;
         Ok(out)
     }
 }
@@ -95,15 +95,19 @@ pub(super) fn map(
     operands: &[Operand<'_>],
     dtype: DType,
 ) -> Result<Tensor> {
-    let tensors: ArrayVec<&Tensor, 3> =
-        operands.iter().filter_map(|operand| operand.tensor()).collect();
+    let (mut tensors, mut numbers) = (ArrayVec::<&Tensor, 3>::new(), ArrayVec::new());
+    for operand in operands {
+        match *operand {
+            Operand::Tensor(tensor) => {
+                tensors.push(tensor);
+                numbers.push(None);
+            }
+            Operand::Number(number) => numbers.push(Some(number)),
+        }
+    }
     ensure!(!tensors.is_empty(), name, "one of its operands must be a tensor");
-    let numbers = operands.iter().map(|operand| match operand {
-        Operand::Tensor(_) => None,
-        Operand::Number(number) => Some(*number),
-    });
     let faults = tensors[0].rank().0.faults;
-    Tensor::call(&Elementwise { name, op, dtype, numbers: numbers.collect(), faults }, &tensors)
+    Tensor::call(&Elementwise { name, op, dtype, numbers, faults }, &tensors)
 }
 
 /// PyTorch's result type: a tensor without dimensions, and after it a number, counts only if it is
@@ -114,6 +118,11 @@ pub(super) fn promote(operands: &[Operand<'_>]) -> DType {
         Operand::Tensor(_) => 1,
         Operand::Number(_) => 0,
     };
+    if let [first, rest @ ..] = operands
+        && rest.iter().all(|other| other.dtype() == first.dtype())
+    {
+        return first.dtype();
+    }
     let ranked =
         operands.iter().map(|each| (each.dtype().category(), precedence(each), each.dtype()));
     ranked.max().map_or(DType::F32, |(.., dtype)| dtype)
@@ -125,6 +134,9 @@ pub(super) fn with_casts<const N: usize>(
     dtype: DType,
     body: impl FnOnce([Operand<'_>; N]) -> Result<Tensor>,
 ) -> Result<Tensor> {
+    if operands.iter().all(|operand| operand.tensor().is_none_or(|it| it.dtype() == dtype)) {
+        return body(operands);
+    }
     let mut casts = [const { None }; N];
     for (cast, operand) in casts.iter_mut().zip(operands) {
         let other = operand.tensor().filter(|tensor| tensor.dtype() != dtype);

@@ -1,6 +1,7 @@
 //! Ops that change a tensor. Each computes a new value and stores it under the tensor's placements,
 //! so they hold for pending reductions too.
 
+use crate::layout::Spec;
 use crate::{Operand, Result, Scalar, Tensor};
 
 impl Tensor {
@@ -17,7 +18,12 @@ impl Tensor {
             return Err(self.refuse(op, format_args!("the result {result:?} does not fit")));
         }
         let mut result = result.to(self.dtype())?;
-        if let Some(spec) = self.spec() {
+        let is_stored = |spec: &&Spec| {
+            result.spec().is_some_and(|own| own.layout == spec.layout)
+                && !result.requires_grad()
+                && result.0.local.borrow().is_compact()
+        };
+        if let Some(spec) = self.spec().filter(|spec| !is_stored(spec)) {
             result = result.redistribute_to(spec.layout)?;
         }
         self.0.local.replace(result.local());

@@ -31,7 +31,7 @@ impl Primitive for Lookup {
 impl Function for Lookup {
     fn run(&self, site: &Site<'_>) -> Result<Array> {
         let first_row = site.specs.get(1).map_or(0, |table| table.region().offsets[0]);
-        site.inputs[1].lookup(&site.inputs[0], first_row, self.0)
+        site.inputs[1].lookup(site.inputs[0], first_row, self.0)
     }
 }
 
@@ -55,7 +55,7 @@ impl Primitive for ScatterAdd {
 
 impl Function for ScatterAdd {
     fn run(&self, site: &Site<'_>) -> Result<Array> {
-        site.inputs[1].scatter_add(&site.inputs[0], self.0)
+        site.inputs[1].scatter_add(site.inputs[0], self.0)
     }
 }
 

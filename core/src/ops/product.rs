@@ -46,9 +46,7 @@ impl Primitive for Product {
                 let columns = Some(rows.len());
                 let matrix =
                     if *self == Self::Matrix { [INNER, columns] } else { [columns, INNER] };
-                Ok(rule(rows, &[*n])
-                    .input(labels(rows.len()).into_iter().chain([INNER]))
-                    .input(matrix))
+                Ok(rule(rows, &[*n]).input(labels(rows.len()).chain([INNER])).input(matrix))
             }
             (Self::Outer, [rows @ .., m], [.., n]) => {
                 let summed = (2..2 + rows.len()).map(Some);
@@ -58,7 +56,7 @@ impl Primitive for Product {
             }
             (Self::Batched, [left @ .., m, k], [right @ .., inner, n]) if k == inner => {
                 let batch = broadcast([left, right])?;
-                let own = |shape| broadcast_labels(shape, &batch).into_iter();
+                let own = |shape| broadcast_labels(shape, &batch);
                 Ok(rule(&batch, &[*m, *n])
                     .input(own(left).chain([Some(batch.len()), INNER]))
                     .input(own(right).chain([INNER, Some(batch.len() + 1)])))
@@ -76,7 +74,7 @@ fn as_matrix(array: &Array) -> Result<Array> {
 
 impl Function for Product {
     fn run(&self, site: &Site<'_>) -> Result<Array> {
-        let (lhs, rhs, shape) = (&site.inputs[0], &site.inputs[1], &site.output.shape);
+        let (lhs, rhs, shape) = (site.inputs[0], site.inputs[1], &site.output.shape);
         let batched = |array: &Array| {
             let matrix = &array.shape()[array.shape().len() - 2..];
             array.expand(&shape[..shape.len() - 2].iter().chain(matrix).copied().collect::<Dims>())

@@ -53,8 +53,7 @@ impl Primitive for Rearrange {
         Ok(match self {
             Self::Permute(order) => {
                 let shape: Dims = order.iter().map(|&dim| from[dim]).collect();
-                let output = order.iter().copied().map(Some).collect();
-                Rule { output, ..rule(&shape) }.input(labels(from.len()))
+                rule(&shape).input(labels(from.len())).output(order.iter().copied().map(Some))
             }
             Self::Expand(shape) if broadcast([from, shape]).as_ref() == Ok(shape) => {
                 rule(shape).input(broadcast_labels(from, shape))
@@ -80,7 +79,7 @@ impl Primitive for Rearrange {
 
 impl Function for Rearrange {
     fn run(&self, site: &Site<'_>) -> Result<Array> {
-        let (input, shape) = (&site.inputs[0], &site.output.shape);
+        let (input, shape) = (site.inputs[0], &site.output.shape);
         match *self {
             Self::Permute(ref order) => Ok(input.permute(order)),
             Self::Expand(_) => Ok(input.expand(shape)),

@@ -111,18 +111,18 @@ impl Primitive for Reduce {
             .filter(|label| label.is_some() || *keepdim);
         let shape: Dims = output.clone().map(|label| label.map_or(1, |dim| input[dim])).collect();
         let dtype = if self.fold == Fold::ArgMax { DType::I64 } else { inputs[0].dtype() };
-        let rule = Rule { output: output.collect(), ..Rule::new(&shape, dtype, linear) };
-        let rule = rule.input(labels(input.len()));
-        Ok(match reduction {
-            Some(reduction) => Rule { reduction, ..rule },
-            None => dims.iter().fold(rule, |rule, &dim| rule.whole(dim)),
-        })
+        let mut rule = Rule::new(&shape, dtype, linear).input(labels(input.len())).output(output);
+        match reduction {
+            Some(reduction) => rule.reduction = reduction,
+            None => rule = dims.iter().fold(rule, |rule, &dim| rule.whole(dim)),
+        }
+        Ok(rule)
     }
 }
 
 impl Function for Reduce {
     fn run(&self, site: &Site<'_>) -> Result<Array> {
-        let input = &site.inputs[0];
+        let input = site.inputs[0];
         if input.len() == 0 && self.fold != Fold::Prod && self.faults.has(Fault::PaddingInReduction)
         {
             return Array::zeros(input.pool(), &site.output.shape, site.dtype);

@@ -1,9 +1,9 @@
 //! Ops that keep the elements in their order and change the shape.
 
 use crate::autograd::Keep;
-use crate::device::{Array, Dims};
+use crate::device::{Array, Dims, MAX_DIMS};
 use crate::dispatch::check_shape;
-use crate::dispatch::rule::{Function, Labels, Linear, Primitive, Rule, Site};
+use crate::dispatch::rule::{Function, Linear, Primitive, Rule, Site};
 use crate::layout::Form;
 use crate::{Result, Tensor};
 
@@ -27,23 +27,22 @@ impl Primitive for Reshape {
             return Err(format!("the elements do not make {to:?}"));
         }
         let mut rule = Rule::new(to, inputs[0].dtype(), Linear::Always);
-        rule.output.fill(None);
-        let mut input: Labels = from.iter().map(|_| None).collect();
+        let [mut input, mut output] = [[None; MAX_DIMS]; 2];
         let before = |shape: &[usize], dim: usize| shape[..dim].iter().product::<usize>();
         for dim in (0..from.len()).filter(|_| !from.contains(&0)) {
             let starts_run = |&other: &usize| {
                 let is_alike =
                     before(to, other) == before(from, dim) && (to[other] == 1) == (from[dim] == 1);
-                is_alike && rule.output[other].is_none()
+                is_alike && output[other].is_none()
             };
             if let Some(other) = (0..to.len()).find(starts_run) {
-                (input[dim], rule.output[other]) = (Some(dim), Some(dim));
+                (input[dim], output[other]) = (Some(dim), Some(dim));
                 if from[dim] != to[other] {
                     rule.granules[dim] = greatest_common_divisor(from[dim], to[other]);
                 }
             }
         }
-        Ok(rule.input(input))
+        Ok(rule.input(input.into_iter().take(from.len())).output(output.into_iter().take(to.len())))
     }
 }
 

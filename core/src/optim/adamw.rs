@@ -1,6 +1,7 @@
 use super::{Optimizer, Slots, check_setting, laid_out_as, named_state};
 use crate::device::Array;
 use crate::device::kernel::AdamWSettings;
+use crate::dispatch::Key;
 use crate::dispatch::rule::{Linear, Primitive, Rule, labels};
 use crate::layout::Form;
 use crate::nn::Parameter;
@@ -69,7 +70,9 @@ fn fused(settings: &AdamWSettings, updates: &[Update<'_>]) -> Result<()> {
             step.local_for_writing()?,
         ];
         let forms = [value, grad, mean, square, step].map(|tensor| &tensor.0.form);
-        value.rank().0.dispatcher.align(&FusedUpdate, &forms, &mut locals)?;
+        let dispatcher = &value.rank().0.dispatcher;
+        let key = &mut Key::of(&FusedUpdate, forms.len());
+        dispatcher.align(&*dispatcher.decide((&FusedUpdate, key), &forms)?, &mut locals)?;
         items.push(locals);
     }
     Array::adamw(*settings, &items)

@@ -5,13 +5,14 @@ mod distribute;
 
 use std::cell::RefCell;
 use std::fmt;
+use std::hash::Hash;
 use std::ops::Range;
 use std::rc::Rc;
 
 use crate::autograd::Source;
 use crate::device::Array;
 use crate::dispatch::rule::Function;
-use crate::dispatch::{Forms, redistribute};
+use crate::dispatch::{Key, redistribute};
 use crate::error::ensure;
 use crate::layout::{Form, Layout, Region, Spec};
 use crate::{DType, Element, Error, Placement, Rank, Result, Scalar};
@@ -96,14 +97,30 @@ impl Tensor {
     }
 
     /// Runs a primitive on one or more tensors. The result has no history.
-    pub(crate) fn call(op: &impl Function, inputs: &[&Self]) -> Result<Self> {
+    #[inline]
+    pub(crate) fn call(op: &(impl Function + Hash + 'static), inputs: &[&Self]) -> Result<Self> {
+        Self::dispatch((op, &mut Key::of(op, inputs.len())), inputs)
+    }
+
+    /// All primitives share this code, which keeps it in the processor's cache.
+    #[inline(never)]
+    fn dispatch((op, key): (&dyn Function, &mut Key), inputs: &[&Self]) -> Result<Self> {
         let rank = inputs[0].rank();
         let is_own = |input: &&Self| Rc::ptr_eq(&input.rank().0, &rank.0);
         ensure!(inputs.iter().all(is_own), op.name(), "the tensors belong to different ranks");
-        let forms: Forms<'_> = inputs.iter().map(|input| &input.0.form).collect();
-        let locals = inputs.iter().map(|input| input.local()).collect();
-        let (form, local) = rank.0.dispatcher.call(op, &forms, locals)?;
-        Ok(Self::new(rank, form, local))
+        let mut run = |forms: &[&Form], locals: &[&Array]| {
+            let (form, local) = rank.0.dispatcher.call((op, key), forms, locals)?;
+            Ok(Self::new(rank, form, local))
+        };
+        match *inputs {
+            [a] => run(&[&a.0.form], &[&a.0.local.borrow()]),
+            [a, b] => run(&[&a.0.form, &b.0.form], &[&a.0.local.borrow(), &b.0.local.borrow()]),
+            _ => {
+                let forms: Vec<_> = inputs.iter().map(|input| &input.0.form).collect();
+                let locals: Vec<_> = inputs.iter().map(|input| input.0.local.borrow()).collect();
+                run(&forms, &locals.iter().map(|local| &**local).collect::<Vec<_>>())
+            }
+        }
     }
 
     pub(crate) fn local(&self) -> Array {
@@ -155,7 +172,7 @@ impl Tensor {
 
     /// One placement per mesh axis, or `None` for a plain tensor.
     pub fn placements(&self) -> Option<&[Placement]> {
-        self.spec().map(|spec| spec.placements())
+        self.spec().map(Spec::placements)
     }
 
     /// The mesh axes in the order in which they split a dimension that they share. It is left to

@@ -66,6 +66,15 @@ fn back_to_back_collectives_do_not_mix() {
 }
 
 #[test]
+fn a_barrier_holds_a_rank_until_its_peer_has_arrived() {
+    explore(2, |rendezvous, rank| {
+        assert_eq!(rendezvous.barrier((rank, Waiter::Thread), &Among(&[0, 1], "barrier")), Ok(()));
+        // A rank that had passed alone would now meet its peer's barrier.
+        assert_eq!(sum(rendezvous, rank, Among(&[0, 1], "sum"), rank + 1), Ok(3));
+    });
+}
+
+#[test]
 fn overlapping_groups_do_not_mix() {
     explore(3, |rendezvous, rank| {
         for (members, expected) in [(&[0, 1], 3), (&[1, 2], 5)] {

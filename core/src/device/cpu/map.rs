@@ -10,8 +10,8 @@ use crate::device::kernel::{Map, MapOp, Source, View};
 use crate::fault::{Fault, Faults};
 use crate::{DType, Scalar};
 
-/// Small enough that four blocks stay in the first-level cache.
-const BLOCK: usize = 512;
+/// Four blocks of `f32` fit a page of the stack.
+const BLOCK: usize = 192;
 
 trait Computed: Copy {
     const DTYPE: DType;
@@ -23,13 +23,21 @@ trait Computed: Copy {
 
 /// Writes `$value` to each element of `$out`, with the names bound to the elements of the inputs.
 macro_rules! each {
-    ($out:ident, $($input:ident),+ => $value:expr) => {{
-        $(let $input = &$input[..$out.len()];)+
-        for (at, out) in $out.iter_mut().enumerate() {
-            $(let $input = $input[at];)+
+    ($out:ident, $a:ident => $value:expr) => {
+        for (out, &$a) in $out.iter_mut().zip($a) {
             out.write($value);
         }
-    }};
+    };
+    ($out:ident, $a:ident, $b:ident => $value:expr) => {
+        for ((out, &$a), &$b) in $out.iter_mut().zip($a).zip($b) {
+            out.write($value);
+        }
+    };
+    ($out:ident, $a:ident, $b:ident, $c:ident => $value:expr) => {
+        for (((out, &$a), &$b), &$c) in $out.iter_mut().zip($a).zip($b).zip($c) {
+            out.write($value);
+        }
+    };
 }
 
 impl Computed for f32 {
@@ -130,7 +138,7 @@ struct Run {
 impl Run {
     #[inline(always)]
     fn at(view: &View, index: &[usize]) -> Self {
-        let offset: isize = index.iter().zip(view.strides).map(|(&i, by)| i as isize * by).sum();
+        let offset: isize = index.iter().zip(&view.strides).map(|(&i, by)| i as isize * by).sum();
         let bytes = offset * view.dtype.size_bytes() as isize;
         let first = pointer::<u8>(view.address).wrapping_offset(bytes);
         Self { first, dtype: view.dtype, stride: view.strides[index.len() - 1] }
@@ -171,10 +179,9 @@ impl Run {
     }
 }
 
-/// Steps `index` to the next block. Returns `false` after the last.
+/// Moves `index` on by `step` along the last dimension, or to the next line. Returns `false` after the last.
 #[inline(always)]
-fn advance(index: &mut [usize], shape: &[usize]) -> bool {
-    let mut step = BLOCK;
+fn advance(index: &mut [usize], shape: &[usize], mut step: usize) -> bool {
     for (position, &size) in index.iter_mut().zip(shape).rev() {
         *position += std::mem::replace(&mut step, 1);
         if *position < size {
@@ -224,23 +231,64 @@ unsafe fn run_as<C: Computed>(map: &Map<'_>, faults: Faults) {
                 out.store(result[..len].assume_init_ref());
             }
         }
-        if !advance(index, map.shape) {
+        if !advance(index, map.shape, BLOCK) {
             return;
         }
+    }
+}
+
+/// Copies whole lines of consecutive elements.
+///
+/// # Safety
+/// As for [`Device::launch`](crate::device::Device::launch), and both views are of one dtype with a
+/// last stride of 1.
+unsafe fn copy_lines(shape: &[usize], from: &View, to: &View) {
+    let (index, len) = (&mut [0; MAX_DIMS][..shape.len()], shape[shape.len() - 1]);
+    loop {
+        let (from, to) = (Run::at(from, index), Run::at(to, index));
+        // SAFETY: each line has `len` elements from `index`.
+        unsafe { to.first.copy_from(from.first, len * to.dtype.size_bytes()) };
+        if !advance(index, shape, len) {
+            return;
+        }
+    }
+}
+
+/// A closure would be too large to be inlined, and so would not get the wider instructions. Whoever
+/// makes one promises what [`Device::launch`](crate::device::Device::launch) needs.
+struct Floats<'a>(&'a Map<'a>, Faults);
+
+impl pulp::WithSimd for Floats<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: pulp::Simd>(self, _: S) {
+        // SAFETY: the maker's promise.
+        unsafe { run_as::<f32>(self.0, self.1) }
     }
 }
 
 /// # Safety
 /// As for [`Device::launch`](crate::device::Device::launch).
 pub(super) unsafe fn run(arch: pulp::Arch, map: &Map<'_>, faults: Faults) {
-    if map.is_float() {
-        arch.dispatch(
-            #[inline(always)]
-            // SAFETY: the caller's promise.
-            || unsafe { run_as::<f32>(map, faults) },
-        );
-    } else {
+    let line = |view: &View| (view.dtype, view.strides[map.shape.len() - 1]);
+    match (map.op, map.inputs) {
+        (MapOp::Copy, [Source::View(from)])
+            if [from, &map.out].map(line) == [(from.dtype, 1); 2] =>
+        {
+            // SAFETY: the caller's promise, and the guard.
+            unsafe { copy_lines(map.shape, from, &map.out) }
+        }
+        _ if map.is_float() => arch.dispatch(Floats(map, faults)),
         // SAFETY: the caller's promise.
-        unsafe { run_as::<i64>(map, faults) }
+        _ => unsafe { run_integers(map, faults) },
     }
+}
+
+/// # Safety
+/// As for [`Device::launch`](crate::device::Device::launch).
+#[inline(never)]
+unsafe fn run_integers(map: &Map<'_>, faults: Faults) {
+    // SAFETY: the caller's promise.
+    unsafe { run_as::<i64>(map, faults) }
 }

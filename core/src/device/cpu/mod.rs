@@ -28,7 +28,6 @@ pub(crate) struct Cpu {
 
 impl Cpu {
     pub fn new(faults: Faults) -> Self {
-        matmul::reserve_scratch();
         Self { arch: pulp::Arch::new(), index_out_of_range: Cell::new(false), faults }
     }
 }
@@ -91,7 +90,7 @@ impl Device for Cpu {
                 Kernel::Map(map) => map::run(self.arch, map, self.faults),
                 Kernel::Reduce(fold, lanes) => reduce::fold(self.arch, *fold, lanes),
                 Kernel::Cumsum(lanes) => reduce::cumsum(lanes),
-                Kernel::Matmul(product) => matmul::run(product),
+                Kernel::Matmul(product) => matmul::run(self.arch, product),
                 Kernel::Lookup(table) => table::lookup(table, flag),
                 Kernel::ScatterAdd(table) => table::scatter_add(table, flag),
                 Kernel::Generate(generate) => generate::run(generate),

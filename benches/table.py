@@ -1,0 +1,165 @@
+"""Measures shardcheck beside PyTorch, alternating between them, and prints medians and ratios."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import re
+import statistics
+import sys
+from collections.abc import Callable
+from typing import NamedTuple
+
+from machine import ROOT, Build, describe_machine, output
+from scaling import print_scaling
+
+PROGRAMS = 100
+NATIVE_PASSES = 200
+
+
+class Row(NamedTuple):
+    """Both sides give milliseconds."""
+
+    key: str
+    work: str
+    ours: Callable[[], float]
+    theirs: Callable[[], float]
+    target_ratio: float
+
+
+class Sides:
+    def __init__(self, python: str) -> None:
+        self.python, self.build = python, Build()
+        self.passing: list[str] = []
+
+    def bench(self, program: str) -> float:
+        return float(json.loads(output(self.build.shardcheck, "bench", program, "--json"))["step_ms"])
+
+    def pytorch(self, work: str, ranks: int = 1) -> float:
+        return float(output(self.python, "benches/pytorch_cpu.py", work, f"--ranks={ranks}"))
+
+    def distilgpt2(self) -> float:
+        text = output(self.build.distilgpt2, "--mesh", "dp=2")
+        return statistics.median(float(ms) for ms in re.findall(r"(\d+) ms,", text)[1:])
+
+    def programs(self, *flags: str) -> float:
+        if not self.passing:
+            cases = map(str, range(PROGRAMS))
+            found = output(self.build.programs, "--python", self.python, "--select", *cases)
+            self.passing = sorted(found.split(), key=int)
+            print(f"{len(self.passing)} of {PROGRAMS} programs pass on PyTorch", file=sys.stderr)
+        return float(output(self.build.programs, *flags, *self.passing))
+
+    def rows(self) -> list[Row]:
+        return [
+            Row(
+                "deep",
+                "`fsdp-adamw` step, 1 rank",
+                lambda: self.bench("fsdp-adamw"),
+                lambda: self.pytorch("deep"),
+                8,
+            ),
+            Row(
+                "deep-unsharded",
+                "The same, against PyTorch without FSDP",
+                lambda: self.bench("fsdp-adamw"),
+                lambda: self.pytorch("deep-unsharded"),
+                1,
+            ),
+            Row(
+                "deep-2",
+                "`fsdp-adamw` step, 2 ranks",
+                lambda: self.bench("benches/fsdp-adamw-2.shard"),
+                lambda: self.pytorch("deep", ranks=2),
+                30,
+            ),
+            Row(
+                "wide",
+                "Wide step, 1 rank",
+                lambda: self.bench("benches/wide.shard"),
+                lambda: self.pytorch("wide"),
+                1.2,
+            ),
+            Row(
+                "distilgpt2",
+                "distilgpt2 step, 2 ranks",
+                self.distilgpt2,
+                lambda: self.pytorch("distilgpt2", ranks=2),
+                1.5,
+            ),
+            Row(
+                "add",
+                "`add` of two 8x8 DTensors",
+                lambda: float(output(self.build.add)),
+                lambda: self.pytorch("add"),
+                75,
+            ),
+            Row(
+                "programs",
+                "A random program, 2 jobs",
+                lambda: self.programs(f"--passes={NATIVE_PASSES}"),
+                lambda: self.programs("--python", self.python),
+                500,
+            ),
+        ]
+
+
+def duration(time_ms: float) -> str:
+    for unit, scale in ("s", 1e-3), ("ms", 1.0), ("µs", 1e3):
+        if time_ms * scale >= 1:
+            return f"{time_ms * scale:.3g} {unit}"
+    return f"{time_ms * 1e6:.3g} ns"
+
+
+def print_row(row: Row, rounds: int) -> None:
+    pairs = [(row.ours(), row.theirs()) for _ in range(rounds)]
+    ours, theirs = (statistics.median(side) for side in zip(*pairs))
+    ratio = theirs / ours
+    cells = [row.work, duration(ours), duration(theirs), f"{ratio:.{2 if ratio < 10 else 0}f}"]
+    verdict = "met" if ratio >= row.target_ratio else "**missed**"
+    print(f"| {' | '.join(cells)} | {row.target_ratio:g}, {verdict} |", flush=True)
+
+
+def print_search_rate(build: Build, rounds: int) -> None:
+    def rate() -> float:
+        flags = ["--random-only", "--time=10s", "--jobs=2", "--out=target/bench-out", "--json"]
+        report = json.loads(output(build.shardcheck, "check", *flags))
+        return float(report["programs"] / report["seconds"])
+
+    median = statistics.median(rate() for _ in range(rounds))
+    print(f"\n`check --random-only --jobs 2`: {median:,.0f} programs a second", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="ci/bench", description=__doc__)
+    parser.add_argument("--python", required=True, metavar="PATH", help="a Python with PyTorch")
+    parser.add_argument("--rounds", type=int, default=3, choices=range(1, 100), metavar="N")
+    parser.add_argument("--only", nargs="+", metavar="KEY", help="such as: deep wide search")
+    arguments = parser.parse_args()
+    os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+    # It may be relative to where the user is.
+    python = os.path.abspath(arguments.python) if os.sep in arguments.python else arguments.python
+    os.chdir(ROOT)
+    version = output(python, "-c", "import torch; print(torch.__version__)").strip()
+    sides = Sides(python)
+    keys = [*(row.key for row in sides.rows()), "search", "allocations", "scaling"]
+    chosen = arguments.only or keys
+    if not set(chosen) <= set(keys):
+        parser.error(f"--only takes: {' '.join(keys)}")
+
+    print(f"{describe_machine()}; PyTorch {version}; medians of {arguments.rounds} rounds\n")
+    print("| Work | shardcheck | PyTorch | Ratio | Target |\n| --- | ---: | ---: | ---: | --- |")
+    for row in sides.rows():
+        if row.key in chosen:
+            print_row(row, arguments.rounds)
+    if "search" in chosen:
+        print_search_rate(sides.build, arguments.rounds)
+    if "allocations" in chosen:
+        print("", *re.findall("warm step: .*", output(sides.build.allocations, "--nocapture")), sep="\n")
+    if "scaling" in chosen:
+        print_scaling(sides.build.shardcheck, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()

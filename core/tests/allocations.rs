@@ -1,0 +1,70 @@
+//! What a training step asks of the heap. dhat counts the whole process, so this has one to itself.
+
+use std::fs;
+
+use serde_json::Value;
+use shardcheck_core::Placement::Shard;
+use shardcheck_core::nn::{Linear, Module, Sequential};
+use shardcheck_core::optim::{AdamW, Optimizer};
+use shardcheck_core::{DType, FsdpOptions, Result, fully_shard, launch};
+
+#[global_allocator]
+static ALLOCATOR: dhat::Alloc = dhat::Alloc;
+
+#[derive(Debug, Default)]
+struct Allocations {
+    tensor_data: u64,
+    specs: u64,
+    others: u64,
+    bytes: u64,
+}
+
+/// Sorts the allocations of `work` by the files in their call stacks.
+fn profile(work: impl FnOnce() -> Result<()>) -> Result<Allocations> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let profiler = dhat::Profiler::builder().file_name(file.path()).trim_backtraces(None).build();
+    work()?;
+    drop(profiler);
+    let stored: Value = serde_json::from_slice(&fs::read(file.path()).unwrap()).unwrap();
+    let mut allocations = Allocations::default();
+    for point in stored["pps"].as_array().unwrap() {
+        let frame = |index: &Value| stored["ftbl"][index.as_u64().unwrap() as usize].as_str();
+        let stack: String = point["fs"].as_array().unwrap().iter().filter_map(frame).collect();
+        let count = if stack.contains("device/cpu/") {
+            &mut allocations.tensor_data
+        } else if stack.contains("layout/spec.rs") {
+            &mut allocations.specs
+        } else {
+            &mut allocations.others
+        };
+        *count += point["tbk"].as_u64().unwrap();
+        allocations.bytes += point["tb"].as_u64().unwrap();
+    }
+    Ok(allocations)
+}
+
+#[test]
+fn a_warm_step_allocates_neither_tensor_data_nor_specs() {
+    let mut results = launch(1, |rank| {
+        let mesh = rank.mesh([("dp", 1)])?;
+        let layer = |_| fully_shard(Linear::new(256, 256), &mesh, FsdpOptions::default());
+        let layers: Sequential = (0..40).map(layer).collect::<Result<_>>()?;
+        let net = fully_shard(layers, &mesh, FsdpOptions::default())?;
+        let mut optimizer = AdamW::new(net.parameters(), 1e-4);
+        let mut step = || {
+            let batch = mesh.randn(&[4, 256], DType::F32, 0, &[Shard(0)])?;
+            net.forward(&batch)?.sum_all()?.backward()?;
+            optimizer.step()?;
+            optimizer.zero_grad();
+            Ok(())
+        };
+        let cold = profile(&mut step)?;
+        step()?;
+        Ok((cold, profile(step)?))
+    })
+    .unwrap();
+    let (cold, warm) = results.remove(0);
+    println!("warm step: {warm:?}");
+    assert!(cold.tensor_data > 0 && cold.specs > 0, "the stacks were not told apart: {cold:?}");
+    assert_eq!((warm.tensor_data, warm.specs), (0, 0));
+}
