@@ -1,13 +1,13 @@
 //! The most that a runtime may hold between statements. `docs/model.md` gives the reasons.
 
 use std::iter::Sum;
-use std::ops::Add;
+use std::ops::{Add, Sub};
 
-use crate::check::graph::Node;
+use crate::check::graph::{History, Node};
 use crate::ops::infer::Call;
 use crate::shape::{broadcast, numel};
 use crate::{
-    Checker, DType, Entity, Family, Layer, Net, Op, Optimizer, OptimizerKind, Parameter, Role,
+    Checker, DType, Family, Layer, Net, Op, Optimizer, OptimizerKind, Parameter, Role,
     RuntimeLimits, TensorInfo,
 };
 
@@ -23,6 +23,8 @@ const SAVED: usize = 3;
 const INPUTS: usize = 3;
 const NODES_PER_FSDP_CALL: usize = 3;
 const FLOAT32_BYTES: usize = 4;
+/// A recording holds about one element for this many bytes of what the runtime's graph may hold.
+const GRAPH_BYTES_PER_ELEMENT: usize = 64;
 
 /// The most that any one rank may hold.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -69,11 +71,13 @@ pub(crate) struct Holding {
     references: usize,
     nodes: usize,
     buffers: usize,
-    pub bytes: usize,
+    bytes: usize,
+    /// What the model itself holds for a tensor or a node, roughly.
+    pub model_elements: usize,
 }
 
 impl Holding {
-    const NODE: Self = Self { references: 0, nodes: 1, buffers: 0, bytes: 0 };
+    const NODE: Self = Self { references: 0, nodes: 1, buffers: 0, bytes: 0, model_elements: 0 };
     const LEAF: Self = Self { references: 1, ..Self::NODE };
 
     /// A buffer is rounded up by at most a sixteenth, and to at least 64 bytes.
@@ -93,6 +97,34 @@ impl Holding {
             nodes: count,
             buffers,
             bytes: buffers * Self::buffer(bytes).bytes,
+            model_elements: 0,
+        }
+    }
+
+    pub fn of_tensor(info: &TensorInfo) -> Self {
+        let kind = if info.role == Role::Plain { Self::buffer } else { Self::tensor };
+        let model_elements = numel(&info.shape) * (1 + usize::from(info.is_leaf));
+        Self { model_elements, ..kind(info.buffer_bytes) }
+    }
+
+    pub fn of_node(node: &Node) -> Self {
+        match node {
+            Node::Leaf { gradient_bytes: None } => Self::LEAF,
+            Node::Leaf { gradient_bytes: Some(bytes) } => Self::LEAF + Self::tensor(*bytes),
+            Node::Live(History { holding, .. }) => {
+                Self { model_elements: holding.bytes / GRAPH_BYTES_PER_ELEMENT, ..*holding }
+            }
+            Node::Spent { .. } => Self::NODE,
+        }
+    }
+
+    fn combine(self, other: Self, by: impl Fn(usize, usize) -> usize) -> Self {
+        Self {
+            references: by(self.references, other.references),
+            nodes: by(self.nodes, other.nodes),
+            buffers: by(self.buffers, other.buffers),
+            bytes: by(self.bytes, other.bytes),
+            model_elements: by(self.model_elements, other.model_elements),
         }
     }
 }
@@ -101,12 +133,15 @@ impl Add for Holding {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
-        Self {
-            references: self.references + other.references,
-            nodes: self.nodes + other.nodes,
-            buffers: self.buffers + other.buffers,
-            bytes: self.bytes + other.bytes,
-        }
+        self.combine(other, Add::add)
+    }
+}
+
+impl Sub for Holding {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        self.combine(other, Sub::sub)
     }
 }
 
@@ -217,21 +252,11 @@ fn padded_elements(checker: &Checker, net: &Net, index: usize) -> usize {
 impl Checker {
     /// The most that one rank of a runtime with these limits may hold now, whatever placements it chose.
     pub fn census_bound(&self, limits: &RuntimeLimits) -> CensusBound {
-        let named = self.names().map(|(_, entity)| match entity {
-            Entity::Tensor(info) if info.role == Role::Plain => Holding::buffer(info.buffer_bytes),
-            Entity::Tensor(info) => Holding::tensor(info.buffer_bytes),
-            Entity::Net(_) => Holding::default(),
-            Entity::Optimizer(optimizer) => self.optimizer_holding(optimizer),
-        });
-        let graph = self.graph.nodes().map(|node| match node {
-            Node::Leaf { gradient_bytes } => {
-                gradient_bytes.map_or(Holding::LEAF, |bytes| Holding::LEAF + Holding::tensor(bytes))
-            }
-            Node::Live(history) => history.holding,
-            Node::Spent { .. } => Holding::NODE,
-        });
-        let held: Holding =
-            named.chain(graph).chain(self.nets.values().map(|net| self.net_holding(net))).sum();
+        let optimizers = self.names.trainers().filter_map(|(name, _)| self.optimizer(name));
+        let held = self.names.tensors_holding()
+            + self.graph.holding()
+            + optimizers.map(|optimizer| self.optimizer_holding(optimizer)).sum()
+            + self.nets.values().map(|net| self.net_holding(net)).sum();
         let cache_entries =
             limits.cache_entries.unwrap_or(DEFAULT_CACHE_ENTRIES).min(u32::MAX as usize);
         let references_per_entry = 2 * self.widest_primitive + 1;

@@ -1,16 +1,14 @@
-//! A rough estimate of what computing a program's values takes, so that too large a one is refused at once.
+//! A rough estimate of what a program takes, so that too large a one is refused at once.
 
 use crate::census::inner_elements;
 use crate::diagnostic::{Result, problem};
-use crate::limits::{MAX_HELD_ELEMENTS, MAX_WORK};
+use crate::limits::{MAX_HELD_ELEMENTS, MAX_MESH_ELEMENTS, MAX_WORK};
 use crate::ops::infer::Call;
 use crate::shape::numel;
-use crate::{Checker, Entity, Family, Instruction, Net, Op, TensorInfo};
+use crate::{Checker, Family, Instruction, Net, Op, TensorInfo};
 
 /// What any instruction costs, in element operations.
 const OVERHEAD: u64 = 256;
-/// A recording holds about one element for this many bytes of what the runtime's graph may hold.
-const GRAPH_BYTES_PER_ELEMENT: usize = 64;
 
 #[derive(Default)]
 pub(crate) struct Cost {
@@ -67,16 +65,37 @@ fn demands(call: &Call<'_>, result: Option<&TensorInfo>) -> (u64, usize) {
     (work as u64 * if result.requires_grad { 3 } else { 1 }, copies * elements)
 }
 
-fn held_elements(checker: &Checker) -> usize {
-    let named = checker.names().map(|(name, entity)| match entity {
-        Entity::Tensor(info) => numel(&info.shape) * (1 + usize::from(info.is_leaf)),
-        Entity::Optimizer(optimizer) => {
-            checker.net(name).map_or(0, weights) * optimizer.kind.state_tensors()
-        }
-        Entity::Net(_) => 0,
+/// The elements of the nets with their gradients and their optimizers' state.
+fn trained_elements(checker: &Checker, copies: impl Fn(&Net) -> usize) -> usize {
+    let states = checker.names.trainers().filter_map(|(name, _)| {
+        Some((checker.optimizer(name)?.kind.state_tensors(), checker.net(name)?))
     });
-    let with_gradients = checker.nets.values().map(|net| 2 * weights(net));
-    let recorded =
-        checker.graph.histories().map(|history| history.holding.bytes / GRAPH_BYTES_PER_ELEMENT);
-    named.chain(with_gradients).chain(recorded).sum()
+    let with_gradients = checker.nets.values().map(|net| (2, net));
+    states.chain(with_gradients).map(|(tensors, net)| tensors * weights(net) * copies(net)).sum()
+}
+
+fn held_elements(checker: &Checker) -> usize {
+    (checker.names.tensors_holding() + checker.graph.holding()).model_elements
+        + trained_elements(checker, |_| 1)
+}
+
+/// Refuses the instruction that was just applied, if the ranks would now hold too much.
+pub(crate) fn check_mesh_elements(checker: &Checker, instruction: &Instruction) -> Result<()> {
+    let (mesh, ranks) = (checker.mesh(), checker.mesh().ranks());
+    let copies = |net: &Net| match net.fsdp {
+        Some(fsdp) => ranks / mesh.axes[fsdp.shard_axis].size,
+        // It may yet be sharded, and has no data until it is used.
+        None if !net.in_use => 1,
+        None => ranks,
+    };
+    let held =
+        ranks * checker.names.tensors_holding().model_elements + trained_elements(checker, copies);
+    if held <= MAX_MESH_ELEMENTS {
+        return Ok(());
+    }
+    let error = problem!(
+        Limit,
+        "the ranks would hold {held} elements, over the limit of {MAX_MESH_ELEMENTS}"
+    );
+    Err(error.at(instruction.position).within(instruction.op.name(), instruction.step))
 }

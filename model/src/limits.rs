@@ -20,6 +20,8 @@ pub const MAX_NET_ELEMENTS: usize = 1 << 25;
 pub const MAX_SLOTS: usize = 16;
 /// Loop steps that one autograd graph may span, so that no graph grows with the step count.
 pub const MAX_GRAPH_STEPS: u64 = 32;
+/// Elements that all ranks together may hold at one time, with each named tensor taken as replicated.
+pub const MAX_MESH_ELEMENTS: usize = 1 << 29;
 /// Elements that the model may hold at one time when it computes values. Each takes 24 bytes.
 pub const MAX_HELD_ELEMENTS: usize = 1 << 24;
 /// Element operations that computing a whole program's values may take.

@@ -1,6 +1,6 @@
 //! Checking a whole program before it runs.
 
-use crate::cost::Cost;
+use crate::cost::{Cost, check_mesh_elements};
 use crate::diagnostic::{Position, Result};
 use crate::limits::MAX_GRAPH_STEPS;
 use crate::{Cause, Checker, Instruction, Program, Statement, Step};
@@ -38,7 +38,9 @@ impl Program {
                 if repeats > 1 {
                     instruction.step = None;
                 }
-                apply(&mut checker, &instruction, repeats).map_err(|mut error| {
+                let applied = apply(&mut checker, &instruction, repeats)
+                    .and_then(|()| check_mesh_elements(&checker, &instruction));
+                applied.map_err(|mut error| {
                     if repeats > 1 {
                         error.message.push_str(" (by the last step)");
                     }

@@ -96,11 +96,11 @@ fn in_place(call: &Call<'_>, result: &Meta, keeps: Keeps) -> Result<Meta> {
     );
     require!(!target.is_leaf, Language, "`{name}` is a leaf that requires grad");
     require!(!target.is_view, Language, "`{name}` counts as a view; clone it first");
-    let viewed = call.checker.tensors().any(|(_, tensor)| tensor.bases.contains(storage));
+    let viewed = call.checker.names.has_view_of(*storage);
     require!(!viewed, Language, "`{name}` has a live view");
     let twice = call.tensors().skip(1).any(|source| source.storage == *storage);
     let saves_itself = twice && target.requires_grad && keeps != Keeps::Nothing;
-    let saved = call.checker.graph.histories().any(|history| history.saved.contains(storage));
+    let saved = call.checker.graph.has_saved(*storage);
     require!(!saved && !saves_itself, Language, "a backward may still need `{name}`");
     Ok(Meta { shape: shape.clone(), dtype: *dtype })
 }
@@ -134,7 +134,7 @@ fn outcome(call: &Call<'_>, meta: Meta, keeps: Keeps, gradients_flow: bool) -> R
 
 /// The memory behind the operands that an in-place op could still reach by a name.
 fn storages(call: &Call<'_>) -> Vec<StorageId> {
-    let named = |id: &&StorageId| call.checker.tensors().any(|(_, tensor)| tensor.storage == **id);
+    let named = |id: &&StorageId| call.checker.names.has_tensor(**id);
     let own = call.tensors().filter(|tensor| !tensor.is_view).map(|tensor| &tensor.storage);
     let mut ids: Vec<_> =
         call.tensors().flat_map(|tensor| &tensor.bases).filter(named).chain(own).copied().collect();

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
 
+use super::storages::Storages;
 use super::{NetId, StorageId};
 use crate::census::Holding;
 
@@ -58,6 +59,10 @@ impl Node {
         if let Self::Live(history) = self { Some(history) } else { None }
     }
 
+    fn saved(&self) -> &[StorageId] {
+        self.history().map_or(&[], |history| &history.saved)
+    }
+
     fn parents(&self) -> &[NodeId] {
         match self {
             Self::Leaf { .. } => &[],
@@ -71,6 +76,28 @@ impl Node {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Graph {
     nodes: BTreeMap<NodeId, (Node, usize)>,
+    totals: Totals,
+    /// The nodes that the last instruction dropped or used up.
+    pub retired: Vec<NodeId>,
+}
+
+/// What would otherwise take a pass over the nodes per statement.
+#[derive(Clone, Debug, Default)]
+struct Totals {
+    holding: Holding,
+    saved: Storages,
+}
+
+impl Totals {
+    fn add(&mut self, node: &Node) {
+        self.holding = self.holding + Holding::of_node(node);
+        self.saved.add(node.saved());
+    }
+
+    fn remove(&mut self, node: &Node) {
+        self.holding = self.holding - Holding::of_node(node);
+        self.saved.remove(node.saved());
+    }
 }
 
 impl Index<NodeId> for Graph {
@@ -82,20 +109,16 @@ impl Index<NodeId> for Graph {
 }
 
 impl Graph {
-    pub fn get(&self, id: NodeId) -> Option<&Node> {
-        self.nodes.get(&id).map(|(node, _)| node)
+    pub fn holding(&self) -> Holding {
+        self.totals.holding
     }
 
-    pub fn nodes(&self) -> impl Iterator<Item = &Node> {
-        self.nodes.values().map(|(node, _)| node)
-    }
-
-    pub fn histories(&self) -> impl Iterator<Item = &History> {
-        self.nodes().filter_map(Node::history)
+    pub fn has_saved(&self, storage: StorageId) -> bool {
+        self.totals.saved.contains(storage)
     }
 
     pub fn passes(&self) -> impl Iterator<Item = &Pass> {
-        self.histories().filter_map(|history| history.pass.as_ref())
+        self.nodes.values().filter_map(|(node, _)| node.history()?.pass.as_ref())
     }
 
     /// Adds a node that one name holds.
@@ -103,17 +126,21 @@ impl Graph {
         for &parent in node.parents() {
             self.entry(parent).1 += 1;
         }
+        self.totals.add(&node);
         self.nodes.insert(id, (node, 1));
     }
 
     pub fn release(&mut self, id: NodeId) {
         let mut released = vec![id];
         while let Some(id) = released.pop() {
-            let (node, holders) = self.entry(id);
+            let holders = &mut self.entry(id).1;
             *holders -= 1;
-            if *holders == 0 {
+            if *holders == 0
+                && let Some((node, _)) = self.nodes.remove(&id)
+            {
                 released.extend(node.parents());
-                self.nodes.remove(&id);
+                self.totals.remove(&node);
+                self.retired.push(id);
             }
         }
     }
@@ -137,18 +164,22 @@ impl Graph {
             histories.fold(seed_bytes, |bytes, history| bytes.max(history.largest_bytes));
         let mut released = Vec::new();
         for &id in reached {
-            match &mut self.entry(id).0 {
+            let spent = match &self[id] {
                 Node::Leaf { gradient_bytes } => {
-                    *gradient_bytes = Some(largest_bytes).max(*gradient_bytes)
+                    Node::Leaf { gradient_bytes: Some(largest_bytes).max(*gradient_bytes) }
                 }
                 node if node.history().is_some_and(|history| history.is_alias) => {
-                    *node = Node::Spent { alias_of: node.parents().first().copied() }
+                    Node::Spent { alias_of: node.parents().first().copied() }
                 }
                 node => {
                     released.extend_from_slice(node.parents());
-                    *node = Node::Spent { alias_of: None };
+                    Node::Spent { alias_of: None }
                 }
-            }
+            };
+            self.totals.add(&spent);
+            let old = std::mem::replace(&mut self.entry(id).0, spent);
+            self.totals.remove(&old);
+            self.retired.extend(old.history().map(|_| id));
         }
         released.into_iter().for_each(|id| self.release(id));
     }

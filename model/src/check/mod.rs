@@ -5,7 +5,9 @@
 
 mod function;
 pub(crate) mod graph;
+mod names;
 mod net;
+mod storages;
 mod training;
 
 use std::collections::BTreeMap;
@@ -19,11 +21,10 @@ use crate::ops::infer::Call;
 use crate::{DType, Instruction, Kind, Mesh, Name, Op};
 use function::Outcome;
 use graph::{Graph, NodeId};
+use names::Names;
 use net::Checkpoint;
+pub(crate) use storages::StorageId;
 use training::Training;
-
-/// Tells one tensor's memory from another's.
-pub(crate) type StorageId = u64;
 
 /// How a tensor may be used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -75,7 +76,7 @@ pub enum Entity {
 #[derive(Clone, Debug)]
 pub struct Checker {
     mesh: Mesh,
-    names: BTreeMap<Name, Entity>,
+    pub(crate) names: Names,
     /// Those that a name, an optimizer or a live graph still holds.
     pub(crate) nets: BTreeMap<NetId, Net>,
     pub(crate) graph: Graph,
@@ -105,7 +106,7 @@ impl Checker {
     pub fn new(mesh: &Mesh) -> Self {
         Self {
             mesh: mesh.clone(),
-            names: BTreeMap::new(),
+            names: Names::default(),
             nets: BTreeMap::new(),
             graph: Graph::default(),
             checkpoints: BTreeMap::new(),
@@ -127,6 +128,7 @@ impl Checker {
     }
 
     pub(crate) fn commit(&mut self, instruction: &Instruction, plan: Plan) {
+        self.graph.retired.clear();
         match plan {
             Plan::Tensor(outcome) => self.commit_tensor(instruction, outcome),
             Plan::Training(training) => self.commit_training(instruction, training),
@@ -223,7 +225,7 @@ impl Checker {
         {
             for name in value.names() {
                 let Some(entity) = self.get(name) else {
-                    let hint = suggestion(name, self.names.keys().map(|known| &**known));
+                    let hint = suggestion(name, self.names().map(|(known, _)| &**known));
                     return Err(problem!(Name, "`{name}` is not defined{hint}").at(*position));
                 };
                 let (found, kinds): (_, &[_]) = match entity {
@@ -259,7 +261,7 @@ impl Checker {
     /// Gives `entity` to the name, or drops it if there is none.
     fn assign(&mut self, name: Option<&Name>, entity: Entity) {
         let dropped = match name {
-            Some(name) => self.names.insert(name.clone(), entity),
+            Some(name) => self.names.insert(name, entity),
             None => Some(entity),
         };
         self.release(dropped);
@@ -274,7 +276,7 @@ impl Checker {
     fn drop_unheld_nets(&mut self) {
         let Self { nets, names, graph, .. } = self;
         nets.retain(|&id, _| {
-            names.values().any(|entity| entity.net() == Some(id))
+            names.trainers().any(|(_, entity)| entity.net() == Some(id))
                 || graph.passes().any(|pass| pass.net == id)
         });
     }

@@ -274,10 +274,8 @@ impl Checker {
     }
 
     fn optimizer_mut(&mut self, instruction: &Instruction) -> (&mut Optimizer, &mut Net) {
-        let Some(Entity::Optimizer(optimizer)) = self.names.get_mut(instruction.name("optimizer"))
-        else {
-            unreachable!("{NAMES_ARE_CHECKED}");
-        };
+        let optimizer =
+            self.names.optimizer_mut(instruction.name("optimizer")).expect(NAMES_ARE_CHECKED);
         let net = self.nets.get_mut(&optimizer.net).expect("an optimizer holds its net");
         (optimizer, net)
     }

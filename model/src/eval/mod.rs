@@ -124,7 +124,6 @@ impl Evaluator {
         } else {
             instruction.written()
         };
-        let frees = replaced.is_none_or(|name| self.checker.get(name).is_some());
         let created = self.train(instruction).map_err(locate)?;
         self.checker.commit(instruction, plan);
         if let Some(name) = replaced {
@@ -136,9 +135,7 @@ impl Evaluator {
                 self.recordings.extend(node.zip(recording));
             }
         }
-        if frees {
-            self.forget_what_is_unheld();
-        }
+        self.forget_what_is_unheld();
         Ok(self.subjects_after(instruction))
     }
 
@@ -190,8 +187,10 @@ impl Evaluator {
 
     fn forget_what_is_unheld(&mut self) {
         let Checker { graph, nets, .. } = &self.checker;
-        self.recordings.retain(|&id, _| graph.get(id).is_some_and(|node| node.history().is_some()));
-        self.leaf_gradients.retain(|&id, _| graph.get(id).is_some());
+        for id in &graph.retired {
+            self.recordings.remove(id);
+            self.leaf_gradients.remove(id);
+        }
         self.nets.retain(|id, _| nets.contains_key(id));
     }
 }

@@ -140,7 +140,8 @@ impl Evaluator {
     ) -> Vec<Subject> {
         let named = self
             .checker
-            .names()
+            .names
+            .trainers()
             .find(|(_, entity)| matches!(entity, Entity::Net(own) if Some(*own) == id));
         let Some((name, net)) = named.and_then(|(name, _)| Some((name, self.checker.net(name)?)))
         else {
