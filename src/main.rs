@@ -3,7 +3,7 @@
 mod cli;
 
 #[global_allocator]
-static ALLOCATOR: shardcheck::Allocator = shardcheck::Allocator;
+static ALLOCATOR: cli::ExitingAllocator = cli::ExitingAllocator;
 
 fn main() -> std::process::ExitCode {
     cli::main()

@@ -164,7 +164,9 @@ impl Search {
             return Ok(());
         };
         let path = folder.join(format!("{}-{case:06}.shard", self.options.seed));
-        let text = file_text(program, outcome.rejected > 0 || program.validate().is_err());
+        // Only a run that passed has met every statement.
+        let ill_shaped = outcome.rejected > 0 || (!outcome.passed() && program.validate().is_err());
+        let text = file_text(program, ill_shaped);
         replace(&path, text.as_bytes()).map_err(ReportError::writing(&path))
     }
 

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use shardcheck_model::limits::MAX_FILE_BYTES;
 use shardcheck_model::{Diagnostic, Position, Program};
 
-use crate::report::Excerpt;
+use crate::excerpt::Excerpt;
 
 /// A file with this comment on a line of its own is run with [`Options::ill_shaped`](crate::Options).
 const ILL_SHAPED_MARK: &str = "# shardcheck: ill-shaped";

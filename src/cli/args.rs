@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use clap::builder::{PathBufValueParser, PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
+use shardcheck::watch::DEFAULT_THRESHOLD_MIB;
 use shardcheck::{Fault, Known, TargetKind, Torch};
 
 const MAX_JOBS: i64 = 1024;
@@ -53,6 +54,11 @@ pub enum Command {
     },
     /// List the faults that --inject takes
     Faults,
+    /// Print a script that completes this command in a shell
+    Completions {
+        /// For bash, add `source <(shardcheck completions bash)` to ~/.bashrc
+        shell: clap_complete::Shell,
+    },
 }
 
 #[derive(Args)]
@@ -98,7 +104,7 @@ pub struct Watch {
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
     pub steps: Option<u64>,
     /// A process leaks if it would grow by more than this in 100,000 steps
-    #[arg(long, value_name = "MIB", default_value_t = 16.0, value_parser = not_negative)]
+    #[arg(long, value_name = "MIB", default_value_t = DEFAULT_THRESHOLD_MIB.into(), value_parser = not_negative)]
     pub threshold: f64,
     /// Such as: torchrun --nproc-per-node 2 train.py
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]

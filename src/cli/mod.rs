@@ -6,19 +6,21 @@ mod commands;
 mod compare;
 mod console;
 mod context;
+mod memory;
 mod watch;
 
 use std::io;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use shardcheck::report::Status;
 use shardcheck::{Fault, Interrupt, Job, Options, TargetKind};
 use shardcheck_core::Error;
 
 use args::{Arguments, Command, Common, PyTorch};
 use context::Context;
+pub use memory::ExitingAllocator;
 
 /// What a shell reports for a process that SIGINT ended.
 const INTERRUPTED: i32 = 130;
@@ -30,7 +32,7 @@ pub fn main() -> ExitCode {
     options.torch = pytorch.torch();
     // This comes before any thread is started.
     if !matches!(common.target, TargetKind::Native | TargetKind::Torch)
-        && !matches!(command, Command::Faults)
+        && !matches!(command, Command::Faults | Command::Completions { .. })
     {
         match Job::from_env() {
             Ok(job) => options.job = job,
@@ -70,6 +72,7 @@ fn execute(command: Command, common: Common, pytorch: &PyTorch, options: Options
     let mut context = Context::new(options, out, common.known.unwrap_or_default(), json);
     let result = match &command {
         Command::Faults => return exit(Status::Pass, list_faults(json)),
+        Command::Completions { shell } => return exit(Status::Pass, print_completions(*shell)),
         Command::Compare(compare) => match compare::compare(compare, json) {
             Ok((status, printed)) => return exit(status, printed),
             Err(error) => Err(error.into()),
@@ -133,4 +136,11 @@ fn list_faults(json: bool) -> io::Result<()> {
     let entry = |fault: &Fault| serde_json::json!({"name": fault.name(), "description": fault.description()});
     let faults: Vec<_> = Fault::ALL.iter().map(entry).collect();
     console::print_json(&serde_json::json!({"faults": faults}))
+}
+
+fn print_completions(shell: clap_complete::Shell) -> io::Result<()> {
+    // The generator panics if a write fails.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Arguments::command(), env!("CARGO_BIN_NAME"), &mut script);
+    console::print(String::from_utf8_lossy(&script).trim_end())
 }

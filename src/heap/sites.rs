@@ -49,7 +49,7 @@ impl Site {
 
 impl fmt::Display for Site {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let bytes = crate::report::Figure(self.bytes_per_step);
+        let bytes = crate::figures::Figure(self.bytes_per_step);
         write!(f, "{bytes} bytes per step allocated at {}", self.location)?;
         self.callers.iter().try_for_each(|caller| write!(f, "\n      called from {caller}"))
     }

@@ -1,8 +1,8 @@
 //! Small freed blocks that a searching thread keeps for its next program.
 //!
-//! A program makes thousands of them. Taking the one freed last, which is still in the processor's
-//! cache, is faster than either the system's allocator or mimalloc. A block is reused only for the
-//! very layout that it was made for, so neither the system nor dhat can tell.
+//! A program makes thousands of them, and the one freed last is still in the processor's cache. A
+//! block is reused only for the very layout that it was made for, so neither the system nor dhat
+//! can tell.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;

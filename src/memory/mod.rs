@@ -11,7 +11,7 @@ pub(crate) use explanation::Explanation;
 pub use trend::Trend;
 pub(crate) use trend::visible_period;
 
-use crate::report::figures::{amount, bytes};
+use crate::figures::{amount, bytes};
 use crate::{Growth, Held, Measured};
 
 /// One count of a Python process.

@@ -11,8 +11,8 @@ use rustc_hash::{FxHashMap, FxHasher};
 use serde::{Deserialize, Serialize};
 use shardcheck_model::Repetition;
 
+use crate::figures::Figure;
 use crate::finding::{Finding, Kind};
-use crate::report::Figure;
 use crate::target::{Census, Measure, Response};
 
 /// Growth is a leak once it has persisted over this many windows.

@@ -82,7 +82,13 @@ impl Sign {
         }
     }
 
-    fn shows_in(&self, program: &Program, kind: Kind, trail: &Trail) -> bool {
+    fn shows_in(
+        &self,
+        program: &Program,
+        kind: Kind,
+        trail: &Trail,
+        changes: Option<&str>,
+    ) -> bool {
         let last = trail.last().map(|(_, last)| last);
         match self {
             Self::At(own, situation) => *own == kind && last.is_some_and(|it| situation.covers(it)),
@@ -93,7 +99,7 @@ impl Sign {
             Self::Repeated(situation) => {
                 kind == Kind::Leak && in_loop(program, trail).any(|it| situation.covers(it))
             }
-            Self::Changing(what) => kind == Kind::Leak && soak::what_changes(program) == Some(what),
+            Self::Changing(what) => changes == Some(what),
         }
     }
 }
@@ -132,8 +138,9 @@ impl Causes {
         kind: Kind,
         trail: &Trail,
     ) -> Option<Option<Arc<Case>>> {
+        let changes = (kind == Kind::Leak).then(|| soak::what_changes(program)).flatten();
         let all = self.all();
-        let shown = all.iter().filter(|cause| cause.sign.shows_in(program, kind, trail));
+        let shown = all.iter().filter(|cause| cause.sign.shows_in(program, kind, trail, changes));
         let vaguest_last =
             |cause: &&Cause| (cause.case.is_none(), matches!(cause.sign, Sign::Changing(_)));
         shown.min_by_key(vaguest_last).map(|cause| cause.case.clone())

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use shardcheck_model::Program;
 
-use super::Judge;
+use super::TorchJudge;
 use super::causes::Sign;
 use super::soak::Depth;
 use super::triage::{Failing, filed_under};
@@ -12,7 +12,7 @@ use crate::coverage::Coverage;
 use crate::runner::trail::Situation;
 use crate::{Kind, Outcome, Verdict};
 
-impl Judge<'_> {
+impl TorchJudge<'_> {
     /// Looks for growth in a few steps. What seems to grow is shrunk, and then run to the cutoff.
     pub(super) fn hunt(
         self,

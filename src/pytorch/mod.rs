@@ -1,7 +1,7 @@
 //! Judging PyTorch, which states no limits, keeps state between programs and has many faults.
 //!
 //! A failure is only a suspicion until [`triage`] has checked it against plain PyTorch, shrunk it and
-//! seen it in fresh processes. So a finding from here carries its finished [`Case`](crate::Case).
+//! seen it in fresh processes. So a finding from here carries its finished [`Case`].
 
 mod causes;
 mod history;
@@ -10,6 +10,7 @@ mod repro;
 mod soak;
 mod triage;
 
+use std::path::Path;
 use std::sync::Arc;
 
 use shardcheck_model::Program;
@@ -18,12 +19,14 @@ pub(crate) use causes::Causes;
 pub use repro::Repro;
 
 use crate::coverage::Coverage;
+use crate::finding::Trial;
 use crate::generate::repair;
 use crate::runner::compare::{self, Role, Tally};
 use crate::runner::trail::{Situation, Trail};
 use crate::runner::{Launch, Stop};
 use crate::target::torch::{Earlier, Processes, TorchTarget};
-use crate::{Extras, LeakOutcome, Options, Outcome, Verdict};
+use crate::verifier::Judge;
+use crate::{Case, Extras, Finding, LeakOutcome, Options, Outcome, Verdict};
 use soak::Depth;
 
 /// One program in this many is not steered, since a situation that once failed may hold other faults.
@@ -34,7 +37,7 @@ const MOST_HUNTED_RANKS: usize = 2;
 
 /// Runs programs on the PyTorch of some options.
 #[derive(Clone, Copy)]
-pub(crate) struct Judge<'a>(pub &'a Options);
+pub(crate) struct TorchJudge<'a>(pub &'a Options);
 
 /// One run against the model.
 struct Compared {
@@ -50,20 +53,14 @@ impl Compared {
     }
 }
 
-impl Judge<'_> {
-    /// A program that someone asked about gets processes of its own.
-    fn is_thorough(self) -> bool {
-        self.0.extras == Extras::Always
-    }
-
-    pub fn verify(self, program: &Program, coverage: &mut Coverage) -> Outcome {
+impl Judge for TorchJudge<'_> {
+    fn verify(&mut self, program: &Program, coverage: &mut Coverage) -> Outcome {
         let compared = self.compare(program, self.is_thorough(), coverage, Vec::new());
         self.conclude(program, compared, false)
     }
 
-    /// As [`verify`](Self::verify), but drops the statements that would run into a known cause. Only
-    /// the run itself tells which those are, since the target chooses the placements.
-    pub fn verify_steered(self, program: &mut Program, coverage: &mut Coverage) -> Outcome {
+    /// Only the run itself tells which statements to drop, since the target chooses the placements.
+    fn verify_steered(&mut self, program: &mut Program, coverage: &mut Coverage) -> Outcome {
         let is_steered = !self.0.seed.is_multiple_of(UNSTEERED_ODDS);
         for _ in 0..if is_steered { MOST_DETOURS } else { 0 } {
             let compared = self.compare(program, false, coverage, self.0.causes.to_avoid());
@@ -77,8 +74,43 @@ impl Judge<'_> {
         self.conclude(program, self.compare(program, false, coverage, Vec::new()), false)
     }
 
-    pub fn leak(self, program: &Program, progress: &(dyn Fn(u64) + Sync)) -> LeakOutcome {
+    fn shrink(&mut self, program: &Program, finding: &Finding) -> Case {
+        let unshrunk = || Case::new(program.clone(), finding.clone(), self.0);
+        finding.case.as_deref().cloned().unwrap_or_else(unshrunk)
+    }
+
+    fn recurrence(&mut self, candidate: &Program, finding: &Finding) -> Option<Finding> {
+        candidate.validate().ok()?;
+        let outcome = self.verify(candidate, &mut Coverage::default());
+        outcome.finding().filter(|found| found.kind == finding.kind).cloned()
+    }
+
+    fn leak(
+        &mut self,
+        program: &Program,
+        _profile: Option<&Path>,
+        progress: &(dyn Fn(u64) + Sync),
+    ) -> LeakOutcome {
         self.soak(program, Depth::ToCutoff, progress)
+    }
+
+    fn profile_start(&mut self, _: &Program, _: &Path) -> Verdict {
+        Verdict::Unchecked("dhat cannot profile PyTorch".to_owned())
+    }
+
+    /// The trial tells the finding's script that any values will do.
+    fn blame(&self, _: &Program, mut stop: Stop) -> Verdict {
+        if let Stop::Finding(finding) = &mut stop {
+            finding.trial = Trial::Soak;
+        }
+        stop.into()
+    }
+}
+
+impl TorchJudge<'_> {
+    /// A program that someone asked about gets processes of its own.
+    fn is_thorough(self) -> bool {
+        self.0.extras == Extras::Always
     }
 
     fn target(self, processes: Processes) -> TorchTarget {

@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use shardcheck_model::{Checker, Family, Program, Statement, Step};
 
-use super::Judge;
-use crate::finding::{Finding, Kind, Trial};
+use super::TorchJudge;
+use crate::finding::{Finding, Kind};
 use crate::memory::{Account, Counts, Explanation, PythonMemory, Trend};
 use crate::runner::{Launch, Session, Stop};
 use crate::target::torch::Processes;
-use crate::target::{Probe, Reply, Request, Work};
+use crate::target::{Probe, Reply, Request};
+use crate::verifier::Judge;
 use crate::{LeakOutcome, Measured, SteadyState, Verdict};
 
 /// A run has this many samples in its first length, and half as many in each doubling.
@@ -65,7 +66,7 @@ pub fn what_changes(program: &Program) -> Option<&'static str> {
     work.any(is_novel).then_some("changing-numbers")
 }
 
-impl Judge<'_> {
+impl TorchJudge<'_> {
     pub(super) fn soak(
         self,
         program: &Program,
@@ -84,10 +85,7 @@ impl Judge<'_> {
             launch.run(&mut self.target(Processes::Fresh), |it| soak.run(it, depth, progress));
         let mut measured = soak.measured();
         let verdict = match (result, &measured.python) {
-            (Err(Stop::Finding(finding)), _) => {
-                Verdict::Fail(Box::new(Finding { trial: Trial::Soak, ..*finding }))
-            }
-            (Err(stop), _) => stop.into(),
+            (Err(stop), _) => self.blame(program, stop),
             (Ok((Some(open), _)), _) => Verdict::Unchecked(open),
             (Ok(_), Some(memory)) if let Some(first) = memory.growing().next() => {
                 let topic = [first.account.name()].into_iter().chain(what_changes(program));
@@ -201,9 +199,7 @@ impl Soak {
         step: Option<Step<'_>>,
     ) -> Result<(), Stop> {
         for statement in statements {
-            let instruction = session.bind(statement, step)?;
-            self.checker.apply(&instruction)?;
-            let work = vec![Work::new(instruction, self.checker.mesh())?];
+            let work = vec![session.prepare(&mut self.checker, statement, step)?];
             session.execute(&Arc::new(Request { work, ..Request::default() }))?;
         }
         Ok(())

@@ -1,18 +1,18 @@
 //! From a failure to a finding that can be trusted.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use shardcheck_model::{Op, Program, RuntimeLimits};
 
 use super::causes::{Sign, raised};
 use super::history::with_history;
-use super::{Compared, Judge, repro};
+use super::{Compared, TorchJudge, repro};
 use crate::coverage::Coverage;
 use crate::finding::Trial;
 use crate::runner::Stop;
 use crate::runner::trail::Situation;
-use crate::shrink::shrink;
+use crate::shrink::shrink_within;
 use crate::target::torch::Processes;
 use crate::{Case, Finding, Kind, Measured, Verdict};
 
@@ -32,7 +32,7 @@ pub fn filed_under(finding: &Finding, case: Arc<Case>) -> Verdict {
     Verdict::Fail(Box::new(Finding { cause, case: Some(case), ..finding.clone() }))
 }
 
-impl Judge<'_> {
+impl TorchJudge<'_> {
     /// `None` if fresh processes do not show it.
     pub(super) fn triage(
         self,
@@ -108,16 +108,14 @@ impl Judge<'_> {
         mut best: Failing,
         recurs: impl Fn(&Program) -> Option<Failing>,
     ) -> Failing {
-        let start = Instant::now();
         // They are the native runtime's.
         best.program.limits = RuntimeLimits::default();
-        shrink(&best.program.clone(), |candidate| {
-            let may_go_on = start.elapsed() < MAX_SHRINK_TIME && !self.0.interrupt.is_raised();
-            let is_sound = || candidate.validate_for_evaluation().is_ok();
-            let failing = (may_go_on && is_sound()).then(|| recurs(candidate)).flatten();
-            failing.map(|failing| best = failing).is_some()
+        let smaller = shrink_within(MAX_SHRINK_TIME, &best.program, |candidate| {
+            let may_run =
+                !self.0.interrupt.is_raised() && candidate.validate_for_evaluation().is_ok();
+            may_run.then(|| recurs(candidate)).flatten()
         });
-        best
+        smaller.unwrap_or(best)
     }
 
     fn failure(self, program: &Program, is_fresh: bool) -> Result<Failing, Verdict> {
@@ -156,7 +154,7 @@ impl Judge<'_> {
     fn plain_objection(self, failing: &Failing) -> Option<Verdict> {
         let mut options = self.0.clone();
         options.torch = options.torch.plain(true);
-        let plain = Judge(&options);
+        let plain = TorchJudge(&options);
         // What follows the failure has no bearing on it.
         let reached = |it: &Failing| (it.finding.step, it.finding.statement);
         let is_later = |it: &Failing| it.program.repeat.is_none() && reached(it) > reached(failing);

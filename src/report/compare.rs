@@ -5,10 +5,10 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::figures::{Count, amount, bytes};
 use super::markdown::{Page, block, code};
 use super::summary::COLUMNS;
 use super::{Changes, Filed, Report, Status, Workload};
+use crate::figures::{Count, amount, bytes};
 use crate::{Growth, HeapSite, Measured, Site};
 
 const MOST_SITES: usize = 5;

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::figures::Count;
 use super::markdown::{Page, code};
 use super::{FileResult, Report, Status};
 use crate::Kind;
+use crate::figures::Count;
 
 /// Of each cause or reason.
 const MOST_NAMED: usize = 3;

@@ -3,10 +3,10 @@
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::chart::{Chart, Line};
-use super::figures::{Count, amount, bytes, duration};
 use super::summary::{self, ACTIVITY_TITLES, COLUMNS, Phrase};
 use super::{Filed, Random, Report, Workload, accounts};
 use crate::campaign::Campaign;
+use crate::figures::{Count, amount, bytes, duration};
 use crate::{Measured, RankSeries, Series};
 
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:";

@@ -5,8 +5,8 @@ use std::io;
 use quick_xml::Writer;
 use quick_xml::events::{BytesDecl, BytesText, Event};
 
-use super::text::printable;
 use super::{Report, Status};
+use crate::excerpt::printable;
 
 struct TestCase<'a> {
     class: &'static str,

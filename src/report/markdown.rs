@@ -1,8 +1,8 @@
 //! `report.md`, and the pieces of GitHub's Markdown that keep users' text as text.
 
 use super::summary::{self, ACTIVITY_TITLES, COLUMNS, Phrase};
-use super::text::printable;
 use super::{Filed, Report, accounts};
+use crate::excerpt::printable;
 
 /// GitHub refuses a comment of more than 65,536 characters. The rest is left for a caller's own lines.
 const MAX_BYTES: usize = 60_000;

@@ -3,7 +3,6 @@
 pub(crate) mod accounts;
 mod chart;
 mod compare;
-pub(crate) mod figures;
 mod files;
 mod folder;
 mod html;
@@ -19,12 +18,10 @@ use serde::{Deserialize, Serialize};
 use shardcheck_model::Program;
 
 pub use compare::Comparison;
-pub(crate) use figures::Figure;
 pub use files::Changes;
 pub use folder::ReportError;
 pub(crate) use folder::{REPORT_FILE, replace};
 pub use save::Replay;
-pub(crate) use text::Excerpt;
 
 use crate::campaign::Campaign;
 use crate::coverage::Summary;

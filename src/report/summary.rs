@@ -1,9 +1,9 @@
 //! What the HTML and the Markdown page both say.
 
-use super::figures::{Count, amount, bytes, duration};
 use super::{Report, Status, Workload};
 use crate::Measured;
 use crate::campaign::{Activity, Campaign};
+use crate::figures::{Count, amount, bytes, duration};
 use crate::memory::visible_period;
 
 /// Part of a sentence. A name comes from users, so each page must show it as mere text.

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use shardcheck_model::{Checker, Statement, Step};
 
 use super::{Session, Stop};
-use crate::target::{Request, Work};
+use crate::target::Request;
 
 /// A longer run keeps every second time, then every fourth, and so on.
 const MAX_SAMPLES: usize = 1 << 16;
@@ -65,12 +65,8 @@ fn time<'a>(
     statements: &'a [Statement],
     step: Option<Step<'_>>,
 ) -> Result<Duration, Stop> {
-    let mut work = Vec::with_capacity(statements.len());
-    for statement in statements {
-        let instruction = session.bind(statement, step)?;
-        checker.apply(&instruction)?;
-        work.push(Work::new(instruction, checker.mesh())?);
-    }
+    let work = statements.iter().map(|statement| session.prepare(checker, statement, step));
+    let work = work.collect::<Result<_, _>>()?;
     let response =
         session.execute(&Arc::new(Request { work, wants_time: true, ..Request::default() }))?;
     Ok(response.replies.iter().map(|reply| reply.elapsed).max().unwrap_or_default())

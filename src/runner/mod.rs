@@ -8,7 +8,7 @@ pub mod trail;
 
 use std::sync::Arc;
 
-use shardcheck_model::{Diagnostic, Instruction, Program, Statement, Step};
+use shardcheck_model::{Checker, Diagnostic, Instruction, Program, Statement, Step};
 
 use crate::Options;
 use crate::finding::Finding;
@@ -150,6 +150,18 @@ impl<'a> Session<'a, '_> {
         }
         self.place = Some(Place { statement, step: step.map(|step| step.index) });
         Ok(statement.bind(step, self.options.seed)?)
+    }
+
+    /// Moves on to a statement that the checker must accept, and makes its inputs.
+    pub fn prepare(
+        &mut self,
+        checker: &mut Checker,
+        statement: &'a Statement,
+        step: Option<Step<'_>>,
+    ) -> Result<Work, Stop> {
+        let instruction = self.bind(statement, step)?;
+        checker.apply(&instruction)?;
+        Ok(Work::new(instruction, checker.mesh())?)
     }
 
     /// Gives a finding the current statement as its place.

@@ -2,7 +2,7 @@
 
 use shardcheck_model::{DType, Expr, Family, Number, Placement, Program};
 
-use super::edit::children;
+use crate::arguments::children;
 
 /// Compared field by field, in this order.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]

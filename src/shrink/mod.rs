@@ -11,11 +11,11 @@ mod statements;
 mod values;
 
 use std::collections::HashSet;
+use std::time::{Duration, Instant};
 
 use shardcheck_model::{Cause, Evaluator, Expr, LayerKind, Op, Program, Step};
 
 use crate::generate::repair;
-pub(crate) use edit::{param_of, visit};
 use measure::Measure;
 pub(crate) use statements::at_step;
 
@@ -54,13 +54,27 @@ const EVALUATED_STEPS: u64 = 8;
 /// # Ok::<(), shardcheck_model::Diagnostic>(())
 /// ```
 pub fn shrink(program: &Program, mut still_fails: impl FnMut(&Program) -> bool) -> Program {
-    let mut shrinker = Shrinker::new(program.clone());
-    while let Some(candidate) = shrinker.propose() {
-        if still_fails(&candidate) {
+    let if_failing = |candidate: &Program| still_fails(candidate).then(|| candidate.clone());
+    shrink_within(Duration::MAX, program, if_failing).unwrap_or_else(|| program.clone())
+}
+
+/// What `failure` gave for the smallest candidate for which it gave anything in that time.
+pub(crate) fn shrink_within<T>(
+    time: Duration,
+    program: &Program,
+    mut failure: impl FnMut(&Program) -> Option<T>,
+) -> Option<T> {
+    let (start, mut shrinker, mut smallest) =
+        (Instant::now(), Shrinker::new(program.clone()), None);
+    while start.elapsed() < time
+        && let Some(candidate) = shrinker.propose()
+    {
+        if let Some(found) = failure(&candidate) {
+            smallest = Some(found);
             shrinker.accept(candidate);
         }
     }
-    shrinker.best
+    smallest
 }
 
 /// The search, one candidate at a time.

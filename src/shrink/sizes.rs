@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use shardcheck_model::limits::MAX_DIMS;
 use shardcheck_model::{Argument, Expr, Kind, LayerKind, Op, Param, Placement, Program, Statement};
 
-use super::edit::{arguments_for, edited, integer, visit};
+use super::edit::{arguments_for, edited, integer};
+use crate::arguments::visit;
 
 pub(super) fn smaller_mesh(program: &Program) -> Vec<Program> {
     let axes = &program.mesh.axes;

@@ -4,7 +4,8 @@ use shardcheck_model::{
     Absent, DType, Expr, Kind, Number, Placement, Program, Reduction, RuntimeLimits,
 };
 
-use super::edit::{children, children_mut, edited, param_of, with_statement};
+use super::edit::{edited, with_statement};
+use crate::arguments::{children, children_mut, param_of};
 
 /// Longer lists are only halved, and their items left as they are.
 const MAX_ITEMS: usize = 16;

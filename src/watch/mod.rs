@@ -19,8 +19,9 @@ use crate::report::{Report, ReportError, replace};
 
 const SAMPLES: &str = "samples";
 const JOB_FILE: &str = "job.json";
-/// A list of one float for each step stays well below it, and a list of tensors does not.
-const DEFAULT_THRESHOLD_BYTES: u64 = 16 << 20;
+/// The default of [`Plan::threshold_bytes`]. A list of one float for each step stays well below it,
+/// and a list of tensors does not.
+pub const DEFAULT_THRESHOLD_MIB: u32 = 16;
 
 /// What to watch.
 #[derive(Clone, Debug)]
@@ -47,7 +48,7 @@ impl Plan {
             command,
             out,
             steps: None,
-            threshold_bytes: DEFAULT_THRESHOLD_BYTES,
+            threshold_bytes: u64::from(DEFAULT_THRESHOLD_MIB) << 20,
             diverts_output: false,
             known: Known::default(),
         }

@@ -2,10 +2,10 @@
 
 use super::Watched;
 use super::samples::{Identity, Machine, Process, Unit};
+use crate::figures::bytes;
 use crate::finding::{Finding, Kind};
 use crate::memory::{Account, Balance, PythonMemory, visible_period};
 use crate::report::accounts::PROJECTED_STEPS;
-use crate::report::figures::bytes;
 use crate::report::{Filed, Report, Status, Workload};
 use crate::{Known, Measured};
 
@@ -15,7 +15,6 @@ const OBJECT_BYTES: f64 = 256.0;
 const KEPT_BYTES: f64 = 65_536.0;
 /// Tracing sees the parts of objects that a census does not count.
 const TRACED_PER_COUNTED: f64 = 3.0;
-const WORKER: &str = "DataLoader worker";
 
 impl Unit {
     /// With fewer, a warm-up looks like a leak.
@@ -36,7 +35,7 @@ pub fn judge(machines: &[Machine], known: &Known) -> Report {
     processes.sort_by_key(|(_, Process { identity, .. })| {
         (identity.unit, identity.rank, identity.worker)
     });
-    for (job, process) in processes {
+    for &(job, process) in &processes {
         add_process(
             &mut report,
             job,
@@ -45,10 +44,9 @@ pub fn judge(machines: &[Machine], known: &Known) -> Report {
             known,
         );
     }
-    let is_main = |it: &&Workload| !it.name.contains(WORKER);
-    if report.workloads.iter().filter(is_main).all(|it| it.verdict == Status::Unchecked)
-        && report.findings.is_empty()
-    {
+    let is_main = |process: &Process| process.identity.worker.is_none();
+    let has_verdict = processes.iter().any(|(_, process)| is_main(process) && is_judged(process));
+    if !has_verdict && report.findings.is_empty() {
         let reason = if report.workloads.is_empty() {
             "no Python process was sampled"
         } else {
@@ -75,9 +73,9 @@ fn name(identity: &Identity, job: &Watched, has_peers: bool) -> String {
     let host = if has_peers { format!(" on {}", job.host) } else { String::new() };
     match (identity.rank, identity.worker, identity.unit) {
         (Some(rank), Some(worker), _) => {
-            format!("{WORKER} {worker} of rank {rank}{host}")
+            format!("DataLoader worker {worker} of rank {rank}{host}")
         }
-        (None, Some(worker), _) => format!("{WORKER} {worker}{host}"),
+        (None, Some(worker), _) => format!("DataLoader worker {worker}{host}"),
         (_, _, Unit::Second) => format!("process {}{host} (a step is a second)", identity.pid),
         (Some(rank), ..) => format!("rank {rank}{host}"),
         (None, ..) => format!("process {}{host}", identity.pid),
@@ -103,9 +101,7 @@ fn add_process(report: &mut Report, job: &Watched, process: &Process, name: Stri
     if let Some(problem) = &process.problem {
         report.add_problem(Status::Unchecked, format!("{name} could not be sampled: {problem}"));
     }
-    let steps = process.samples.last().map_or(0, |last| last.0);
-    let is_judged =
-        steps >= process.identity.unit.fewest() && visible_period(&steps_of(process)).is_some();
+    let (steps, is_judged) = (last_step(process), is_judged(process));
     let measured = if is_judged {
         measure(process)
     } else {
@@ -141,8 +137,13 @@ fn add_process(report: &mut Report, job: &Watched, process: &Process, name: Stri
     report.workloads.push(Workload { name, verdict, program: job.command.clone(), measured });
 }
 
-fn steps_of(process: &Process) -> Vec<u64> {
-    process.samples.iter().map(|(step, _)| *step).collect()
+fn last_step(process: &Process) -> u64 {
+    process.samples.last().map_or(0, |last| last.0)
+}
+
+fn is_judged(process: &Process) -> bool {
+    let steps: Vec<_> = process.samples.iter().map(|(step, _)| *step).collect();
+    last_step(process) >= process.identity.unit.fewest() && visible_period(&steps).is_some()
 }
 
 fn measure(process: &Process) -> Measured {

@@ -7,11 +7,9 @@ use std::process::{Command, Stdio};
 use serde_json::{Value, json};
 use shardcheck::Fault;
 
-use crate::desk::{Desk, expect_status};
+use crate::desk::{Desk, UNEVEN_MEAN, expect_status};
 
 const FSDP_ADAMW: &str = include_str!("../../workloads/fsdp-adamw.shard");
-const UNEVEN_MEAN: &str =
-    "mesh(dp=2)\nx = tensor([1.0, 2.0, 6.0], at=[Shard(0)])\nw = neg(x)\ny = mean(x)\n";
 
 fn growth(report: &Value) -> [f64; 3] {
     ["specs", "spec_references", "heap_bytes"]
@@ -150,18 +148,6 @@ fn a_saved_finding_is_never_overwritten() {
 fn faults_are_listed_one_name_a_line() {
     let names: Vec<_> = Fault::ALL.iter().map(|fault| fault.name()).collect();
     assert_eq!(Desk::new().run("faults", 0).0.lines().collect::<Vec<_>>(), names);
-}
-
-#[test]
-fn an_unwritable_folder_or_a_closed_pipe_gets_a_message() {
-    let desk = Desk::with("mean.shard", UNEVEN_MEAN);
-    assert!(desk.run("run mean.shard --out mean.shard/out", 2).1.contains("cannot write to"));
-
-    let (reader, writer) = std::io::pipe().unwrap();
-    drop(reader);
-    let (_, err) =
-        expect_status(desk.command("run mean.shard").stdout(writer).output().unwrap(), 2);
-    assert!(err.contains("cannot write to standard output"), "{err}");
 }
 
 #[test]

@@ -7,6 +7,10 @@ use std::process::{Command, Output};
 use serde_json::Value;
 use tempfile::TempDir;
 
+/// The fault `mean-by-local-size` spoils its last line.
+pub const UNEVEN_MEAN: &str =
+    "mesh(dp=2)\nx = tensor([1.0, 2.0, 6.0], at=[Shard(0)])\nw = neg(x)\ny = mean(x)\n";
+
 /// A folder to work in.
 pub struct Desk(TempDir);
 

@@ -8,6 +8,7 @@ mod desk;
 mod economy;
 mod exhaustive;
 mod faults;
+mod input;
 mod programs;
 mod pytorch;
 mod random;

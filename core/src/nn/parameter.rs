@@ -222,6 +222,21 @@ impl Parameter {
     }
 
     /// Replaces the values with those of `value`, under any placements.
+    ///
+    /// ```
+    /// use shardcheck_core::nn::{Init, Parameter};
+    /// use shardcheck_core::{Placement::Replicate, launch};
+    ///
+    /// launch(2, |rank| {
+    ///     let mesh = rank.mesh([("dp", 2)])?;
+    ///     let bias = Parameter::new(&[3], Init::constant(0.0));
+    ///     bias.shard(&mesh, "dp", 0)?;
+    ///     bias.set_value(&mesh.tensor(&[1.0f32, 2.0, 3.0], &[3], &[Replicate])?)?;
+    ///     assert_eq!(bias.value()?.values::<f32>()?, [1.0, 2.0, 3.0]);
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), shardcheck_core::Error>(())
+    /// ```
     pub fn set_value(&self, value: &Tensor) -> Result<()> {
         let leaf = self.leaf()?;
         leaf.rank().no_grad(|| leaf.copy_(value))?;

@@ -134,7 +134,7 @@ def count_bytes(objects: list[Any], kinds: collections.Counter[type]) -> tuple[i
 
 def count_tensors(objects: list[Any], kinds: collections.Counter[type]) -> dict[str, int]:
     torch = sys.modules.get("torch")
-    if not hasattr(torch, "optim") or torch is None:
+    if torch is None or not hasattr(torch, "optim"):
         return {}
     # A subclass with a dispatcher of its own, such as DTensor, only wraps tensors that are counted.
     plain: set[Any] = {kind for kind in kinds if issubclass(kind, torch.Tensor)}

@@ -17,7 +17,7 @@ use shardcheck_model::{
 
 pub use spelling::{list, name, number, quoted};
 
-use crate::shrink::param_of;
+use crate::arguments::param_of;
 use crate::target::Work;
 
 /// Where the lines get the elements of new tensors and weights.

@@ -77,7 +77,7 @@ pub fn value(value: &Value) -> String {
 /// Arithmetic on the loop variable, or lists of it, which Python reads as the language does.
 pub fn expression(expression: &Expr) -> String {
     let mut renamed = expression.clone();
-    crate::shrink::visit(&mut renamed, &mut |each| {
+    crate::arguments::visit(&mut renamed, &mut |each| {
         if let Expr::Name(own) = each {
             *own = name(own).into();
         }

@@ -1,8 +1,7 @@
 //! The `f32` matrix product, vectorized for the processor found. It uses no heap.
 //!
 //! Training multiplies shapes that general libraries serve badly: a small batch passes once over a
-//! large weight, so copying that weight into panels costs more than the product. docs/benchmarks.md
-//! has the figures.
+//! large weight, so copying that weight into panels costs more than the product.
 
 use std::array::from_fn;
 

@@ -19,7 +19,7 @@ impl Display for Figure {
 }
 
 /// A number of things.
-pub(super) struct Count(pub u64, pub &'static str);
+pub(crate) struct Count(pub u64, pub &'static str);
 
 impl Display for Count {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -46,6 +46,6 @@ pub(crate) fn bytes(value: f64) -> String {
 }
 
 /// A time in whole seconds, such as `1h 30m`.
-pub(super) fn duration(seconds: f64) -> String {
+pub(crate) fn duration(seconds: f64) -> String {
     humantime::format_duration(std::time::Duration::from_secs(seconds.round() as u64)).to_string()
 }

@@ -1,0 +1,41 @@
+//! Walking the arguments of a statement as it was written.
+
+use shardcheck_model::{Expr, Op, Param, Statement};
+
+pub(crate) fn children(expr: &Expr) -> Vec<&Expr> {
+    match expr {
+        Expr::List(items) => items.iter().collect(),
+        Expr::Layer(_, arguments) => arguments.iter().map(|argument| &argument.value).collect(),
+        Expr::Neg(operand) => vec![operand],
+        Expr::Binary(left, _, right) => vec![left, right],
+        _ => Vec::new(),
+    }
+}
+
+pub(crate) fn children_mut(expr: &mut Expr) -> Vec<&mut Expr> {
+    match expr {
+        Expr::List(items) => items.iter_mut().collect(),
+        Expr::Layer(_, arguments) => arguments.iter_mut().map(|each| &mut each.value).collect(),
+        Expr::Neg(operand) => vec![operand],
+        Expr::Binary(left, _, right) => vec![left, right],
+        _ => Vec::new(),
+    }
+}
+
+/// Calls `change` on the expression and then on all that it holds.
+pub(crate) fn visit(expr: &mut Expr, change: &mut impl FnMut(&mut Expr)) {
+    change(expr);
+    children_mut(expr).into_iter().for_each(|child| visit(child, change));
+}
+
+/// The parameter that the argument with this index is for.
+pub(crate) fn param_of(statement: &Statement, index: usize) -> Option<&'static Param> {
+    let params = statement.op.spec().params;
+    if let Some(keyword) = statement.arguments[index].keyword.as_deref() {
+        return params.iter().find(|param| param.name == keyword);
+    }
+    // `randint(high, size)` leaves out its first parameter.
+    let positional = statement.arguments.iter().filter(|each| each.keyword.is_none()).count();
+    let index = index + usize::from(statement.op == Op::Randint && positional == 2);
+    params.iter().take(index + 1).find(|param| param.variadic).or(params.get(index))
+}

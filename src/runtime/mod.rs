@@ -1,0 +1,107 @@
+//! Judging shardcheck's own runtime, on any device. It states its limits, and its runs repeat exactly.
+
+mod leak;
+mod trials;
+
+use std::path::Path;
+use std::time::Duration;
+
+use shardcheck_model::{Evaluator, Op, Program};
+
+use crate::coverage::Coverage;
+use crate::finding::{Case, Finding, Kind, Trial};
+use crate::runner::Stop;
+use crate::runner::soak::{Budget, Profiling};
+use crate::shrink::shrink_within;
+use crate::target::Target;
+use crate::verifier::Judge;
+use crate::{Extras, LeakOutcome, Options, Outcome, Verdict};
+
+/// Only a large program takes this long, and what it has shrunk to by then is kept.
+const MAX_SHRINK_TIME: Duration = Duration::from_secs(20);
+
+pub(crate) struct RuntimeJudge<'a> {
+    pub options: &'a Options,
+    pub target: &'a mut dyn Target,
+}
+
+impl Judge for RuntimeJudge<'_> {
+    fn verify(&mut self, program: &Program, coverage: &mut Coverage) -> Outcome {
+        let budget = match self.options.extras {
+            Extras::Always => Budget::thorough(program),
+            _ => Budget::brief(program),
+        };
+        self.run_trials(program, &trials::extras(program, self.options), budget, coverage)
+    }
+
+    fn shrink(&mut self, program: &Program, finding: &Finding) -> Case {
+        let mut case = Case::new(program.clone(), finding.clone(), self.options);
+        // Any change to what an `expect` reads makes it fail, whatever made it fail at first.
+        if finding.op(program) != Some(Op::Expect)
+            && let Some(small) = shrink_within(MAX_SHRINK_TIME, program, |candidate| {
+                Some((candidate.clone(), self.recurrence(candidate, finding)?))
+            })
+        {
+            (case.program, case.finding) = small;
+        }
+        if case.ill_shaped {
+            let options = &Options { ill_shaped: false, ..self.options.clone() };
+            let mut strict = RuntimeJudge { options, target: self.target };
+            case.ill_shaped = strict.recurrence(&case.program, finding).is_none();
+        }
+        if case.finding.kind == Kind::Leak && !case.program.body().is_empty() {
+            let sites = self.leak(&case.program, None, &|_| {}).measured.sites;
+            case.finding.name_sites(&sites);
+        }
+        case
+    }
+
+    fn recurrence(&mut self, candidate: &Program, finding: &Finding) -> Option<Finding> {
+        if !self.options.ill_shaped && candidate.validate().is_err() {
+            return None;
+        }
+        let extras: &[_] = if finding.trial == Trial::Main { &[] } else { &[finding.trial] };
+        // A short loop must be extended as far as the replay will extend it.
+        let budget = match self.options.extras {
+            Extras::Always => Budget::thorough(candidate),
+            _ => Budget { steps: Budget::thorough(candidate).steps, ..Budget::brief(candidate) },
+        };
+        let outcome = self.run_trials(candidate, extras, budget, &mut Coverage::default());
+        let Verdict::Fail(found) = outcome.verdict else { return None };
+        (found.kind == finding.kind && found.op(candidate) != Some(Op::Expect)).then_some(*found)
+    }
+
+    fn leak(
+        &mut self,
+        program: &Program,
+        profile: Option<&Path>,
+        progress: &(dyn Fn(u64) + Sync),
+    ) -> LeakOutcome {
+        self.soak(program, profile, progress)
+    }
+
+    fn profile_start(&mut self, program: &Program, file: &Path) -> Verdict {
+        let profiled = self.profile(program, Profiling { until_step: 0, file: Some(file) });
+        profiled.map_or_else(Verdict::from, |_| Verdict::Pass)
+    }
+
+    /// An index out of range is the program's mistake, but only values tell it from the target's,
+    /// so the model now computes them as far as the run came.
+    fn blame(&self, program: &Program, stop: Stop) -> Verdict {
+        let Stop::Finding(finding) = &stop else { return stop.into() };
+        let mut reached = program.clone();
+        if let (Some(repeat), Some(step)) = (&mut reached.repeat, finding.step) {
+            repeat.count = step + 1;
+            reached.after.clear();
+        }
+        if reached.validate_for_evaluation().is_err() {
+            return stop.into();
+        }
+        let mut model = Evaluator::new(&program.mesh);
+        let mistake = reached
+            .instructions(self.options.seed)
+            .take_while(|_| !self.options.interrupt.is_raised())
+            .find_map(|instruction| instruction.and_then(|each| model.apply(&each)).err());
+        mistake.map_or_else(|| stop.into(), Verdict::Invalid)
+    }
+}
