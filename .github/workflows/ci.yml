@@ -22,3 +22,17 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
       - run: rustup update --no-self-update stable
       - run: .ci/run
+
+  install:
+    if: github.event_name == 'push' || github.event.pull_request.head.repo.fork
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+          # cargo cannot install from a shallow clone.
+          fetch-depth: 0
+      - uses: mamba-org/setup-micromamba@v2
+      - run: rustup update --no-self-update stable
+      - run: ci/install
