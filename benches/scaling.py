@@ -49,6 +49,7 @@ def chain(statements: int) -> str:
 
 
 SERIES = [
+    Series("Layers, `bench`", 40, "bench FILE --steps 100", training),
     Series("Layers, `bench`", 400, "bench FILE --steps 100", training),
     Series("Layers, `leak`", 40, "leak FILE", training),
     Series("Layers, `run`", 40, "run FILE", training),
