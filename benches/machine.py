@@ -12,6 +12,7 @@ from typing import NoReturn
 
 ROOT = Path(__file__).resolve().parent.parent
 COULD_NOT_MEASURE = 3
+TARGETS = "--bin=shardcheck --bench=add --bench=programs --example=distilgpt2 --test=allocations"
 
 
 def give_up(command: Sequence[str], reason: object) -> NoReturn:
@@ -37,9 +38,8 @@ class Build:
     """The paths of the programs, which one cargo command builds so that they share their crates."""
 
     def __init__(self) -> None:
-        targets = "--bin=shardcheck --bench=add --bench=programs --example=distilgpt2 --test=allocations"
         flags = ["--release", "--locked", "--message-format=json-render-diagnostics"]
-        messages = map(json.loads, output("cargo", "build", *flags, *targets.split()).splitlines())
+        messages = map(json.loads, output("cargo", "build", *flags, *TARGETS.split()).splitlines())
         paths = {it["target"]["name"]: it["executable"] for it in messages if it.get("executable")}
         self.shardcheck: str = paths["shardcheck"]
         self.add: str = paths["add"]

@@ -1,4 +1,4 @@
-"""Times one row of ci/bench in PyTorch, with a process per rank over gloo, and prints milliseconds."""
+"""Prints PyTorch's milliseconds for one row of ci/bench, with a process per rank over gloo."""
 
 import argparse
 import json
@@ -26,7 +26,8 @@ def wide(mesh: DeviceMesh) -> float:
 
 
 def distilgpt2(mesh: DeviceMesh) -> float:
-    return median_ms("cpu", 5, distilgpt2_step(mesh, json.loads(REFERENCE.read_text())["token_ids"]))
+    sentences = json.loads(REFERENCE.read_text())["token_ids"]
+    return median_ms("cpu", 5, distilgpt2_step(mesh, sentences))
 
 
 def add(mesh: DeviceMesh) -> float:

@@ -34,7 +34,8 @@ class Sides:
         self.passing: list[str] = []
 
     def bench(self, program: str) -> float:
-        return float(json.loads(output(self.build.shardcheck, "bench", program, "--json"))["step_ms"])
+        report = json.loads(output(self.build.shardcheck, "bench", program, "--json"))
+        return float(report["step_ms"])
 
     def pytorch(self, work: str, ranks: int = 1) -> float:
         return float(output(self.python, "benches/pytorch_cpu.py", work, f"--ranks={ranks}"))
@@ -156,7 +157,8 @@ def main() -> None:
     if "search" in chosen:
         print_search_rate(sides.build, arguments.rounds)
     if "allocations" in chosen:
-        print("", *re.findall("warm step: .*", output(sides.build.allocations, "--nocapture")), sep="\n")
+        log = output(sides.build.allocations, "--nocapture")
+        print("", *re.findall("warm step: .*", log), sep="\n")
     if "scaling" in chosen:
         print_scaling(sides.build.shardcheck, arguments.rounds)
 
