@@ -90,6 +90,16 @@ fn the_census_is_exact_and_the_cache_fills_to_its_limit() {
 }
 
 #[test]
+fn a_cached_decision_is_not_made_again() {
+    // Both ops keep the spec of `x`, so only their decisions can cost more when they are evicted.
+    let allocations = |entries| {
+        let before = format!("mesh(dp=1)\nlimits(cache_entries={entries})\nx = randn([4])\n");
+        measure(&before, "y = neg(x)\n    z = abs(x)").allocations_per_step.unwrap()
+    };
+    assert!(allocations(2) < allocations(1));
+}
+
+#[test]
 fn only_fused_adamw_updates_in_one_op() {
     let entries = |flag| {
         let before = format!(

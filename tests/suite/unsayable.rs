@@ -4,9 +4,10 @@ use std::collections::HashSet;
 
 use shardcheck_core::Placement::{Partial, Replicate, Shard};
 use shardcheck_core::nn::{Linear, Module, Parameter, Sequential};
-use shardcheck_core::optim::{Optimizer, Sgd};
+use shardcheck_core::optim::{Optimizer, Sgd, clip_grad_norm};
 use shardcheck_core::{
-    CollectiveKind, DType, FsdpOptions, Mesh, ReduceOp, Result, Tensor, fully_shard, launch,
+    BackwardOptions, CollectiveKind, DType, FsdpOptions, Mesh, ReduceOp, Result, Tensor,
+    fully_shard, launch,
 };
 
 fn on_two_ranks(body: impl Fn(&Mesh) -> Result<()> + Sync) {
@@ -38,7 +39,34 @@ fn a_refusal_gives_its_reason_and_the_operands() {
         assert_refused(x.add(&other), "different meshes");
         assert_refused(mesh.full(&[1; 6], 0, DType::F32, &[Replicate]), "at most 5 dimensions");
         assert_refused(mesh.full(&[1 << 30; 2], 0, DType::F32, &[Replicate]), "too large");
+        assert_refused(mesh.full(&[2], 1, DType::Bool, &[Partial(ReduceOp::Sum)]), "cannot be");
+        assert_refused(mesh.full(&[2], 1, DType::I64, &[Partial(ReduceOp::Avg)]), "cannot be");
         assert_refused(Sgd::new([], -1.0).step(), "lr must be in");
+        Ok(())
+    });
+}
+
+/// A program gives each rank an operand of its own, and leaves the layout of a gradient open.
+#[test]
+fn a_pending_sum_is_created_with_its_value_and_its_gradient_is_resolved() {
+    on_two_ranks(|mesh| {
+        let pending = mesh.full(&[2], 3, DType::F32, &[Partial(ReduceOp::Sum)])?;
+        assert_eq!(pending.values::<f32>()?, [3.0; 2]);
+        let leaf = pending.requiring_grad()?;
+        leaf.sum_all()?.backward()?;
+        assert_eq!(leaf.grad().unwrap().placements(), Some(&[Replicate][..]));
+        Ok(())
+    });
+}
+
+#[test]
+fn gradients_that_await_their_reduction_are_not_applied() {
+    on_two_ranks(|mesh| {
+        let net = fully_shard(Linear::new(3, 3), mesh, FsdpOptions::default())?;
+        let loss = net.forward(&batch(mesh, 4)?)?.sum_all()?;
+        loss.backward_with(BackwardOptions::default().sync(false))?;
+        assert_refused(Sgd::new(net.parameters(), 0.1).step(), "without sync");
+        assert_refused(clip_grad_norm(&net.parameters(), 1.0), "without sync");
         Ok(())
     });
 }

@@ -115,3 +115,22 @@ impl Cache {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    /// A poor hash gives right answers, but makes every lookup walk the cache.
+    #[test]
+    fn keys_that_differ_in_one_spec_hash_apart() {
+        let hash = |ids: [u64; 2]| {
+            let mut key = Key::default();
+            ids.into_iter().for_each(|id| key.write_u64(id));
+            FxBuildHasher.hash_one(key)
+        };
+        let hashes: HashSet<u64> = (0..64 * 64).map(|pair| hash([pair / 64, pair % 64])).collect();
+        assert_eq!(hashes.len(), 64 * 64);
+    }
+}
