@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use shardcheck_core::Placement::{Partial, Replicate, Shard};
 use shardcheck_core::nn::{Linear, Module, Parameter, Sequential};
-use shardcheck_core::optim::{Optimizer, Sgd, clip_grad_norm};
+use shardcheck_core::optim::{AdamW, Implementation, Optimizer, Sgd, clip_grad_norm};
 use shardcheck_core::{
     BackwardOptions, CollectiveKind, DType, FsdpOptions, Mesh, ReduceOp, Result, Tensor,
     fully_shard, launch,
@@ -67,6 +67,46 @@ fn gradients_that_await_their_reduction_are_not_applied() {
         loss.backward_with(BackwardOptions::default().sync(false))?;
         assert_refused(Sgd::new(net.parameters(), 0.1).step(), "without sync");
         assert_refused(clip_grad_norm(&net.parameters(), 1.0), "without sync");
+        Ok(())
+    });
+}
+
+#[test]
+fn optimizer_state_follows_a_parameter_that_is_sharded_later() {
+    type Make = fn(Vec<Parameter>) -> Box<dyn Optimizer>;
+    let optimizers: [Make; 4] = [
+        |all| Box::new(AdamW::new(all, 0.1)),
+        |all| Box::new(AdamW::new(all, 0.1).implementation(Implementation::Foreach)),
+        |all| Box::new(AdamW::new(all, 0.1).implementation(Implementation::PerParameter)),
+        |all| Box::new(Sgd::new(all, 0.1).momentum(0.9)),
+    ];
+    let trained = |mesh: &Mesh, make: Make, sharded_before: usize| {
+        let mut net: Box<dyn Module> = Box::new(Linear::new(3, 3));
+        net.seed(1);
+        let mut optimizer = make(net.parameters());
+        for step in 0..4 {
+            if step == sharded_before {
+                net = Box::new(fully_shard(net, mesh, FsdpOptions::default())?);
+            }
+            let output = net.forward(&batch(mesh, 4)?)?;
+            output.mul(&output)?.sum_all()?.backward()?;
+            optimizer.step()?;
+            optimizer.zero_grad();
+        }
+        let weight = &net.parameters()[0];
+        let mut values = weight.value()?.values::<f32>()?;
+        for (_, state) in optimizer.state(weight) {
+            assert!(state.shape().is_empty() || state.placements() == weight.value()?.placements());
+            values.extend(state.values::<f32>()?);
+        }
+        Result::Ok(values)
+    };
+    on_two_ranks(|mesh| {
+        for (index, make) in optimizers.into_iter().enumerate() {
+            let (early, late) = (trained(mesh, make, 0)?, trained(mesh, make, 1)?);
+            let agree = early.iter().zip(&late).all(|(a, b)| (a - b).abs() < 1e-4);
+            assert!(agree, "optimizer {index}: {early:?} and {late:?}");
+        }
         Ok(())
     });
 }

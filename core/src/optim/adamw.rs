@@ -38,6 +38,21 @@ struct State {
     steps_taken: f64,
 }
 
+impl State {
+    /// Follows a parameter that was sharded since the last step. The fused kernel would otherwise
+    /// update only this rank's part of moments that count as replicated.
+    fn follow(&mut self, value: &Tensor) -> Result<()> {
+        let layout = |tensor: &Tensor| tensor.spec().map(|spec| spec.layout);
+        if let Some(wanted) = layout(value)
+            && layout(&self.mean) != Some(wanted)
+        {
+            (self.mean, self.square) =
+                (self.mean.stored_at(wanted)?, self.square.stored_at(wanted)?);
+        }
+        Ok(())
+    }
+}
+
 struct Update<'a> {
     value: Tensor,
     grad: Tensor,
@@ -152,6 +167,7 @@ impl Optimizer for AdamW {
                     steps_taken: 0.0,
                 }),
             };
+            state.follow(&value)?;
             state.steps_taken += 1.0;
             updates.push(Update { value, grad, state });
         }
