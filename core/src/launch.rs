@@ -3,10 +3,10 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 
-use crate::comm::{InProcess, Waiter, World};
+use crate::comm::{InProcess, NCCL_USED, Waiter, World};
 use crate::device::Device;
 use crate::device::cpu::Cpu;
-use crate::device::cuda::{Backend, Cuda, gpu_count};
+use crate::device::cuda::{Backend, Cuda, gpu_count, open_cards};
 use crate::error::ensure;
 use crate::fault::Faults;
 use crate::{Error, Limits, Process, Rank, Result, Scheduler};
@@ -27,6 +27,12 @@ pub enum DeviceKind {
     /// The CUDA kernels run on the host, with their bounds and stream order checked. For tests.
     #[cfg(feature = "cuda-emulation")]
     EmulatedCuda,
+}
+
+/// The GPUs that this process has opened so far, and the versions of NVIDIA's libraries that it has
+/// used, such as `cuBLAS 13.1.0`. A report of a fault on a GPU should quote them.
+pub fn gpu_versions() -> Vec<String> {
+    open_cards().into_iter().chain(NCCL_USED.get().map(ToString::to_string)).collect()
 }
 
 /// Runs one closure as every rank of a world.

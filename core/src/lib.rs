@@ -61,7 +61,7 @@ pub use error::{Error, Result};
 pub use fault::Fault;
 pub use fsdp::{FsdpOptions, Sharded, fully_shard};
 pub use half::bf16;
-pub use launch::{DeviceKind, Launcher, launch};
+pub use launch::{DeviceKind, Launcher, gpu_versions, launch};
 pub use layout::Placement;
 pub use mesh::Mesh;
 pub use ops::{BinaryOp, CrossEntropy, Gelu, Reduction};

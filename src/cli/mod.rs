@@ -93,6 +93,10 @@ fn execute(command: Command, common: Common, pytorch: &PyTorch, options: Options
     if context.report.programs == 0 && context.report.refused > 0 {
         context.problem(Status::Unchecked, "the target refused every program");
     }
+    // NCCL is known only once it has been used.
+    if let versions @ [_, ..] = &shardcheck_core::gpu_versions()[..] {
+        context.report.target = Some(versions.join(", "));
+    }
     if context.report.campaign.is_none() && context.report.watched.is_empty() {
         context.report.seconds = start.elapsed().as_secs_f64();
     }

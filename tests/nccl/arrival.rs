@@ -100,7 +100,7 @@ fn nccl_is_found_in_a_python_environment_or_its_absence_explained() {
     let (venv, old) = (job.folder.path().join("venv"), job.folder.path().join("old.so"));
     assert_mentions(&outcomes("SHARDCHECK_NCCL", &old)[0], &["error: SHARDCHECK_NCCL", "old.so"]);
     compile_stand_in(&old, &["-O0", "-DSTAND_IN_VERSION=22605"]);
-    assert_mentions(&outcomes("SHARDCHECK_NCCL", &old)[1], &["NCCL 2.26, older than 2.27"]);
+    assert_mentions(&outcomes("SHARDCHECK_NCCL", &old)[1], &["NCCL 2.26.5, older than 2.27"]);
 
     let wheel = venv.join("lib/python3.12/site-packages/nvidia/nccl/lib");
     std::fs::create_dir_all(&wheel).unwrap();

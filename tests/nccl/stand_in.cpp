@@ -3,7 +3,10 @@
 // It moves data between processes through files, by the rules that NCCL documents:
 // - Calls match by their order on a communicator and nothing else, so unrelated calls of equal size
 //   mix their data unnoticed. Calls of unequal size, and calls that lack a peer, wait until aborted.
-// - A non-blocking communicator answers ncclInProgress, and takes no call until it is ready again.
+// - A non-blocking communicator starts a thread for each call, answers ncclInProgress, and takes no
+//   call until it is ready again. STAND_IN_THREADS names a file that gains a byte for each thread.
+// - No thread may be inside a call on a communicator that is aborted or asked for its errors. One that
+//   was split with splitShare stops working when its parent is aborted.
 // - Sends and receives make progress together only inside a group.
 //
 // With -DWITH_NCCL_HEADER the compiler checks every function here against NVIDIA's own header.
@@ -18,6 +21,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <functional>
+#include <memory>
 #include <string>
 #include <thread>
 #include <vector>
@@ -40,7 +44,9 @@ struct ncclUniqueId {
 struct ncclConfig_t {
   size_t size;
   unsigned magic, version;
-  int blocking;
+  int blocking, cgaClusterSize, minCTAs, maxCTAs;
+  const char* netName;
+  int splitShare;
 };
 using ncclComm_t = struct ncclComm*;
 using cudaStream_t = struct CUstream_st*;
@@ -53,16 +59,28 @@ using cudaStream_t = struct CUstream_st*;
 using Bytes = std::vector<uint8_t>;
 
 struct ncclComm {
-  std::string folder;
+  std::string folder, prefix;
   int size, rank;
   std::vector<uint64_t> sent, received;
   std::atomic<ncclResult_t> status{ncclSuccess};
-  std::atomic<bool> aborted{false};
+  bool is_blocking, shares;
+  std::shared_ptr<std::atomic<bool>> aborted = std::make_shared<std::atomic<bool>>(false);
+  std::atomic<bool> is_in_call{false};
   std::thread worker;
+
+  ncclComm(std::string folder, int size, int rank, const ncclConfig_t* config)
+      : folder(folder), size(size), rank(rank), sent(size), received(size),
+        is_blocking(config->blocking != 0), shares(config->splitShare == 1) {
+    if (const char* chosen = getenv("NCCL_COMM_BLOCKING")) is_blocking = atoi(chosen);
+  }
+
+  void require_idle(const char* call) const {
+    if (is_in_call) fprintf(stderr, "%s while a thread is inside a call\n", call), abort();
+  }
 
   std::string path(int from, int to, uint64_t count) const {
     using std::to_string;
-    return folder + "/" + to_string(from) + "-" + to_string(to) + "-" + to_string(count);
+    return folder + "/" + prefix + to_string(from) + "-" + to_string(to) + "-" + to_string(count);
   }
 
   void post(int peer, const uint8_t* bytes, size_t len) {
@@ -73,7 +91,7 @@ struct ncclComm {
   }
 
   void pause(unsigned microseconds) const {
-    if (aborted) throw ncclInvalidUsage;
+    if (*aborted) throw ncclInvalidUsage;
     usleep(microseconds);
   }
 
@@ -100,15 +118,25 @@ struct ncclComm {
   ncclResult_t start(std::function<void()> work) {
     if (status != ncclSuccess) return ncclInvalidUsage;
     if (worker.joinable()) worker.join();
-    status = ncclInProgress;
-    worker = std::thread([this, work] {
+    auto attempt = [this, work] {
       try {
         work();
-        status = ncclSuccess;
+        return status = ncclSuccess;
       } catch (ncclResult_t error) {
-        status = error;
+        return status = error;
       }
-    });
+    };
+    if (is_blocking) {
+      is_in_call = true;
+      ncclResult_t result = attempt();
+      is_in_call = false;
+      return result;
+    }
+    if (const char* name = getenv("STAND_IN_THREADS")) {
+      if (FILE* file = fopen(name, "a")) fputc('.', file), fclose(file);
+    }
+    status = ncclInProgress;
+    worker = std::thread(attempt);
     return ncclInProgress;
   }
 };
@@ -220,19 +248,32 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* made, int size, ncclUniqueId id,
       config->netName != expected.netName || config->commName != expected.commName)
     return ncclInvalidArgument;
 #endif
-  if (config->blocking != 0) return ncclInvalidUsage;
-  ncclComm_t comm = *made = new ncclComm;
-  comm->folder = id.internal, comm->size = size, comm->rank = rank;
-  comm->sent.resize(size), comm->received.resize(size);
+  ncclComm_t comm = *made = new ncclComm(id.internal, size, rank, config);
   return comm->start([comm] { comm->swap({0}, 0, 1); });
 }
 
+// Only into a copy of the parent, and only once.
+ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t* made,
+                           ncclConfig_t* config) {
+  if (color != 0 || key != parent->rank || config->magic != 0xcafebeef) return ncclInvalidArgument;
+  *made = nullptr;
+  return parent->start([parent, made, config = *config] {
+    parent->swap({0}, 0, 1);
+    ncclComm_t child = new ncclComm(parent->folder, parent->size, parent->rank, &config);
+    child->prefix = "child-";
+    if (parent->shares) child->aborted = parent->aborted;
+    __atomic_store_n(made, child, __ATOMIC_RELEASE);
+  });
+}
+
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* status) {
+  comm->require_idle(__func__);
   return *status = comm->status, ncclSuccess;
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
-  comm->aborted = true;
+  comm->require_idle(__func__);
+  *comm->aborted = true;
   if (comm->worker.joinable()) comm->worker.join();
   delete comm;
   return ncclSuccess;

@@ -43,6 +43,7 @@ fn a_wrong_emulated_kernel_is_found() {
 /// What `hollow_cuda.cpp` counted in a process. Buffers, events and streams are those left at exit.
 #[derive(Debug, Deserialize)]
 struct Counts {
+    compilations: u64,
     launches: u64,
     host_waits: u64,
     buffers: u64,
@@ -89,17 +90,19 @@ for i in range(10):
             .args(["--target", "cuda"])
             .current_dir(self.0.path())
             .env("LD_LIBRARY_PATH", self.0.path())
+            .env("SHARDCHECK_CACHE", "cache")
             .envs(settings.iter().copied())
             .output()
             .unwrap()
     }
 
-    fn counts_of_training(&self, steps: u64) -> Counts {
-        let (steps, report) = (steps.to_string(), format!("{steps}.json"));
-        let arguments = ["bench", "train.shard", "--steps", &steps];
-        let output = self.shardcheck(&arguments, &[("HOLLOW_REPORT", &report)]);
-        assert!(output.status.success(), "{output:?}");
-        serde_json::from_slice(&std::fs::read(self.0.path().join(report)).unwrap()).unwrap()
+    fn counts_of_training(&self, steps: u64, settings: &[(&str, &str)]) -> Counts {
+        let report = tempfile::NamedTempFile::new_in(&self.0).unwrap();
+        let settings = [settings, &[("HOLLOW_REPORT", report.path().to_str().unwrap())]].concat();
+        let output =
+            self.shardcheck(&["bench", "train.shard", "--steps", &steps.to_string()], &settings);
+        assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
+        serde_json::from_reader(report).unwrap()
     }
 }
 
@@ -140,7 +143,7 @@ fn each_failure_to_open_a_gpu_is_one_line() {
     for call in ["cublasCreate_v2", "cublasGemmEx"] {
         assert_unchecked(&failing(call, "3"), "out of memory");
     }
-    let others = "cuInit cuDeviceGetCount cuDriverGetVersion cuDeviceGet cuDeviceGetAttribute \
+    let others = "cuInit cuDeviceGetCount cuDriverGetVersion cuDeviceGet cuDeviceGetName cuDeviceGetAttribute \
         cuCtxSetCurrent cuMemPoolSetAttribute cuModuleGetFunction cuStreamCreateWithPriority \
         cublasGetProperty cublasSetMathMode";
     for call in others.split_whitespace() {
@@ -151,7 +154,7 @@ fn each_failure_to_open_a_gpu_is_one_line() {
 #[test]
 fn training_neither_waits_for_the_driver_nor_leaks_its_handles() {
     let hollow = Hollow::new();
-    let [short, long] = [10, 30].map(|steps| hollow.counts_of_training(steps));
+    let [short, long] = [10, 30].map(|steps| hollow.counts_of_training(steps, &[]));
     assert!(long.launches > 2 * short.launches);
     // `bench` itself waits after each step, and then twice to read the flag that lookups may set.
     assert_eq!(long.host_waits - short.host_waits, 20 * 3 * Hollow::RANKS);
@@ -159,4 +162,32 @@ fn training_neither_waits_for_the_driver_nor_leaks_its_handles() {
     assert!(long.streams <= 3 * Hollow::RANKS);
     let leak = hollow.shardcheck(&["leak", "train.shard", "--steps", "40"], &[]);
     assert!(leak.status.success(), "{leak:?}");
+}
+
+#[test]
+fn kernels_are_compiled_once_for_each_compiler_and_card_and_a_bad_cache_only_costs_time() {
+    let hollow = Hollow::new();
+    let compilations = |settings: &[(&str, &str)]| {
+        [(); 2].map(|()| hollow.counts_of_training(1, settings).compilations)
+    };
+    assert_eq!(compilations(&[]), [1, 0]);
+    let file = hollow.0.path().join("cache").read_dir().unwrap().next().unwrap().unwrap().path();
+    let whole = std::fs::read(&file).unwrap();
+    let mut flipped = whole.clone();
+    flipped[whole.len() - 7] ^= 1;
+    for damaged in [&[], &whole[..whole.len() - 1], &flipped] {
+        std::fs::write(&file, damaged).unwrap();
+        assert_eq!(compilations(&[]), [1, 0]);
+    }
+    for other in [("HOLLOW_VERSION", "12"), ("HOLLOW_ATTRIBUTE", "9")] {
+        assert_eq!(compilations(&[other]), [1, 0]);
+    }
+    assert_eq!(compilations(&[("SHARDCHECK_CACHE", "train.shard/cache")]), [1, 1]);
+}
+
+#[test]
+fn the_report_names_the_card_and_its_libraries() {
+    let output = Hollow::new().shardcheck(&["bench", "train.shard", "--json"], &[]);
+    let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!(report["target"], "Hollow GPU, driver for CUDA 13.0, NVRTC 13.0, cuBLAS 13.13.13");
 }

@@ -3,6 +3,7 @@
 //
 //   HOLLOW_FAIL, HOLLOW_STATUS  a function, and the status that it fails with
 //   HOLLOW_VERSION              the CUDA release to claim, 13 by default
+//   HOLLOW_ATTRIBUTE            the value of every attribute of the card, 8 by default
 //   HOLLOW_REPORT               a file to which each process appends its counts at exit
 
 #include <cstdint>
@@ -20,7 +21,7 @@ static std::mutex lock;
 static std::map<Handle, size_t> live[KINDS];
 static Handle next_handle = 1 << 20;
 static thread_local bool has_context;
-static long launches, host_waits;
+static long compilations, launches, host_waits;
 
 #define REQUIRE(rule) \
     if (!(rule)) fprintf(stderr, "%s needs %s\n", __func__, #rule), abort()
@@ -54,7 +55,8 @@ static struct Report {
     ~Report() {
         FILE* file = launches && getenv("HOLLOW_REPORT") ? fopen(getenv("HOLLOW_REPORT"), "a") : nullptr;
         if (!file) return;
-        fprintf(file, "{\"launches\": %ld, \"host_waits\": %ld, \"buffers\": %zu, \"events\": %zu, \"streams\": %zu}\n",
+        fprintf(file, "{\"compilations\": %ld, ", compilations);
+        fprintf(file, "\"launches\": %ld, \"host_waits\": %ld, \"buffers\": %zu, \"events\": %zu, \"streams\": %zu}\n",
                 launches, host_waits, live[Buffer].size(), live[Event].size(), live[Stream].size());
         fclose(file);
     }
@@ -62,7 +64,7 @@ static struct Report {
 
 CALL(nvrtcVersion, (int* major, int* minor), *major = version(), *minor = 0)
 CALL(nvrtcCreateProgram, (Handle* program), *program = create(Program))
-CALL(nvrtcCompileProgram, (Handle program), REQUIRE(holds(Program, program)))
+CALL(nvrtcCompileProgram, (Handle program), REQUIRE(holds(Program, program)); compilations++)
 CALL(nvrtcGetProgramLogSize, (Handle, size_t* bytes), *bytes = 1)
 CALL(nvrtcGetProgramLog, (Handle, char* log), *log = 0)
 CALL(nvrtcGetCUBINSize, (Handle, size_t* bytes), *bytes = 6)
@@ -73,7 +75,8 @@ CALL(cuInit, (unsigned flags), REQUIRE(flags == 0))
 CALL(cuDriverGetVersion, (int* driver), *driver = version() * 1000)
 CALL(cuDeviceGetCount, (int* count), *count = 1)
 CALL(cuDeviceGet, (int* device, int ordinal), REQUIRE(ordinal == 0); *device = 0)
-CALL(cuDeviceGetAttribute, (int* value), *value = 8)
+CALL(cuDeviceGetName, (char* name, int bytes), snprintf(name, bytes, "Hollow GPU"))
+CALL(cuDeviceGetAttribute, (int* value), *value = getenv("HOLLOW_ATTRIBUTE") ? atoi(getenv("HOLLOW_ATTRIBUTE")) : 8)
 CALL(cuDevicePrimaryCtxRetain, (Handle* context), *context = 1)
 CALL(cuCtxSetCurrent, (Handle context), has_context = context == 1)
 CALL(cuDeviceGetDefaultMemPool, (Handle* pool), *pool = 1)

@@ -14,6 +14,7 @@ pub(crate) use in_process::{InProcess, World};
 pub use link::Collective;
 pub(crate) use link::{Link, Pending};
 pub(crate) use monitor::Waiter;
+pub(crate) use nccl::VERSION_USED as NCCL_USED;
 pub use process::Process;
 pub use scheduler::Scheduler;
 pub use signature::{CollectiveKind, ReduceOp};

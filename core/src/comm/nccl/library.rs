@@ -2,6 +2,7 @@
 //! keep them.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::fmt;
 use std::path::{Path, PathBuf};
 
 use crate::{DType, Error, Result};
@@ -9,6 +10,16 @@ use crate::{DType, Error, Result};
 /// As `NCCL_VERSION(2, 27, 0)` encodes it.
 const OLDEST_VERSION: c_int = 22700;
 const FILE_NAME: &str = "libnccl.so.2";
+
+/// A release, as `NCCL_VERSION` encodes it.
+#[derive(Clone, Copy)]
+pub(crate) struct Version(c_int);
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "NCCL {}.{}.{}", self.0 / 10000, self.0 / 100 % 100, self.0 % 100)
+    }
+}
 
 /// `ncclResult_t`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,14 +101,19 @@ pub(super) struct Config {
 }
 
 impl Config {
-    /// NCCL may be aborted only while no thread is inside it, so no call may wait for a peer.
-    pub fn non_blocking() -> Self {
+    /// Non-blocking, and shares its resources with what is split from it.
+    pub fn parent() -> Self {
+        Self { blocking: 0, split_share: 1, ..Self::child() }
+    }
+
+    /// Blocking, and otherwise as NCCL's defaults.
+    pub fn child() -> Self {
         const UNSET: c_int = c_int::MIN;
         Self {
             size: size_of::<Self>(),
             magic: 0xcafe_beef,
             version: OLDEST_VERSION as c_uint,
-            blocking: 0,
+            blocking: 1,
             cga_cluster_size: UNSET,
             min_ctas: UNSET,
             max_ctas: UNSET,
@@ -141,6 +157,7 @@ functions! {
     get_last_error = ncclGetLastError(Comm) -> *const c_char;
     get_unique_id = ncclGetUniqueId(*mut UniqueId) -> Status;
     init_rank = ncclCommInitRankConfig(*mut Comm, c_int, UniqueId, c_int, *mut Config) -> Status;
+    split = ncclCommSplit(Comm, c_int, c_int, *mut Comm, *mut Config) -> Status;
     get_async_error = ncclCommGetAsyncError(Comm, *mut Status) -> Status;
     abort = ncclCommAbort(Comm) -> Status;
     group_start = ncclGroupStart() -> Status;
@@ -205,13 +222,17 @@ impl Library {
         let file = std::mem::ManuallyDrop::new(file);
         // SAFETY: as above, and the file is never closed.
         let library = unsafe { Self::bind(&file) }.map_err(explain)?;
-        let mut version = 0;
-        // SAFETY: the call writes one integer.
-        if unsafe { (library.get_version)(&mut version) }.is_error() || version < OLDEST_VERSION {
-            let (major, minor) = (version / 10000, version / 100 % 100);
-            return Err(format!("{} is NCCL {major}.{minor}, older than 2.27", path.display()));
+        match library.version() {
+            version if version.0 >= OLDEST_VERSION => Ok(library),
+            version => Err(format!("{} is {version}, older than 2.27", path.display())),
         }
-        Ok(library)
+    }
+
+    pub fn version(&self) -> Version {
+        let mut code = 0;
+        // SAFETY: the call writes one integer, or leaves the 0 that no release has.
+        _ = unsafe { (self.get_version)(&mut code) };
+        Version(code)
     }
 
     /// Turns the failure of `call` into an error, in NCCL's words.

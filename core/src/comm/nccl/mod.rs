@@ -5,12 +5,16 @@
 
 mod guard;
 mod library;
+mod team;
 mod teams;
+#[cfg(all(test, feature = "cuda-emulation"))]
+mod tests;
 
 use std::cell::Cell;
 use std::sync::Arc;
 
 pub(super) use teams::Teams;
+pub(crate) use teams::VERSION_USED;
 
 use super::process::{Channel, Members};
 use super::{CollectiveKind, Communicator, ReduceOp, Signature};

@@ -1,32 +1,35 @@
-//! A process's NCCL communicators, one per set of ranks, and the watchdog that aborts them.
+//! A process's [`Team`]s, one per set of ranks, and the watchdog that aborts them.
 //!
-//! They are non-blocking, and NCCL is called only under the one lock. So the watchdog soon gets the
-//! lock whatever the peers do, and aborts while no other thread is inside NCCL, as NCCL requires.
+//! A parent communicator is called only under the lock on the state, and never waits for a peer. So
+//! the watchdog soon gets that lock whatever the peers do. A child is called only under `calling`,
+//! which a thread may take while it holds the state, and never the other way round.
 
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard, TryLockError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError, Weak};
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
-use super::library::{Comm, Config, Library, Status, UniqueId};
+use super::library::{Comm, Library, Status, UniqueId, Version};
+use super::team::Team;
 use crate::comm::Signature;
 use crate::comm::process::{Channel, Members, lock, spawn};
 use crate::{Error, Result};
+
+/// The NCCL that this process has made a communicator with.
+pub(crate) static VERSION_USED: OnceLock<Version> = OnceLock::new();
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(50);
 /// NCCL may notice a dead peer before the host channel does, but only the channel can name it.
 const NAMING_DELAY: Duration = Duration::from_secs(1);
 /// How long an abort may take before the process is given up.
 const ABORT_LIMIT: Duration = Duration::from_secs(60);
-/// Queueing a collective takes microseconds, and connecting takes up to seconds.
-const SPIN: Duration = Duration::from_micros(500);
 const POLL: Duration = Duration::from_micros(100);
 
 #[derive(Default)]
 struct State {
     library: Option<Library>,
     /// At most one for each way of cutting the world into a mesh axis.
-    comms: Vec<(Members, Comm)>,
+    teams: Vec<Team>,
     /// Whether the current run has used NCCL.
     is_active: bool,
     /// Since when the rank has been waiting for NCCL or for the device.
@@ -36,19 +39,27 @@ struct State {
 pub(crate) struct Teams {
     pub(super) channel: Arc<Channel>,
     state: Mutex<State>,
+    calling: Mutex<()>,
+}
+
+fn try_lock<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+    match mutex.try_lock() {
+        Ok(guard) => Some(guard),
+        Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+        Err(TryLockError::WouldBlock) => None,
+    }
 }
 
 impl State {
-    fn find(&self, members: Members) -> Option<(Library, Comm)> {
-        let comm = self.comms.iter().find(|(known, _)| *known == members).map(|(_, comm)| *comm);
-        self.library.zip(comm)
+    fn find(&self, members: Members) -> Option<(Library, &Team)> {
+        self.library.zip(self.teams.iter().find(|team| team.members == members))
     }
 
     /// The outcome of the last call on a communicator, or a later error.
     fn status(&self, comm: Comm) -> Result<Status> {
         let Some(library) = &self.library else { return Ok(Status::SUCCESS) };
         let mut status = Status::SUCCESS;
-        // SAFETY: callers pass one of `comms`, which are live, and hold the lock.
+        // SAFETY: callers pass a communicator of `teams`, which are live, and hold its lock.
         let asked = unsafe { (library.get_async_error)(comm, &mut status) };
         library.check("NCCL", if asked.is_error() { asked } else { status })
     }
@@ -56,7 +67,7 @@ impl State {
 
 impl Teams {
     pub fn start(channel: Arc<Channel>) -> io::Result<Arc<Self>> {
-        let teams = Arc::new(Self { channel, state: Mutex::default() });
+        let teams = Arc::new(Self { channel, state: Mutex::default(), calling: Mutex::default() });
         let watched = Arc::downgrade(&teams);
         spawn("watchdog", move || watch(&watched))?;
         Ok(teams)
@@ -79,12 +90,16 @@ impl Teams {
         let run = || {
             let is_connected = lock(&self.state).find(members).is_some();
             if is_connected { self.channel.declare(signature) } else { self.connect(signature) }?;
-            let mut state = lock(&self.state);
-            state.is_active = true;
-            let (library, comm) = self.live(&state, members)?;
-            let status = queue(&library, comm)?;
-            drop(state);
-            self.complete(members, status)
+            let status = self.waiting(|| {
+                let mut state = lock(&self.state);
+                state.is_active = true;
+                let (library, team) = self.live(&state, members)?;
+                let (child, _calling) = (team.child().ok_or_else(aborted)?, lock(&self.calling));
+                drop(state);
+                queue(&library, child)
+            })?;
+            // `NCCL_COMM_BLOCKING=0` makes the child non-blocking too.
+            self.complete(members, Team::child, status)
         };
         run().map_err(|error| {
             let error = self.report(error);
@@ -94,9 +109,9 @@ impl Teams {
     }
 
     /// A communicator vanishes only because the run has failed.
-    fn live(&self, state: &State, members: Members) -> Result<(Library, Comm)> {
+    fn live<'a>(&self, state: &'a State, members: Members) -> Result<(Library, &'a Team)> {
         self.channel.health()?;
-        state.find(members).ok_or_else(|| Error::Device("NCCL has been aborted".to_owned()))
+        state.find(members).ok_or_else(aborted)
     }
 
     fn connect(&self, signature: &Signature) -> Result<()> {
@@ -111,33 +126,38 @@ impl Teams {
         id.0 = (offers.first().and_then(|offer| offer[..].try_into().ok()))
             .ok_or_else(|| Error::Divergence(format!("rank {} sent no NCCL id", peers.first)))?;
 
-        let (mut comm, mut config) = (Comm(std::ptr::null_mut()), Config::non_blocking());
+        VERSION_USED.get_or_init(|| library.version());
+        let (members, parent) = (peers.into(), |team: &Team| Some(team.parent));
         let mut state = lock(&self.state);
-        // SAFETY: both pointers are to locals, which NCCL is done with when it returns; it sets the
-        // handle at once, to be polled. The rank's device is current on this thread.
-        let status = unsafe {
-            (library.init_rank)(&mut comm, peers.size as _, id, position as _, &mut config)
-        };
-        if !comm.0.is_null() {
-            state.comms.push((peers.into(), comm));
-        }
+        // SAFETY: a collective is queued with the rank's device current.
+        let (team, begun) = unsafe { Team::begin(&library, members, id, position) };
+        state.teams.extend(team);
         state.is_active = true;
         drop(state);
-        self.complete(peers.into(), library.check("ncclCommInitRankConfig", status)?)
+        self.complete(members, parent, begun?)?;
+
+        let state = lock(&self.state);
+        // SAFETY: the parent is ready and locked, and a team is dropped only after its abort.
+        let status = unsafe { self.live(&state, members)?.1.split(&library, position) }?;
+        drop(state);
+        self.complete(members, parent, status)
     }
 
-    /// Polls a call that NCCL finishes on a thread of its own.
-    fn complete(&self, members: Members, mut status: Status) -> Result<()> {
-        let start = Instant::now();
+    /// Polls a call that NCCL finishes on a thread of its own, on the communicator that `of` picks.
+    fn complete(
+        &self,
+        members: Members,
+        of: fn(&Team) -> Option<Comm>,
+        mut status: Status,
+    ) -> Result<()> {
+        if status != Status::IN_PROGRESS {
+            return Ok(());
+        }
         self.waiting(|| {
             while status == Status::IN_PROGRESS {
-                if start.elapsed() < SPIN {
-                    thread::yield_now()
-                } else {
-                    sleep(POLL)
-                }
+                sleep(POLL);
                 let state = lock(&self.state);
-                status = state.status(self.live(&state, members)?.1)?;
+                status = state.status(of(self.live(&state, members)?.1).ok_or_else(aborted)?)?;
             }
             Ok(())
         })
@@ -174,7 +194,15 @@ impl Teams {
             let seconds = limit.as_secs();
             Err(Error::Device(format!("NCCL or the GPU has not finished within {seconds} s")))
         } else {
-            state.comms.iter().try_for_each(|&(_, comm)| state.status(comm).map(drop))
+            let calling = try_lock(&self.calling);
+            let idle =
+                |team: &Team| [Some(team.parent), team.child().filter(|_| calling.is_some())];
+            state
+                .teams
+                .iter()
+                .flat_map(idle)
+                .flatten()
+                .try_for_each(|it| state.status(it).map(drop))
         };
         outcome.map_err(|error| self.report(error))
     }
@@ -191,23 +219,38 @@ impl Teams {
 
     fn abort_all(&self, mut state: MutexGuard<'_, State>) {
         let Some(library) = state.library else { return };
-        let start = Instant::now();
-        // All at once: freeing one's memory waits for the device, and so for another's kernels.
+        let (start, teams) = (Instant::now(), std::mem::take(&mut state.teams));
+        self.abort_each(library, teams.iter().map(|team| team.parent), start);
+        let _calling = loop {
+            match try_lock(&self.calling) {
+                Some(calling) => break calling,
+                None => self.await_abort(start),
+            }
+        };
+        self.abort_each(library, teams.iter().filter_map(Team::child), start);
+    }
+
+    /// Aborts all at once: freeing one's memory waits for the device, and so for another's kernels.
+    fn abort_each(&self, library: Library, comms: impl Iterator<Item = Comm>, start: Instant) {
         thread::scope(|scope| {
             let abort = move |comm: Comm| {
-                // SAFETY: the handle is live and now forgotten, and the lock keeps other calls out.
+                // SAFETY: the handle is live and now forgotten, and its lock keeps other calls out.
                 _ = unsafe { (library.abort)(comm) };
             };
-            let begin = |(_, comm): (Members, Comm)| {
+            let begin = |comm| {
                 let spawned = thread::Builder::new().spawn_scoped(scope, move || abort(comm));
                 spawned.inspect_err(|_| abort(comm)).ok()
             };
-            let aborts: Vec<_> = state.comms.drain(..).filter_map(begin).collect();
+            let aborts: Vec<_> = comms.filter_map(begin).collect();
             while !aborts.iter().all(|abort| abort.is_finished()) {
-                self.limit_abort(start);
-                sleep(POLL);
+                self.await_abort(start);
             }
         });
+    }
+
+    fn await_abort(&self, start: Instant) {
+        self.limit_abort(start);
+        sleep(POLL);
     }
 
     /// The last resort. A rank that is stuck inside NCCL can be given no error, and would hold its
@@ -222,14 +265,14 @@ impl Teams {
     }
 }
 
+fn aborted() -> Error {
+    Error::Device("NCCL has been aborted".to_owned())
+}
+
 fn watch(teams: &Weak<Teams>) {
     let mut locked_out_since = None;
     while let Some(teams) = teams.upgrade() {
-        let state = match teams.state.try_lock() {
-            Ok(state) => Some(state),
-            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
-            Err(TryLockError::WouldBlock) => None,
-        };
+        let state = try_lock(&teams.state);
         // Asked under the lock, so that the failure is not an earlier run's than the communicators.
         let has_failed = teams.channel.has_failed();
         match state {
@@ -239,7 +282,7 @@ fn watch(teams: &Weak<Teams>) {
             None => locked_out_since = None,
             Some(state) => {
                 locked_out_since = None;
-                if !state.comms.is_empty() && (has_failed || teams.diagnose(&state).is_err()) {
+                if !state.teams.is_empty() && (has_failed || teams.diagnose(&state).is_err()) {
                     teams.abort_all(state);
                 }
             }

@@ -24,7 +24,7 @@ use driver::{Driver, Region};
 use plan::Planner;
 use staging::Staging;
 
-pub(crate) use gpu::gpu_count;
+pub(crate) use gpu::{gpu_count, open_cards};
 
 /// The flag is one `i32`. The rest keeps what follows it aligned.
 const FLAG_BYTES: usize = 256;

@@ -1,16 +1,18 @@
 //! What the ranks on one GPU share: its primary context and the loaded kernels.
 //!
-//! A card stays open until the process ends. Compiling takes seconds, and NCCL's communicators
+//! A card stays open until the process ends. Opening one takes long, and NCCL's communicators
 //! outlive any one rank's device.
 
+use std::ffi::CStr;
 use std::ptr;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use cudarc::cublas::sys as blas;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
+use super::compile::Recipe;
 use super::queues::Queues;
-use super::{LEAST_MAJOR_VERSION, compile, cuda, missing_library, too_old};
+use super::{LEAST_MAJOR_VERSION, cuda, missing_library, too_old};
 use crate::device::cuda::driver::Entry;
 use crate::{Error, Result};
 
@@ -25,6 +27,8 @@ pub(super) struct Card {
     /// In the order of [`Entry::ALL`].
     functions: Vec<sys::CUfunction>,
     pub multiprocessors: usize,
+    /// Its name, and the versions of the driver, NVRTC and cuBLAS.
+    versions: [String; 4],
     idle: Mutex<Vec<Queues>>,
 }
 
@@ -58,6 +62,17 @@ pub(crate) fn gpu_count() -> Result<usize> {
     Ok(count as usize)
 }
 
+/// The names of the open cards, and the versions of their libraries, each once.
+pub(crate) fn open_cards() -> Vec<String> {
+    let (cards, mut all) = (CARDS.lock().unwrap_or_else(PoisonError::into_inner), Vec::new());
+    for version in cards.iter().flat_map(|(_, card)| card).flat_map(|card| &card.versions) {
+        if !all.contains(version) {
+            all.push(version.clone());
+        }
+    }
+    all
+}
+
 /// A failure while opening is the machine's, not the program's.
 pub(super) fn unavailable(error: Error) -> Error {
     match error {
@@ -66,17 +81,24 @@ pub(super) fn unavailable(error: Error) -> Error {
     }
 }
 
-fn probe_cublas() -> Result<()> {
-    let mut major = 0;
+/// The name and version of the cuBLAS found, if it will do.
+fn cublas_version() -> Result<String> {
+    use blas::libraryPropertyType::{MAJOR_VERSION, MINOR_VERSION, PATCH_LEVEL};
+    let mut version = [0; 3];
     // SAFETY: NVIDIA's library is sound to load, and is called only once it is known to be there.
     unsafe {
         if !blas::is_culib_present() {
             return Err(missing_library("cuBLAS", "libcublas"));
         }
-        let property = blas::libraryPropertyType::MAJOR_VERSION;
-        super::check_blas("cublasGetProperty", blas::cublasGetProperty(property, &mut major))?;
+        for (property, part) in [MAJOR_VERSION, MINOR_VERSION, PATCH_LEVEL].iter().zip(&mut version)
+        {
+            super::check_blas("cublasGetProperty", blas::cublasGetProperty(*property, part))?;
+        }
     }
-    if major < LEAST_MAJOR_VERSION { Err(too_old("cuBLAS", major)) } else { Ok(()) }
+    match version {
+        [major, ..] if major < LEAST_MAJOR_VERSION => Err(too_old("cuBLAS", major)),
+        [major, minor, patch] => Ok(format!("cuBLAS {major}.{minor}.{patch}")),
+    }
 }
 
 impl Card {
@@ -95,10 +117,14 @@ impl Card {
         if ordinal >= count {
             return Err(Error::Device(format!("there is no GPU {ordinal} among {count}")));
         }
-        probe_cublas()?;
-        let mut device = 0;
+        let cublas = cublas_version()?;
+        let (mut device, mut driver, mut name) = (0, 0, [0u8; 256]);
         // SAFETY: here and below, the driver is initialized, and each call writes only to locals.
-        unsafe { cuda!(cuDeviceGet(&mut device, ordinal as i32))? };
+        unsafe {
+            cuda!(cuDriverGetVersion(&mut driver))?;
+            cuda!(cuDeviceGet(&mut device, ordinal as i32))?;
+            cuda!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, device))?;
+        }
         let attribute = |attribute| {
             let mut value = 0;
             // SAFETY: see above.
@@ -110,7 +136,14 @@ impl Card {
         let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
         let minor = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
         let multiprocessors = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
-        let cubin = compile::compile(major * 10 + minor)?.cubin;
+        let recipe = Recipe::new(major * 10 + minor)?;
+        let cubin = recipe.cached_cubin()?;
+        let versions = [
+            CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
+            format!("driver for CUDA {}.{}", driver / 1000, driver / 10 % 100),
+            recipe.compiler,
+            cublas,
+        ];
 
         let (mut context, mut pool, mut module) = Default::default();
         let mut functions = vec![ptr::null_mut(); Entry::ALL.len()];
@@ -132,7 +165,7 @@ impl Card {
             }
         }
         let multiprocessors = multiprocessors as usize;
-        Ok(Self { context, functions, multiprocessors, idle: Mutex::default() })
+        Ok(Self { context, functions, multiprocessors, versions, idle: Mutex::default() })
     }
 
     /// Makes this card's context the calling thread's. Other code may have changed that at any time.

@@ -5,7 +5,7 @@ use std::ptr;
 
 use cudarc::nvrtc::sys::{self, nvrtcProgram, nvrtcResult};
 
-use super::{LEAST_MAJOR_VERSION, missing_library};
+use super::{LEAST_MAJOR_VERSION, cache, missing_library};
 use crate::{Error, Result};
 
 /// The files in order, with `#line` directives so that NVRTC's messages name them.
@@ -27,10 +27,10 @@ const SOURCE: &str = sources!(
 );
 
 /// Machine code for one architecture.
-pub(super) struct Compiled {
-    pub cubin: Vec<u8>,
+struct Compiled {
+    cubin: Vec<u8>,
     #[cfg_attr(not(test), expect(dead_code, reason = "warnings matter to CI, not to users"))]
-    pub warnings: String,
+    warnings: String,
 }
 
 fn check(result: nvrtcResult) -> Result<()> {
@@ -75,44 +75,65 @@ impl Drop for Program {
     }
 }
 
-/// The version of the NVRTC found, if it will do.
-pub(super) fn nvrtc_version() -> Result<(i32, i32)> {
-    let (mut major, mut minor) = (0, 0);
-    // SAFETY: NVIDIA's library is sound to load, and is called only once it is known to be there.
-    unsafe {
-        if !sys::is_culib_present() {
-            return Err(missing_library("NVRTC", "libnvrtc"));
-        }
-        check(sys::nvrtcVersion(&mut major, &mut minor))?;
-    }
-    if major < LEAST_MAJOR_VERSION {
-        return Err(super::too_old("NVRTC", major));
-    }
-    Ok((major, minor))
+/// All that decides the machine code, besides [`SOURCE`].
+pub(super) struct Recipe {
+    /// Such as `NVRTC 13.0`.
+    pub compiler: String,
+    architecture: i32,
 }
 
-/// Compiles every kernel for `sm_{architecture}`.
-pub(super) fn compile(architecture: i32) -> Result<Compiled> {
-    let (major, minor) = nvrtc_version()?;
-    let target = CString::new(format!("--gpu-architecture=sm_{architecture}")).expect("no NUL");
-    // The kernels are bound by memory, and without contraction they round as the CPU's do.
-    let options = [&*target, c"--std=c++17", c"--fmad=false"].map(CStr::as_ptr);
-    let (source, name) = (SOURCE.as_ptr().cast(), c"shardcheck.cu".as_ptr());
-    let mut handle = ptr::null_mut();
-    // SAFETY: NVRTC is present, both strings end in NUL, and there are no headers.
-    check(unsafe {
-        sys::nvrtcCreateProgram(&mut handle, source, name, 0, ptr::null(), ptr::null())
-    })?;
-    let program = Program(handle);
-    // SAFETY: the program is live, and the options end in NUL.
-    let result =
-        unsafe { sys::nvrtcCompileProgram(handle, options.len() as i32, options.as_ptr()) };
-    let log = program.log()?;
-    if result != nvrtcResult::NVRTC_SUCCESS {
-        let reason = format!("NVRTC {major}.{minor} cannot compile for sm_{architecture}: {log}");
-        return Err(Error::Unavailable(reason));
+impl Recipe {
+    /// For `sm_{architecture}`, with the NVRTC found, if that will do.
+    pub fn new(architecture: i32) -> Result<Self> {
+        let (mut major, mut minor) = (0, 0);
+        // SAFETY: NVIDIA's library is sound to load, and is called only once it is known to be there.
+        unsafe {
+            if !sys::is_culib_present() {
+                return Err(missing_library("NVRTC", "libnvrtc"));
+            }
+            check(sys::nvrtcVersion(&mut major, &mut minor))?;
+        }
+        if major < LEAST_MAJOR_VERSION {
+            return Err(super::too_old("NVRTC", major));
+        }
+        Ok(Self { compiler: format!("NVRTC {major}.{minor}"), architecture })
     }
-    Ok(Compiled { cubin: program.cubin()?, warnings: log })
+
+    fn options(&self) -> [CString; 4] {
+        let target = format!("--gpu-architecture=sm_{}", self.architecture);
+        // The kernels are bound by memory, and without contraction they round as the CPU's do.
+        // Line tables cost no speed, and let compute-sanitizer and profilers name the source.
+        [&target, "--std=c++17", "--fmad=false", "--generate-line-info"]
+            .map(|option| CString::new(option).expect("no NUL"))
+    }
+
+    /// The machine code of every kernel, from the disk if it has been compiled before.
+    pub fn cached_cubin(&self) -> Result<Vec<u8>> {
+        let key = format!("{} {:?}\n{SOURCE}", self.compiler, self.options());
+        cache::get_or_make(key.as_bytes(), || Ok(self.compile()?.cubin))
+    }
+
+    fn compile(&self) -> Result<Compiled> {
+        let options = self.options();
+        let options = options.each_ref().map(|option| option.as_ptr());
+        let (source, name) = (SOURCE.as_ptr().cast(), c"shardcheck.cu".as_ptr());
+        let mut handle = ptr::null_mut();
+        // SAFETY: `new` found NVRTC, both strings end in NUL, and there are no headers.
+        check(unsafe {
+            sys::nvrtcCreateProgram(&mut handle, source, name, 0, ptr::null(), ptr::null())
+        })?;
+        let program = Program(handle);
+        // SAFETY: the program is live, and the options end in NUL.
+        let result =
+            unsafe { sys::nvrtcCompileProgram(handle, options.len() as i32, options.as_ptr()) };
+        let log = program.log()?;
+        if result != nvrtcResult::NVRTC_SUCCESS {
+            let Self { compiler, architecture } = self;
+            let reason = format!("{compiler} cannot compile for sm_{architecture}: {log}");
+            return Err(Error::Unavailable(reason));
+        }
+        Ok(Compiled { cubin: program.cubin()?, warnings: log })
+    }
 }
 
 #[cfg(test)]
@@ -123,24 +144,28 @@ mod tests {
     #[test]
     #[ignore = "needs NVRTC, which ci/kernels installs"]
     fn nvrtc_compiles_every_kernel() {
-        let (major, minor) = nvrtc_version().unwrap();
         for architecture in [80, 90] {
-            let Compiled { cubin, warnings } = compile(architecture).unwrap();
+            let recipe = Recipe::new(architecture).unwrap();
+            let Compiled { cubin, warnings } = recipe.compile().unwrap();
+            let has = |text: &[u8]| cubin.windows(text.len()).any(|bytes| bytes == text);
             assert_eq!(warnings, "");
             assert!(cubin.starts_with(b"\x7fELF"));
             for entry in Entry::ALL {
                 let section = [b".text.", entry.name().to_bytes_with_nul()].concat();
-                assert!(cubin.windows(section.len()).any(|bytes| bytes == section), "{entry:?}");
+                assert!(has(&section), "{entry:?}");
             }
+            assert!(has(b".debug_line\0") && has(b"lanes.cu\0"), "no line tables");
             let (kernels, bytes) = (Entry::ALL.len(), cubin.len());
-            println!("NVRTC {major}.{minor}, sm_{architecture}: {kernels} kernels, {bytes} bytes");
+            println!("{}, sm_{architecture}: {kernels} kernels, {bytes} bytes", recipe.compiler);
         }
     }
 
     #[test]
     #[ignore = "needs NVRTC, which ci/kernels installs"]
     fn nvrtc_refuses_an_unknown_card_in_one_line() {
-        let Err(Error::Unavailable(reason)) = compile(999) else { panic!("sm_999 compiled") };
+        let Err(Error::Unavailable(reason)) = Recipe::new(999).unwrap().compile() else {
+            panic!("sm_999 compiled")
+        };
         assert!(reason.contains("cannot compile for sm_999") && !reason.contains('\n'), "{reason}");
     }
 }

@@ -1,6 +1,7 @@
 //! The real driver, on cudarc's raw bindings. cudarc panics on a missing library, so each is probed
 //! before its first call. Its safe layer would add two events to every allocation.
 
+mod cache;
 mod card;
 mod compile;
 mod queues;
@@ -18,7 +19,7 @@ use super::params::THREADS;
 use crate::device::{Address, Event, Stream};
 use crate::{DType, Error, Result};
 use card::Card;
-pub(crate) use card::gpu_count;
+pub(crate) use card::{gpu_count, open_cards};
 use queues::{Queues, STAGING_BYTES};
 
 /// Every call made here exists from this release on, and the kernels need no later NVRTC.
