@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use shardcheck::{Extras, Options, TargetKind, Torch, Verifier};
 use shardcheck_model::Program;
 
-use crate::desk::Desk;
+use crate::desk::{Desk, expect_status};
 
 const REGRESSIONS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/regressions");
 const FUSED: &str = "mesh(dp=1)
@@ -170,6 +170,36 @@ fn short_reported_programs_fail_and_a_script_shows_it() {
 fn short_the_model_agrees_with_plain_pytorch() {
     let report = Desk::new().json(&format!("check --plain --cases 200 --jobs 1 {}", on("2_10")), 0);
     assert_eq!((&report["programs"], &report["refused"]), (&json!(200), &json!(0)));
+}
+
+/// Runs a backward on PyTorch 2.10 that `tests/jobs/odd_backward` has changed as `manner` says.
+fn run_odd_backward(manner: &str, status: i32) -> Value {
+    let program = "mesh(dp=2)\nx = randn([4], requires_grad=True)\ny = sum(x)\nbackward(y)";
+    let desk = Desk::with("p.shard", program);
+    let mut command = desk.command(&format!("run p.shard --json {}", on("2_10")));
+    command.env("PYTHONPATH", concat!(env!("CARGO_MANIFEST_DIR"), "/tests/jobs/odd_backward"));
+    command.env("BACKWARD", manner).env("CUDA_VISIBLE_DEVICES", "0,1");
+    serde_json::from_str(&expect_status(command.output().unwrap(), status).0).unwrap()
+}
+
+#[test]
+#[ignore = "needs PyTorch 2.10.0; ci/pytorch runs it"]
+fn short_a_long_backward_on_another_thread_is_no_hang() {
+    for manner in ["python-thread", "autograd-thread"] {
+        assert_eq!(run_odd_backward(manner, 0)["programs"], 1);
+    }
+}
+
+#[test]
+#[ignore = "needs PyTorch 2.10.0; `ci/pytorch all` runs it"]
+fn a_polling_thread_does_not_hide_a_hang() {
+    assert_eq!(run_odd_backward("hang-beside-poller", 1)["findings"][0]["kind"], "divergence");
+}
+
+#[test]
+#[ignore = "needs PyTorch 2.10.0; ci/pytorch runs it"]
+fn short_ranks_on_the_cpu_see_no_gpu() {
+    assert_eq!(run_odd_backward("without-gpus", 0)["programs"], 1);
 }
 
 #[test]

@@ -132,6 +132,13 @@ fn short_leaks_in_a_worker_and_in_malloc_get_their_categories() {
 }
 
 #[test]
+#[ignore = "needs PyTorch 2.10.0; ci/pytorch runs it"]
+fn short_the_timer_sees_a_leak_on_a_gpu_other_than_the_first() {
+    let report = watch("", &format!("'{}' '{JOBS}/second_gpu.py'", python("2_10")), 1);
+    assert_finds(&report, "leak-device-tensors", &["a step is a second"]);
+}
+
+#[test]
 #[ignore = "needs PyTorch 2.10.0; `ci/pytorch all` runs it"]
 fn a_leak_every_500_steps_is_found() {
     assert_finds(&watch("--steps 2000", &train("rare"), 1), "leak-cpu-tensors", &["`snapshots`"]);

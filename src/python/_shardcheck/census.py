@@ -140,6 +140,8 @@ def count_tensors(objects: list[Any], kinds: collections.Counter[type]) -> dict[
     plain: set[Any] = {kind for kind in kinds if issubclass(kind, torch.Tensor)}
     plain = {kind for kind in plain if kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__}
     tensors, has_gpu = of_types(objects, plain), torch.cuda.is_initialized()
+    # The current GPU is the sampling thread's, and may not be the rank's. Asking opens none.
+    gpus = range(torch.cuda.device_count() if has_gpu else 0)
     storages: dict[int, tuple[bool, int]] = {}
     with torch._C.DisableTorchFunction():
         for tensor in tensors:
@@ -152,5 +154,5 @@ def count_tensors(objects: list[Any], kinds: collections.Counter[type]) -> dict[
         "tensors": len(tensors),
         "cpu_tensors": sum(size for is_pinned, size in storages.values() if not is_pinned),
         "pinned_tensors": sum(size for is_pinned, size in storages.values() if is_pinned),
-        "device_tensors": torch.cuda.memory_allocated() if has_gpu else 0,
+        "device_tensors": sum(map(torch.cuda.memory_allocated, gpus)),
     }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import faulthandler
 import gc
@@ -25,6 +26,8 @@ from .inspection import Inspection
 PR_SET_PDEATHSIG = 1
 # The verifier tells a hang long before this.
 COLLECTIVE_TIMEOUT_SECONDS = 600
+# Among the fields of /proc's `stat` that follow the name.
+USER_AND_SYSTEM_TICKS = slice(11, 13)
 
 
 def main(folder: str, index: int, size: int, device: str, descriptors: list[int]) -> NoReturn:
@@ -63,9 +66,10 @@ class Rank:
 
     def answer_watcher(self, watch: socket.socket) -> None:
         """Says how far the rank has come, even while it waits in a collective."""
+        clock = ComputeClock()
         while watch.recv(1):
-            status = {"collectives": collectives(), "lines": self.lines_run, "busy": busy_seconds()}
-            wire.send(watch, status)
+            progress = {"lines": self.lines_run, "busy": clock.seconds()}
+            wire.send(watch, {"collectives": collectives(), **progress})
         os._exit(1)
 
     def reply(self, request: dict[str, Any], elements: bytearray) -> tuple[dict[str, Any], bytes]:
@@ -127,7 +131,23 @@ def collectives() -> dict[str, int]:
     return {name: group._get_sequence_number_for_group() for group, name in groups}
 
 
-def busy_seconds() -> float:
-    if sys.platform == "linux":
-        return time.clock_gettime(time.pthread_getcpuclockid(threading.main_thread().ident or 0))
-    return time.process_time()
+class ComputeClock:
+    """The processor time of the threads that compute: Python's, and those of CUDA's autograd.
+
+    The threads of gloo, NCCL and the driver do not count, since they poll while a rank hangs.
+    """
+
+    def __init__(self) -> None:
+        # A thread that has ended keeps its time.
+        self.ticks: dict[int, int] = {}
+
+    def seconds(self) -> float:
+        if sys.platform != "linux":
+            return time.process_time()
+        own = {thread.native_id for thread in threading.enumerate()} - {threading.get_native_id()}
+        for thread in map(int, os.listdir("/proc/self/task")):
+            with contextlib.suppress(OSError), open(f"/proc/self/task/{thread}/stat", "rb") as file:
+                name, _, rest = file.read().partition(b"(")[2].rpartition(b")")
+                if thread in own or name.startswith(b"pt_autograd"):
+                    self.ticks[thread] = sum(map(int, rest.split()[USER_AND_SYSTEM_TICKS]))
+        return sum(self.ticks.values()) / os.sysconf("SC_CLK_TCK")

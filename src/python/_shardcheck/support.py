@@ -36,6 +36,9 @@ def join(rank: int, ranks: int, folder: str, device: str, timeout_seconds: int =
         # NCCL refuses two ranks on one GPU of one host.
         if ranks > torch.cuda.device_count():
             os.environ["NCCL_HOSTID"] = str(rank)
+    else:
+        # Saving a checkpoint would otherwise start CUDA in every rank.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     store = dist.FileStore(f"{folder}/store", ranks)
     backend = "nccl" if device == "cuda" else "gloo"
     timeout = datetime.timedelta(seconds=timeout_seconds)

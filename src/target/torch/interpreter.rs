@@ -78,6 +78,10 @@ impl Interpreter {
         let mut command = Command::new(python);
         command.args(["-c", START]).arg(folder.path()).arg(device).envs(ENVIRONMENT);
         command.env("GLOO_SOCKET_IFNAME", LOOPBACK).env("NCCL_SOCKET_IFNAME", LOOPBACK);
+        if device == "cpu" {
+            // Before the import, since PyTorch remembers the GPUs that it has seen.
+            command.env("CUDA_VISIBLE_DEVICES", "");
+        }
         let writer = || log.as_file().try_clone() as io::Result<File>;
         command.stdin(OwnedFd::from(theirs)).stdout(writer()?).stderr(writer()?);
         crate::process::tie_to_this_thread(command.process_group(0), crate::process::Signal::TERM);

@@ -74,7 +74,7 @@ pub struct Raised {
 pub struct Status {
     pub collectives: Collectives,
     pub lines: u64,
-    /// The processor time of its main thread, in seconds.
+    /// The processor time of its computing threads, in seconds.
     pub busy: f64,
 }
 
