@@ -26,6 +26,8 @@ jobs:
           persist-credentials: false
           sparse-checkout: ci
       - uses: actions/download-artifact@v4
+        # A run that ended early has no artifact, and the comment then says so.
+        continue-on-error: true
         with:
           name: heap-report
           # Outside the checkout, so that it cannot replace the script.

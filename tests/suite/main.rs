@@ -13,6 +13,7 @@ mod programs;
 mod pytorch;
 mod random;
 mod reports;
+mod scripts;
 mod unsayable;
 mod watch;
 
