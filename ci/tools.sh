@@ -36,3 +36,9 @@ export_tree() {
     mkdir -p "$2"
     GIT_INDEX_FILE=$2.index git --work-tree="$2" read-tree --reset -u "$1"
 }
+
+# Builds the unit tests of shardcheck-core, and prints the path of their binary.
+core_tests() {
+    cargo test --locked --lib --no-run --message-format json-render-diagnostics |
+        grep -o '"executable":"[^"]*/shardcheck_core-[^"]*"' | cut -d'"' -f4
+}
