@@ -9,6 +9,8 @@ use shardcheck::{Fault, Options, TargetKind, Verifier, generate};
 use shardcheck_model::Program;
 use tempfile::TempDir;
 
+use crate::desk::Desk;
+
 const RANDOM_PROGRAMS: u64 = 1500;
 
 fn verifier(target: TargetKind, fault: Option<Fault>) -> Verifier {
@@ -30,6 +32,14 @@ fn emulated_kernels_agree_with_the_model_on_random_programs() {
         passed += u64::from(outcome.passed());
     }
     assert!(passed > RANDOM_PROGRAMS * 9 / 10, "only {passed} programs were checked to their end");
+}
+
+#[test]
+fn the_emulations_own_books_are_no_leak() {
+    let desk = Desk::new();
+    let program = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/regressions/emulated-clocks.shard");
+    let report = desk.json(&format!("leak '{program}' --target cuda-emulation"), 0);
+    assert_eq!(report["growth_per_step"]["heap_bytes"], 0.0);
 }
 
 #[test]

@@ -2,11 +2,10 @@
 //! allocator, so that a heap profiler sees it no more than it sees a GPU's.
 
 use std::alloc::{GlobalAlloc, Layout, System};
-use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::Checked;
 use super::order::{Clock, Moment};
+use super::{Books, Checked};
 use crate::device::Address;
 use crate::device::cuda::driver::Region;
 
@@ -24,10 +23,11 @@ pub(super) enum Access {
 }
 
 struct Allocation {
+    start: u64,
     bytes: usize,
     written: Moment,
     /// The last read of each stream since then.
-    reads: Vec<Moment>,
+    reads: Books<Moment>,
 }
 
 fn layout(bytes: usize) -> Layout {
@@ -38,13 +38,24 @@ pub(super) fn pointer<T>(address: Address) -> *mut T {
     std::ptr::with_exposed_provenance_mut(address.0 as usize)
 }
 
-#[derive(Default)]
 pub(super) struct Memory {
-    allocations: BTreeMap<u64, Allocation>,
+    /// In the order of their addresses.
+    allocations: Books<Allocation>,
     used_bytes: usize,
 }
 
+impl Default for Memory {
+    fn default() -> Self {
+        Self { allocations: Books::new_in(System), used_bytes: 0 }
+    }
+}
+
 impl Memory {
+    /// The number of allocations that start at `address` or before it.
+    fn up_to(&self, address: u64) -> usize {
+        self.allocations.partition_point(|allocation| allocation.start <= address)
+    }
+
     /// Allocating counts as a write, since no stream may use the memory before that point.
     pub fn allocate(&mut self, bytes: usize, clock: &Clock) -> Option<Address> {
         if bytes > CAPACITY_BYTES - self.used_bytes {
@@ -56,16 +67,19 @@ impl Memory {
             start.write_bytes(POISON, bytes);
             start.as_ptr().expose_provenance() as u64
         };
-        self.allocations.insert(start, Allocation { bytes, written: clock.now(), reads: vec![] });
+        let (written, reads) = (clock.now(), Books::new_in(System));
+        self.allocations.insert(self.up_to(start), Allocation { start, bytes, written, reads });
         self.used_bytes += bytes;
         Some(Address(start))
     }
 
     /// Freeing counts as a write, since the memory's next owner will make one.
     pub fn free(&mut self, address: Address, clock: &Clock) -> Checked<()> {
-        let bytes = self.allocations.get(&address.0).ok_or("it is no allocation")?.bytes;
+        let found = self.allocations.binary_search_by_key(&address.0, |it| it.start);
+        let at = found.map_err(|_| "it is no allocation")?;
+        let bytes = self.allocations[at].bytes;
         let order = self.touch((address, bytes), Access::Write, clock);
-        self.allocations.remove(&address.0);
+        self.allocations.remove(at);
         self.used_bytes -= bytes;
         // SAFETY: `allocate` made it with this layout, and no later access is admitted.
         unsafe { System.dealloc(pointer(address), layout(bytes)) };
@@ -79,9 +93,9 @@ impl Memory {
         if bytes == 0 {
             return Ok(0..0);
         }
-        let before = self.allocations.range_mut(..=first).next_back();
-        let (&start, allocation) = before
-            .filter(|(start, of)| (first - **start).saturating_add(bytes as u64) <= of.bytes as u64)
+        let up_to = self.up_to(first);
+        let allocation = (self.allocations[..up_to].last_mut())
+            .filter(|of| (first - of.start).saturating_add(bytes as u64) <= of.bytes as u64)
             .ok_or_else(|| format!("{bytes} bytes at {first:#x} are out of bounds"))?;
         let unordered = |problem: &str, earlier: &str, moment: Moment| {
             let (bytes, other) = (allocation.bytes, super::stream_name(moment.stream));
@@ -100,6 +114,6 @@ impl Memory {
             allocation.reads.clear();
             allocation.written = now;
         }
-        Ok(start..start + allocation.bytes as u64)
+        Ok(allocation.start..allocation.start + allocation.bytes as u64)
     }
 }

@@ -9,6 +9,7 @@ mod memory;
 mod order;
 mod threads;
 
+use std::alloc::System;
 use std::cell::RefCell;
 use std::ffi::c_void;
 use std::fmt::Debug;
@@ -30,6 +31,10 @@ const STREAMS: [Stream; 3] = [Stream::Compute, Stream::Gather, Stream::Reduce];
 
 /// A value, or the rule that was broken.
 type Checked<T> = std::result::Result<T, String>;
+
+/// A list that bypasses the global allocator. A driver's books are not on the Rust heap, and those of
+/// the emulation would look like a leak while they fill.
+type Books<T> = allocator_api2::vec::Vec<T, System>;
 
 fn stream_name(id: usize) -> String {
     format!("the {:?} stream of context {}", STREAMS[id % STREAMS.len()], id / STREAMS.len())
@@ -58,7 +63,7 @@ struct State {
     /// What this rank's host code has waited for. Another rank's waits order nothing for it.
     host: Known,
     /// Copies from the staging memory that may still be running.
-    staged: Vec<(Range<usize>, Moment)>,
+    staged: Books<(Range<usize>, Moment)>,
     violation: Option<Error>,
     is_reported: bool,
 }
@@ -73,8 +78,7 @@ impl EmulatedDriver {
             std::array::from_fn(|stream| Clock::new((card.contexts - 1) * STREAMS.len() + stream))
         });
         let (host, violation, is_reported) = Default::default();
-        // Room for every copy that the ring can hold, so that the heap stays level.
-        let staged = Vec::with_capacity(STAGING_BYTES / 64);
+        let staged = Books::new_in(System);
         Self(RefCell::new(State { clocks, host, staged, violation, is_reported }))
     }
 

@@ -1,5 +1,9 @@
 //! Vector clocks, which tell what a GPU is sure to have done before a piece of work.
 
+use std::alloc::System;
+
+use super::Books;
+
 /// One piece of work: its stream, and its number on that stream from 1.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Moment {
@@ -8,8 +12,14 @@ pub(super) struct Moment {
 }
 
 /// For each stream of the process, how much of its work is known to be done.
-#[derive(Clone, Debug, Default)]
-pub(super) struct Known(Vec<u64>);
+#[derive(Clone, Debug)]
+pub(super) struct Known(Books<u64>);
+
+impl Default for Known {
+    fn default() -> Self {
+        Self(Books::new_in(System))
+    }
+}
 
 impl Known {
     pub fn includes(&self, moment: Moment) -> bool {
@@ -31,7 +41,9 @@ pub(super) struct Clock {
 
 impl Clock {
     pub fn new(stream: usize) -> Self {
-        Self { stream, known: Known(vec![0; stream + 1]) }
+        let mut known = Known::default();
+        known.0.resize(stream + 1, 0);
+        Self { stream, known }
     }
 
     /// Begins new work, which follows whatever the host has waited for.
