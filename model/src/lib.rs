@@ -53,6 +53,7 @@ pub use instruction::{Instruction, Literal, Operand, Value};
 pub use layer::{Layer, LayerKind, ParameterSpec};
 pub use layout::{Layout, LayoutError, Observed};
 pub use mesh::{Axis, Mesh, Placement, Reduction};
+pub use numeric::Allowances;
 pub use ops::{Absent, Family, Kind, Op, OpSpec, Param};
 pub use period::Repetition;
 pub use random::LocalData;

@@ -18,7 +18,9 @@ use crate::meaning::{Inputs, Recording, Tape, layers};
 use crate::numeric::{Machine, Tensor};
 use crate::ops::Rule;
 use crate::ops::infer::Call;
-use crate::{Checker, DType, Dense, Family, Instruction, Mesh, Name, NetId, Op, TensorInfo};
+use crate::{
+    Allowances, Checker, DType, Dense, Family, Instruction, Mesh, Name, NetId, Op, TensorInfo,
+};
 
 /// The values behind a [`Net`](crate::Net), by parameter.
 struct Weights {
@@ -64,12 +66,6 @@ pub struct Evaluator {
 }
 
 impl Evaluator {
-    /// Accepts either slope of `clamp` exactly at a bound, on which versions of PyTorch differ, and a
-    /// bfloat16 norm whose parts were each rounded, as DTensor leaves it pending.
-    pub fn allow_for_pytorch(&mut self) {
-        self.machine.is_pytorch = true;
-    }
-
     /// The state right after `mesh(...)`.
     pub fn new(mesh: &Mesh) -> Self {
         Self {
@@ -83,6 +79,16 @@ impl Evaluator {
             checkpoints: BTreeMap::new(),
             counts: Counts::default(),
         }
+    }
+
+    /// Judges the instructions from here on with these allowances, in place of any earlier ones.
+    pub fn allow(&mut self, allowances: Allowances) {
+        self.machine.allowances = allowances;
+    }
+
+    /// Kept for compatibility: [`allow`](Self::allow) with both allowances that PyTorch needs.
+    pub fn allow_for_pytorch(&mut self) {
+        self.allow(Allowances { either_slope_at_clamp_bound: true, rounded_norm_parts: true });
     }
 
     /// What is known of the program so far without values.
@@ -148,7 +154,7 @@ impl Evaluator {
         let mut machine = self.machine;
         let has_steps = matches!(instruction.op.family(), Family::Neural | Family::InPlace)
             || matches!(instruction.op, Op::Forward | Op::Pow)
-            || (machine.is_pytorch && instruction.op == Op::VectorNorm);
+            || (machine.allowances.rounded_norm_parts && instruction.op == Op::VectorNorm);
         machine.narrows = has_steps
             && call.tensors().chain([result]).any(|tensor| tensor.dtype == DType::BFloat16);
         let mut ran = Vec::new();

@@ -271,7 +271,7 @@ pub(crate) fn clamp<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
         inputs.opt_float(param).filter(|&bound| bound != open).map(|_| inputs.rounded(param, dtype))
     };
     let mut result = inputs.rounded("input", dtype);
-    let tie = (!result.machine().is_pytorch).then_some(1.0);
+    let tie = (!result.machine().allowances.either_slope_at_clamp_bound).then_some(1.0);
     if let Some(min) = bound("min", f64::NEG_INFINITY) {
         result = result.maximum(&min, tie);
     }

@@ -2,7 +2,7 @@
 
 use super::Ball;
 use super::ball::INTEGER_LIMIT;
-use crate::{DType, Mesh};
+use crate::{Allowances, DType, Mesh};
 
 /// Below this, float32 and bfloat16 may be flushed to zero.
 pub(crate) const SMALLEST_NORMAL: f64 = f32::MIN_POSITIVE as f64;
@@ -26,10 +26,9 @@ pub(crate) struct Machine {
     pub ranks: usize,
     /// Whether the errors of a sum's terms count as independent, rather than as all pointing one way.
     pub estimates: bool,
-    /// Whether float32 intermediates may be kept as bfloat16, as PyTorch does.
+    /// Whether float32 intermediates may be kept as bfloat16.
     pub narrows: bool,
-    /// See [`Evaluator::allow_for_pytorch`](crate::Evaluator::allow_for_pytorch).
-    pub is_pytorch: bool,
+    pub allowances: Allowances,
 }
 
 /// The charge for storing the results of one operation.
@@ -45,7 +44,12 @@ pub(crate) struct Rounding {
 
 impl Machine {
     pub fn new(mesh: &Mesh) -> Self {
-        Self { ranks: mesh.ranks(), estimates: false, narrows: false, is_pytorch: false }
+        Self {
+            ranks: mesh.ranks(),
+            estimates: false,
+            narrows: false,
+            allowances: Allowances::default(),
+        }
     }
 
     /// Whether a sum can be left pending at all.
