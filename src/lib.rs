@@ -2,7 +2,7 @@
 //!
 //! A [`Verifier`] runs a program on a target and on a single-device model, one statement at a time,
 //! and hands what the ranks hold to the oracles. A [`Search`] does that for random programs, and
-//! shrinks what it finds.
+//! shrinks what it finds. A target is one of those built in, or [your own](contract).
 //!
 //! ```
 //! use shardcheck::{Fault, Kind, Options, Verifier};
@@ -21,48 +21,47 @@
 #[cfg(not(unix))]
 compile_error!("the verifier needs Unix; shardcheck-core and shardcheck-model do not");
 
-mod arguments;
-pub mod campaign;
-pub mod coverage;
-mod excerpt;
-mod figures;
-mod finding;
-pub mod generate;
-mod heap;
-mod known;
-mod leak;
-mod memory;
-mod options;
-mod oracle;
-mod outcome;
-mod process;
-mod python;
-mod pytorch;
-pub mod report;
-mod runner;
-mod runtime;
-mod search;
-pub mod shrink;
-mod source;
-pub mod strategy;
-mod target;
-mod verifier;
-pub mod watch;
+// The layers are in order, and each uses only those before it. `tests/suite/layers.rs` checks that.
 
-pub use finding::{Case, Finding, Kind};
-pub use heap::{Allocator, HeapSite, Site, quiet_heap_profiler};
-pub use known::Known;
-pub use leak::{Held, LeakOutcome, Measured, Profiled};
-pub use memory::{Account, Balance, PythonMemory, Rate, Trend};
-pub use options::{Extras, Interrupt, Options, TargetKind};
-pub use oracle::steady::{Growth, SteadyState};
-pub use outcome::{Outcome, Verdict};
-pub use pytorch::Repro;
-pub use runner::bench::Timing;
-pub use runner::timeline::{RankSeries, Series};
-pub use search::{Search, Searched};
+mod base;
+
+mod growth;
+
+mod heap;
+
+mod finding;
+
+pub mod contract;
+
+mod program;
+
+mod verify;
+
+mod python;
+
+mod runtimes;
+
+mod api;
+
+pub mod report;
+
+mod job;
+
+pub mod campaign;
+
+pub use api::{Options, Search, Searched, TargetKind, Verifier};
+pub use base::interrupt::Interrupt;
+pub use finding::{Case, Finding, Kind, Known, LeakOutcome, Outcome, Repro, Timing, Verdict};
+pub use growth::{
+    Account, Balance, Growth, HeapSite, Held, Measured, Profiled, PythonMemory, RankSeries, Rate,
+    Series, Site, SteadyState, Trend,
+};
+pub use heap::{Allocator, quiet_heap_profiler};
+pub use job::watch;
+pub use program::source::{Source, SourceError};
+pub use program::{coverage, generate, shrink, strategy};
+pub use runtimes::native::{Job, quiet_runtime_panics};
+pub use runtimes::torch::Torch;
 pub use shardcheck_core::Fault;
-pub use source::{Source, SourceError};
-pub use target::native::{Job, quiet_runtime_panics};
-pub use target::torch::Torch;
-pub use verifier::Verifier;
+pub use shardcheck_model as model;
+pub use verify::Extras;

@@ -7,7 +7,7 @@ use std::process::{Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use super::{CampaignError, Plan, Result, slice};
-use crate::process::{Signal, tie_to_this_thread};
+use crate::base::process::{Signal, tie_to_this_thread};
 use crate::report::ReportError;
 
 /// What is kept of the start and of the end of a child's standard error.

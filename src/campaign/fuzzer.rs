@@ -14,9 +14,10 @@ use super::child::{self, End, Ending, number_after};
 use super::harness::{self, FAULT_VARIABLE, SUSPECTS_VARIABLE, TALLY_VARIABLE};
 use super::slice::{Slice, Tally};
 use super::{Plan, Result, Task, merge, triage};
-use crate::generate::{self, Kind};
-use crate::report::{Report, ReportError, replace};
-use crate::source::file_text;
+use crate::base::files::replace;
+use crate::program::generate::{self, Kind};
+use crate::program::source::file_text;
+use crate::report::{Report, ReportError};
 
 /// Folders of a campaign: the inputs worth keeping, those as programs, and inputs awaiting triage.
 pub const CORPUS: &str = "corpus";

@@ -7,8 +7,10 @@ use std::path::PathBuf;
 use arbitrary::Unstructured;
 use shardcheck_model::Program;
 
-use crate::report::{Report, replace};
-use crate::{Options, Searched, Verifier, generate};
+use crate::api::{Options, Searched, Verifier};
+use crate::base::files::replace;
+use crate::program::generate;
+use crate::report::Report;
 
 pub(super) const FAULT_VARIABLE: &str = "SHARDCHECK_INJECT";
 /// The folder for inputs with a finding. With it, a finding does not end the process.

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::slice::{Slice, Tally};
 use super::{Activity, Campaign, CampaignError, Event, Plan, Result, Task, merge};
-use crate::options::derive_seed;
+use crate::base::seed::derive_seed;
 use crate::report::{Filed, REPORT_FILE, Report, ReportError, Status};
 
 /// Slices are short enough for the smallest share to get this many.

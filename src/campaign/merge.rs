@@ -5,8 +5,9 @@ use std::{fs, io};
 
 use super::fuzzer::{CORPUS, EXPORTS, FuzzTarget};
 use super::{Activity, Campaign, CampaignError, Result};
-use crate::Known;
-use crate::report::{Random, Report, ReportError, Status, Workload, replace};
+use crate::base::files::replace;
+use crate::finding::Known;
+use crate::report::{Random, Report, ReportError, Status, Workload};
 
 /// Joins the folders of a campaign's shards in `out`: their reports, findings and corpora. A shard
 /// that is missing leaves the result unchecked.

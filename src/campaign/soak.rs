@@ -6,9 +6,10 @@ use shardcheck_model::Program;
 
 use super::slice::{Answer, HIGHEST_STATUS, Slice, Tally};
 use super::{Result, Task, triage};
-use crate::options::derive_seed;
+use crate::base::seed::derive_seed;
+use crate::program::generate;
+use crate::program::source::Source;
 use crate::report::Status;
-use crate::{Source, generate};
 
 /// The first run has up to twice this many steps.
 const FEWEST_STEPS: u64 = 256;

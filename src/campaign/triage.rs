@@ -11,9 +11,11 @@ use super::child::{self, Symptom};
 use super::fuzzer::FuzzTarget;
 use super::harness::{self, FAULT_VARIABLE, FINDING_MARK, TEXT_SEED_VARIABLE};
 use super::slice::{HIGHEST_STATUS, Slice};
+use crate::base::files::DRAFT_SUFFIX;
+use crate::finding::{Case, Finding, Kind};
+use crate::program::shrink;
+use crate::program::source::file_text;
 use crate::report::{Filed, Replay, ReportError};
-use crate::source::file_text;
-use crate::{Case, Finding, Kind, shrink};
 
 /// Each candidate takes a process, and one that hangs takes the whole timeout.
 const SHRINK_TIMEOUTS: u32 = 3;
@@ -31,7 +33,7 @@ pub fn examine(
     let name = file.file_name().unwrap_or_default().to_string_lossy();
     let oracle = name.strip_prefix(FINDING_MARK);
     // libFuzzer also leaves notes on inputs that were merely slow.
-    if name.starts_with("slow-unit-") || name.ends_with(".partial") {
+    if name.starts_with("slow-unit-") || name.ends_with(DRAFT_SUFFIX) {
         return Ok(());
     }
     // An input of the corpus that now fails would end every run at its start.

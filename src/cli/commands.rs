@@ -5,9 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use shardcheck::report::{Replay, ReportError, Status};
-use shardcheck::{
-    Case, Extras, Finding, Kind, Search, Source, TargetKind, Verdict, Verifier, generate,
-};
+use shardcheck::{Case, Extras, Finding, Kind, Search, Source, Verdict, generate};
 use shardcheck_model::Program;
 
 use super::args::{self, Check, Looping};
@@ -34,7 +32,7 @@ impl Context {
         if check.workloads_only {
             return Ok(());
         }
-        let mut search = Search::new(self.options.clone())
+        let mut search = Search::with_target(self.target.clone(), self.options.clone())
             .cases(check.cases.unwrap_or(u64::MAX))
             .jobs(args::jobs(check.jobs))
             .known(self.known.clone())
@@ -80,14 +78,14 @@ impl Context {
         self.prepare_out()?;
         let mut options = self.options.clone();
         options.extras = Extras::Always;
-        let mut verifier = Verifier::new(options);
+        let mut verifier = self.verifier(options);
+        let has_census = self.target.capabilities().has_census;
         let bar = console::progress("run", "programs", Some(sources.len() as u64));
         for source in bar.wrap_iter(sources.iter()) {
             verifier.set_ill_shaped(source.is_ill_shaped());
             let outcome = verifier.verify(&source.program);
             self.report.add_file(&source.name, &outcome);
-            let has_room = self.report.workloads.len() < MOST_MEASURED
-                && self.options.target != TargetKind::Torch;
+            let has_room = self.report.workloads.len() < MOST_MEASURED && has_census;
             if has_room && outcome.passed() && matches!(outcome.steady_state, Some(Ok(_))) {
                 let options = verifier.options().clone();
                 let verdict = bar.suspend(|| self.measure(&source.name, &source.program, options));
@@ -130,7 +128,8 @@ impl Context {
     pub fn bench(&mut self, looping: &Looping) -> Result<(), Refusal> {
         let source = self.open_loop(looping)?;
         let bar = console::progress(&source.name, "steps", Some(source.program.steps()));
-        let result = Verifier::new(self.options.clone())
+        let result = self
+            .verifier(self.options.clone())
             .bench(&source.program, &|steps| bar.set_position(steps));
         drop(bar);
         match result {
@@ -170,7 +169,7 @@ impl Context {
             let mut case = Case::new(source.program.clone(), finding, &self.options);
             case.ill_shaped = source.is_ill_shaped();
             case.measured = self.report.workloads.last().map(|workload| workload.measured.clone());
-            case.add_repro(&self.options);
+            case.repro = self.target.reproducer(&case);
             self.file(&case, replay, Some(origin));
         }
     }

@@ -2,9 +2,11 @@
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::{fs, io};
 
 use shardcheck::campaign::CampaignError;
+use shardcheck::contract::Target;
 use shardcheck::report::{Filed, Replay, Report, ReportError, Status};
 use shardcheck::watch::WatchError;
 use shardcheck::{Case, Known, Options, SourceError, TargetKind, Verdict, Verifier};
@@ -50,6 +52,7 @@ impl Refusal {
 
 pub struct Context {
     pub options: Options,
+    pub target: Arc<dyn Target>,
     pub out: PathBuf,
     pub known: Known,
     pub json: bool,
@@ -60,7 +63,15 @@ pub struct Context {
 
 impl Context {
     pub fn new(options: Options, out: PathBuf, known: Known, json: bool) -> Self {
-        Self { options, out, known, json, report: Report::new(), page: None }
+        Self {
+            target: options.open_target(),
+            options,
+            out,
+            known,
+            json,
+            report: Report::new(),
+            page: None,
+        }
     }
 
     /// Refuses a target that the flags do not fit, or that cannot start.
@@ -73,10 +84,8 @@ impl Context {
         } else if self.options.fault.is_some() && is_torch {
             return Err(Refusal::Usage("--inject cannot make PyTorch commit a mistake"));
         }
-        self.options.probe_target().map_err(Refusal::Unavailable)?;
-        let manner = if pytorch.plain { ", on whole tensors" } else { "" };
-        let version = is_torch.then(|| self.options.torch.version().ok()).flatten();
-        self.report.target = version.map(|version| version + manner);
+        self.report.target = self.target.probe().map_err(Refusal::Unavailable)?;
+        self.report.oracles_not_applied = self.target.capabilities().oracles_not_applied();
         Ok(())
     }
 
@@ -97,6 +106,10 @@ impl Context {
         prepare().map_err(ReportError::writing(&self.out))
     }
 
+    pub fn verifier(&self, options: Options) -> Verifier {
+        Verifier::with_target(Arc::clone(&self.target), options)
+    }
+
     pub fn main_profile(&self) -> PathBuf {
         self.out.join(MAIN_PROFILE)
     }
@@ -109,7 +122,7 @@ impl Context {
     pub fn measure(&mut self, name: &str, program: &Program, options: Options) -> Verdict {
         let bar = console::progress(name, "steps", Some(program.steps()));
         let profile = self.profile(self.report.workloads.len());
-        let outcome = Verifier::new(options).leak(program, Some(&profile), &|steps| {
+        let outcome = self.verifier(options).leak(program, Some(&profile), &|steps| {
             bar.set_position(steps);
             // The run is being extended.
             if steps > program.steps() {

@@ -13,8 +13,7 @@ use std::ptr::NonNull;
 
 pub(crate) use profile::Profiler;
 pub use profile::quiet_heap_profiler;
-pub(crate) use sites::Profile;
-pub use sites::{HeapSite, Site};
+pub(crate) use sites::{Profile, Sources};
 pub(crate) use spare::keeping_spare_blocks;
 
 struct Meter {

@@ -3,55 +3,50 @@
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::path::Path;
-use std::{fmt, fs, io};
+use std::{fs, io};
 
 use rustc_hash::FxHashMap;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
+
+use crate::growth::{HeapSite, Site};
 
 /// The allocating line and its callers.
 const FRAMES_NAMED: usize = 4;
 /// The location of what the verifier allocates to drive the runtime.
 const OUTSIDE: &str = "the verifier's inputs and replies";
 
-/// A line of the runtime whose allocations grew.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Site {
-    /// The line, as `core/src/file.rs:12`.
-    pub location: String,
-    /// The lines of the runtime that called it, innermost first.
-    pub callers: Vec<String>,
-    /// How fast its live bytes grew.
-    pub bytes_per_step: f64,
+/// Where a runtime's source lies, so that a profile can name its lines.
+#[derive(Debug)]
+pub(crate) struct Sources {
+    /// Its folder's name in a checkout, which starts the name of each site.
+    pub folder: &'static str,
+    /// Its package, whose name and version make the folder's name in a registry.
+    pub package: &'static str,
+    /// Below `src`, the code that allocates tensors' buffers for all the rest.
+    pub device: &'static str,
+    /// Below `src`, the file that asks the device for a buffer.
+    pub pool: &'static str,
 }
 
-/// A line of the runtime that allocates. A tensor's buffer counts for the line that asked for it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct HeapSite {
-    /// The line, as `core/src/file.rs:12`.
-    pub location: String,
-    /// The function around it.
-    pub function: String,
-    /// Its live bytes when the whole heap was at its peak.
-    pub peak_bytes: u64,
-    /// Its allocations over the whole profile.
-    pub allocations: u64,
-}
-
-impl Site {
-    /// Whether the pool asked the device for these bytes, which makes them tensor buffers.
-    pub(crate) fn is_buffer(&self) -> bool {
-        let is_pool = |line: &String| line.starts_with("core/src/device/pool.rs:");
-        !is_pool(&self.location) && self.callers.first().is_some_and(is_pool)
+impl Sources {
+    fn is_in(&self, part: &str, location: &str) -> bool {
+        location.split_once("/src/").is_some_and(|(_, file)| file.starts_with(part))
     }
-}
 
-impl fmt::Display for Site {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let bytes = crate::figures::Figure(self.bytes_per_step);
-        write!(f, "{bytes} bytes per step allocated at {}", self.location)?;
-        self.callers.iter().try_for_each(|caller| write!(f, "\n      called from {caller}"))
+    /// Whether the pool asked the device for a site's bytes, which makes them tensor buffers.
+    pub fn is_buffer(&self, site: &Site) -> bool {
+        let is_pool = |line: &String| self.is_in(self.pool, line);
+        !is_pool(&site.location) && site.callers.first().is_some_and(is_pool)
+    }
+
+    /// The part of a path below the runtime's `src`, in a checkout or in a registry's copy.
+    fn file<'a>(&self, path: &'a str) -> Option<&'a str> {
+        let (package, file) = path.rsplit_once("/src/")?;
+        let (above, folder) = package.rsplit_once('/').unwrap_or(("", package));
+        // Rust's own crates lie in `library`, and one of them is called `core`.
+        let is_checkout = folder == self.folder && !above.ends_with("library");
+        let is_copy = folder.strip_prefix(self.package).is_some_and(|rest| rest.starts_with('-'));
+        (is_checkout || is_copy).then_some(file)
     }
 }
 
@@ -82,11 +77,11 @@ struct Line {
 }
 
 /// Each call stack of a profile, with its lines in the runtime, innermost first.
-pub(crate) struct Profile(Vec<(Point, Vec<Line>)>);
+pub(crate) struct Profile(Vec<(Point, Vec<Line>)>, &'static Sources);
 
 impl Profile {
     /// The file must come from this process, because its addresses are resolved here.
-    pub fn read(file: &Path) -> io::Result<Self> {
+    pub fn read(file: &Path, sources: &'static Sources) -> io::Result<Self> {
         let Stored { points, frames } = serde_json::from_slice(&fs::read(file)?)?;
         let mut resolved = FxHashMap::default();
         let with_lines = |point: Point| {
@@ -96,12 +91,14 @@ impl Profile {
             addresses.dedup();
             let mut lines = Vec::new();
             for at in addresses {
-                lines.extend_from_slice(resolved.entry(at).or_insert_with(|| runtime_lines(at)));
+                lines.extend_from_slice(
+                    resolved.entry(at).or_insert_with(|| runtime_lines(at, sources)),
+                );
             }
             lines.dedup_by(|a, b| a.location == b.location);
             (point, lines)
         };
-        Ok(Self(points.into_iter().map(with_lines).collect()))
+        Ok(Self(points.into_iter().map(with_lines).collect(), sources))
     }
 
     /// The sites that hold more than in the profile `early`, `steps` before this one, largest first.
@@ -129,7 +126,7 @@ impl Profile {
         let mut totals = BTreeMap::<&Line, (u64, u64)>::new();
         for (point, lines) in &self.0 {
             // All buffers come from one line of the device, which tells nothing.
-            let asker = lines.iter().find(|line| !line.location.starts_with("core/src/device/"));
+            let asker = lines.iter().find(|line| !self.1.is_in(self.1.device, &line.location));
             let total = totals.entry(asker.or(lines.last()).unwrap_or(&outside)).or_default();
             *total = (total.0 + point.bytes_at_peak, total.1 + point.allocations);
         }
@@ -150,27 +147,20 @@ fn address(frame: &str) -> Option<usize> {
 
 /// dhat keeps three components of a path, too few to tell the runtime's `core` from Rust's, so the
 /// address is resolved again.
-fn runtime_lines(address: usize) -> Vec<Line> {
+fn runtime_lines(address: usize, sources: &Sources) -> Vec<Line> {
     let mut lines = Vec::new();
     backtrace::resolve(address as *mut c_void, |symbol| {
         let path = symbol.filename().map(|path| path.to_string_lossy().replace('\\', "/"));
         if let (Some(file), Some(line @ 1..)) =
-            (path.as_deref().and_then(runtime_file), symbol.lineno())
+            (path.as_deref().and_then(|path| sources.file(path)), symbol.lineno())
         {
             let name = symbol.name().map(|name| format!("{name:#}")).unwrap_or_default();
             let function = plain_name(&name).to_owned();
-            lines.push(Line { location: format!("core/src/{file}:{line}"), function });
+            lines
+                .push(Line { location: format!("{}/src/{file}:{line}", sources.folder), function });
         }
     });
     lines
-}
-
-/// The part of a path below the runtime's `src`, in a checkout or in a registry's copy.
-fn runtime_file(path: &str) -> Option<&str> {
-    let (package, file) = path.rsplit_once("/src/")?;
-    let folder = package.rsplit('/').next()?;
-    let is_checkout = folder == "core" && !package.ends_with("library/core");
-    (is_checkout || folder.starts_with("shardcheck-core-")).then_some(file)
 }
 
 /// A function's name without its path or type arguments, which depend on whether it was inlined.
@@ -192,10 +182,12 @@ fn plain_name(symbol: &str) -> &str {
 
 #[cfg(test)]
 mod tests {
-    use super::{plain_name, runtime_file};
+    use super::{Sources, plain_name};
 
     #[test]
     fn only_the_runtimes_files_are_named() {
+        let sources = Sources { folder: "core", package: "shardcheck-core", device: "", pool: "" };
+        let runtime_file = |path| sources.file(path);
         assert_eq!(runtime_file("/home/a/src/x/core/src/layout/spec.rs"), Some("layout/spec.rs"));
         assert_eq!(runtime_file("/r/src/i/shardcheck-core-0.1.0/src/rank.rs"), Some("rank.rs"));
         assert_eq!(runtime_file("/rustc/59807/library/core/src/option.rs"), None);

@@ -6,7 +6,7 @@ import sys
 
 def start() -> None:
     if sys.version_info >= (3, 9):  # noqa: UP036
-        from _shardcheck import hooks
+        from _shardcheck.job import hooks
 
         hooks.install()
     folder = os.path.dirname(__file__)

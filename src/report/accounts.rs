@@ -5,7 +5,7 @@ use std::fmt;
 use maud::{Markup, html};
 
 use super::chart::{Chart, Line};
-use crate::{Account, Balance, PythonMemory, Trend};
+use crate::growth::{Account, Balance, PythonMemory, Trend};
 
 /// The length of a job to which growth is projected.
 pub(crate) const PROJECTED_STEPS: f64 = 100_000.0;

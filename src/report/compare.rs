@@ -8,8 +8,8 @@ use serde::Serialize;
 use super::markdown::{Page, block, code};
 use super::summary::COLUMNS;
 use super::{Changes, Filed, Report, Status, Workload};
-use crate::figures::{Count, amount, bytes};
-use crate::{Growth, HeapSite, Measured, Site};
+use crate::base::figures::{Count, amount, bytes};
+use crate::growth::{Growth, HeapSite, Measured, Site};
 
 const MOST_SITES: usize = 5;
 

@@ -6,8 +6,8 @@ use serde::Serialize;
 
 use super::markdown::{Page, code};
 use super::{FileResult, Report, Status};
-use crate::Kind;
-use crate::figures::Count;
+use crate::base::figures::Count;
+use crate::finding::Kind;
 
 /// Of each cause or reason.
 const MOST_NAMED: usize = 3;

@@ -6,6 +6,7 @@ use std::{fs, io};
 use serde::Deserialize;
 
 use super::{Report, VERSION, html, junit, markdown};
+use crate::base::files::replace;
 
 pub(crate) const REPORT_FILE: &str = "report.json";
 
@@ -72,12 +73,4 @@ impl Report {
         };
         read().map_err(|reason| ReportError::Unreadable { path, reason })
     }
-}
-
-/// Makes a file, and its folder, so that a kill leaves either the old contents or the new.
-pub(crate) fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    fs::create_dir_all(path.parent().unwrap_or(Path::new(".")))?;
-    let partial = path.with_added_extension(format!("{}.partial", std::process::id()));
-    let replaced = fs::write(&partial, bytes).and_then(|()| fs::rename(&partial, path));
-    replaced.inspect_err(|_| _ = fs::remove_file(&partial))
 }

@@ -2,12 +2,12 @@
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
+use super::campaign::Campaign;
 use super::chart::{Chart, Line};
 use super::summary::{self, ACTIVITY_TITLES, COLUMNS, Phrase};
 use super::{Filed, Random, Report, Workload, accounts};
-use crate::campaign::Campaign;
-use crate::figures::{Count, amount, bytes, duration};
-use crate::{Measured, RankSeries, Series};
+use crate::base::figures::{Count, amount, bytes, duration};
+use crate::growth::{Measured, RankSeries, Series};
 
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:";
 const MOST_SITES: usize = 8;
@@ -44,6 +44,7 @@ pub(super) fn page(report: &Report) -> String {
                         @if let Some(target) = &report.target { ", on " (target) }
                     }
                 }
+                @if let Some(line) = summary::oracles_not_applied(report) { p { (line) } }
                 @for problem in &report.problems { pre.problem { (problem) } }
                 // A campaign is read for its findings, and a heap report for its plots.
                 @if let Some(each) = &report.campaign {

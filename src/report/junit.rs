@@ -6,7 +6,7 @@ use quick_xml::Writer;
 use quick_xml::events::{BytesDecl, BytesText, Event};
 
 use super::{Report, Status};
-use crate::excerpt::printable;
+use crate::base::text::printable;
 
 struct TestCase<'a> {
     class: &'static str,

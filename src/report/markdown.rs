@@ -2,7 +2,7 @@
 
 use super::summary::{self, ACTIVITY_TITLES, COLUMNS, Phrase};
 use super::{Filed, Report, accounts};
-use crate::excerpt::printable;
+use crate::base::text::printable;
 
 /// GitHub refuses a comment of more than 65,536 characters. The rest is left for a caller's own lines.
 const MAX_BYTES: usize = 60_000;
@@ -101,6 +101,7 @@ pub(super) fn page(report: &Report) -> String {
     page.start(format!("## shardcheck: {}", report.verdict));
     page.start(phrases.collect::<String>());
     report.target.iter().for_each(|target| page.start(format!("Checked: {}", code(target))));
+    summary::oracles_not_applied(report).iter().for_each(|line| page.start(code(line)));
     report.problems.iter().for_each(|problem| page.start(block(problem)));
     report.new_findings().for_each(|finding| page.finding(finding));
     for finding in report.findings.iter().filter(|finding| finding.known) {

@@ -1,6 +1,7 @@
 //! What a command found, as plain data, and the forms in which it is shown and stored.
 
 pub(crate) mod accounts;
+pub(crate) mod campaign;
 mod chart;
 mod compare;
 mod files;
@@ -11,6 +12,7 @@ mod markdown;
 mod save;
 mod summary;
 mod text;
+pub(crate) mod watched;
 
 use std::collections::BTreeMap;
 
@@ -19,14 +21,16 @@ use shardcheck_model::Program;
 
 pub use compare::Comparison;
 pub use files::Changes;
+pub(crate) use folder::REPORT_FILE;
 pub use folder::ReportError;
-pub(crate) use folder::{REPORT_FILE, replace};
 pub use save::Replay;
 
-use crate::campaign::Campaign;
-use crate::coverage::Summary;
-use crate::watch::Watched;
-use crate::{Growth, Kind, Measured, Repro, Searched, SteadyState, Timing};
+use crate::api::Searched;
+use crate::finding::{Kind, Repro, Timing};
+use crate::growth::{Growth, Measured, SteadyState};
+use crate::program::coverage::Summary;
+use campaign::Campaign;
+use watched::Watched;
 
 /// Raised when a field changes its meaning. Fields may be added without that.
 const VERSION: u32 = 1;
@@ -73,9 +77,12 @@ pub struct Report {
     /// The same programs by reason.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub refusals: BTreeMap<String, u64>,
-    /// The version of an outside target.
+    /// The version of an outside target, or the GPU and its libraries.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub target: Option<String>,
+    /// The oracles that need something that the target lacks.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub oracles_not_applied: Vec<String>,
     /// The time that the command took.
     pub seconds: f64,
     /// One for each cause.
@@ -214,13 +221,15 @@ pub struct Random {
     pub coverage: Summary,
 }
 
-impl From<&crate::Verdict> for Status {
-    fn from(verdict: &crate::Verdict) -> Self {
+impl From<&crate::finding::Verdict> for Status {
+    fn from(verdict: &crate::finding::Verdict) -> Self {
         match verdict {
-            crate::Verdict::Pass => Self::Pass,
-            crate::Verdict::Fail(_) => Self::Fail,
-            crate::Verdict::Invalid(_) => Self::Error,
-            crate::Verdict::Unchecked(_) | crate::Verdict::Refused(_) => Self::Unchecked,
+            crate::finding::Verdict::Pass => Self::Pass,
+            crate::finding::Verdict::Fail(_) => Self::Fail,
+            crate::finding::Verdict::Invalid(_) => Self::Error,
+            crate::finding::Verdict::Unchecked(_) | crate::finding::Verdict::Refused(_) => {
+                Self::Unchecked
+            }
         }
     }
 }
@@ -257,7 +266,12 @@ impl Report {
     }
 
     /// Adds the figures of a loop that ran under the leak checks.
-    pub fn add_workload(&mut self, name: &str, program: &Program, outcome: &crate::LeakOutcome) {
+    pub fn add_workload(
+        &mut self,
+        name: &str,
+        program: &Program,
+        outcome: &crate::finding::LeakOutcome,
+    ) {
         self.workloads.push(Workload {
             name: name.to_owned(),
             verdict: Status::from(&outcome.verdict),
@@ -267,7 +281,7 @@ impl Report {
     }
 
     /// Adds the figures that a leak's case has.
-    pub fn add_figures(&mut self, case: &crate::Case) {
+    pub fn add_figures(&mut self, case: &crate::finding::Case) {
         self.workloads.extend(case.measured.clone().map(|measured| Workload {
             name: case.finding.cause.clone(),
             verdict: Status::Fail,
@@ -277,7 +291,7 @@ impl Report {
     }
 
     /// Counts a given program that ran under every oracle.
-    pub fn add_file(&mut self, name: &str, outcome: &crate::Outcome) {
+    pub fn add_file(&mut self, name: &str, outcome: &crate::finding::Outcome) {
         let verdict = Status::from(&outcome.verdict);
         self.programs += u64::from(matches!(verdict, Status::Pass | Status::Fail));
         self.elements.checked += outcome.checked;
@@ -289,7 +303,7 @@ impl Report {
             no_steady_state: outcome.steady_state.clone().and_then(Result::err),
             kind: outcome.finding().map(|finding| finding.kind),
             cause: outcome.finding().map(|finding| finding.cause.clone()),
-            refusal: if let crate::Verdict::Refused(reason) = &outcome.verdict {
+            refusal: if let crate::finding::Verdict::Refused(reason) = &outcome.verdict {
                 Some(reason.clone())
             } else {
                 None
@@ -300,6 +314,7 @@ impl Report {
     /// Counts random programs. Their findings are added one by one, as they are saved.
     pub fn add_search(&mut self, seed: u64, found: &Searched) {
         self.programs += found.programs;
+        self.oracles_not_applied.clone_from(&found.oracles_not_applied);
         self.elements.checked += found.checked;
         self.elements.unchecked += found.unchecked;
         found.refused.iter().for_each(|(reason, &programs)| self.add_refusals(reason, programs));

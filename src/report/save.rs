@@ -5,10 +5,11 @@ use std::{fs, io};
 
 use shardcheck_model::Program;
 
-use super::{Filed, replace};
-use crate::finding::Trial;
-use crate::source::file_text;
-use crate::{Case, Finding, Kind, Options, TargetKind};
+use super::Filed;
+use crate::api::{Options, TargetKind};
+use crate::base::files::replace;
+use crate::finding::{Case, Finding, Kind, Trial};
+use crate::program::source::file_text;
 
 const PROGRAM_FILE: &str = "program.shard";
 pub(super) const SCRIPT_FILE: &str = "repro.py";

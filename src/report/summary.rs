@@ -1,10 +1,10 @@
 //! What the HTML and the Markdown page both say.
 
+use super::campaign::{Activity, Campaign};
 use super::{Report, Status, Workload};
-use crate::Measured;
-use crate::campaign::{Activity, Campaign};
-use crate::figures::{Count, amount, bytes, duration};
-use crate::memory::visible_period;
+use crate::base::figures::{Count, amount, bytes, duration};
+use crate::base::text::printable;
+use crate::growth::{Measured, visible_period};
 
 /// Part of a sentence. A name comes from users, so each page must show it as mere text.
 pub(super) enum Phrase {
@@ -15,6 +15,11 @@ pub(super) enum Phrase {
 /// Such as `3 programs`.
 pub(super) fn checked(report: &Report) -> Count {
     Count(report.programs, if report.watched.is_empty() { "program" } else { "watched loop" })
+}
+
+pub(super) fn oracles_not_applied(report: &Report) -> Option<String> {
+    let names = printable(&report.oracles_not_applied.join(", "));
+    (!names.is_empty()).then(|| format!("oracles that do not apply to this target: {names}"))
 }
 
 /// The verdict in a sentence.

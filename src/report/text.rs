@@ -3,12 +3,12 @@
 use std::fmt::{self, Display};
 use std::path::Path;
 
+use super::campaign::Activity;
 use super::save::SCRIPT_FILE;
 use super::{FileResult, Filed, Random, Report, Status, Workload, accounts, summary};
-use crate::Held;
-use crate::campaign::Activity;
-use crate::excerpt::printable;
-use crate::figures::{Count, Figure};
+use crate::base::figures::{Count, Figure};
+use crate::base::text::{Excerpt, printable};
+use crate::growth::Held;
 
 /// A longer program is quoted only at the line of the finding.
 const MAX_QUOTED_LINES: usize = 16;
@@ -16,43 +16,36 @@ const MOST_REFUSALS: usize = 8;
 
 impl Display for Filed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut message = self.message.lines();
-        let lines: Vec<_> = (1..).zip(self.program.lines()).collect();
-        let is_short = lines.len() <= MAX_QUOTED_LINES;
-        let width = lines.len().to_string().len();
+        let (headline, rest) = self.message.split_once('\n').unwrap_or((&self.message, ""));
         let label = if self.known { "known" } else { "error" };
-        writeln!(f, "{label}[{}]: {}", self.kind, printable(message.next().unwrap_or_default()))?;
-        let line = self.line.map(|line| format!(":{line}")).unwrap_or_default();
-        writeln!(f, "{:width$}--> {}{line}", "", printable(&self.path))?;
-        for (number, text) in lines {
-            if Some(number) == self.line {
-                let step = self.step.map(|step| format!("at step {step}"));
-                let facts: Vec<_> = step.into_iter().chain(self.operands.iter().cloned()).collect();
-                let code = text.trim_start();
-                let (indent, carets) = (text.len() - code.len(), "^".repeat(code.chars().count()));
-                let marks = format!("{:indent$}{carets} {}", "", facts.join("; "));
-                writeln!(f, "{number:width$} | {text}\n{:width$} | {}", "", marks.trim_end())?;
-            } else if is_short {
-                writeln!(f, "{number:width$} | {text}")?;
+        writeln!(f, "{label}[{}]: {}", self.kind, printable(headline))?;
+        let mut notes: Vec<String> = Vec::new();
+        for line in rest.lines() {
+            match notes.last_mut().filter(|_| line.starts_with(' ')) {
+                Some(note) => *note += &format!("\n{line}"),
+                None => notes.push(line.to_owned()),
             }
         }
-        for note in message {
-            let mark = if note.starts_with(' ') { ' ' } else { '=' };
-            writeln!(f, "{:width$} {mark} {}", "", printable(note))?;
-        }
         if !self.found_in.is_empty() {
-            writeln!(f, "{:width$} = found in {}", "", printable(&self.found_in.join(", ")))?;
+            notes.push(format!("found in {}", printable(&self.found_in.join(", "))));
         }
         if self.repro.is_some() {
             let script = Path::new(&self.path).with_file_name(SCRIPT_FILE);
-            writeln!(
-                f,
-                "{:width$} = without shardcheck: {}",
-                "",
-                printable(&script.to_string_lossy())
-            )?;
+            notes.push(format!("without shardcheck: {}", script.display()));
         }
-        write!(f, "{:width$} = replay: {}", "", self.replay)
+        notes.push(format!("replay: {}", self.replay));
+        let step = self.step.map(|step| format!("at step {step}"));
+        let facts: Vec<_> = step.into_iter().chain(self.operands.iter().cloned()).collect();
+        let excerpt = Excerpt {
+            path: &self.path,
+            text: &self.program,
+            line: self.line,
+            column: None,
+            label: &facts.join("; "),
+            is_whole: self.program.lines().count() <= MAX_QUOTED_LINES,
+            notes: &notes,
+        };
+        f.write_str(&excerpt.render())
     }
 }
 
@@ -152,6 +145,7 @@ impl Display for Activity {
 impl Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.target.iter().try_for_each(|target| writeln!(f, "{}", printable(target)))?;
+        summary::oracles_not_applied(self).iter().try_for_each(|line| writeln!(f, "{line}"))?;
         self.workloads.iter().try_for_each(|workload| writeln!(f, "{workload}"))?;
         self.files.iter().try_for_each(|file| writeln!(f, "{file}"))?;
         self.random.iter().try_for_each(|random| writeln!(f, "{random}"))?;

@@ -1,5 +1,6 @@
 //! The verifier applied to the runtime.
 
+mod beyond_the_language;
 mod campaign;
 mod cli;
 mod compare;
@@ -9,12 +10,13 @@ mod economy;
 mod exhaustive;
 mod faults;
 mod input;
+mod layers;
 mod programs;
 mod pytorch;
 mod random;
 mod reports;
 mod scripts;
-mod unsayable;
+
 mod watch;
 
 #[global_allocator]

@@ -1,0 +1,132 @@
+//! One program under every oracle.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use shardcheck_model::Program;
+
+use super::Options;
+use crate::contract::{Capabilities, Schedule, Target};
+use crate::finding::{Case, Finding, LeakOutcome, Outcome, Timing, Verdict};
+use crate::program::coverage::Coverage;
+use crate::verify::Context;
+use crate::verify::judge::{self, Causes, Judge};
+use crate::verify::run::{Launch, timed};
+
+/// Runs programs on a target and judges them. Keep one for many programs.
+pub struct Verifier {
+    options: Options,
+    target: Arc<dyn Target>,
+    capabilities: Capabilities,
+    /// The jobs of a search share them.
+    pub(super) causes: Causes,
+    coverage: Coverage,
+}
+
+impl Verifier {
+    /// A verifier of the built-in target that the options name.
+    pub fn new(options: Options) -> Self {
+        Self::with_target(options.open_target(), options)
+    }
+
+    /// A verifier of any target, such as [your own](crate::contract).
+    pub fn with_target(target: Arc<dyn Target>, options: Options) -> Self {
+        let (causes, coverage) = Default::default();
+        Self { options, capabilities: target.capabilities(), target, causes, coverage }
+    }
+
+    /// Its options.
+    pub fn options(&self) -> &Options {
+        &self.options
+    }
+
+    /// Replaces [`Options::seed`].
+    pub fn set_seed(&mut self, seed: u64) {
+        self.options.seed = seed;
+    }
+
+    /// Replaces [`Options::ill_shaped`].
+    pub fn set_ill_shaped(&mut self, ill_shaped: bool) {
+        self.options.ill_shaped = ill_shaped;
+    }
+
+    /// What the programs so far have reached.
+    pub fn coverage(&self) -> &Coverage {
+        &self.coverage
+    }
+
+    pub(crate) fn take_coverage(&mut self) -> Coverage {
+        std::mem::take(&mut self.coverage)
+    }
+
+    fn context(&self) -> Context<'_> {
+        let Options { seed, threads, ill_shaped, extras, ref interrupt, .. } = self.options;
+        let (target, capabilities) = (&*self.target, &self.capabilities);
+        Context { target, capabilities, seed, threads, ill_shaped, extras, interrupt }
+    }
+
+    fn judge(&self) -> Box<dyn Judge + '_> {
+        judge::choose(self.context(), &self.causes)
+    }
+
+    fn covering(&mut self, run: impl FnOnce(&dyn Judge, &mut Coverage) -> Outcome) -> Outcome {
+        let mut coverage = self.take_coverage();
+        let outcome = run(&*self.judge(), &mut coverage);
+        self.coverage = coverage;
+        outcome
+    }
+
+    /// Runs a program against the model, under every oracle. A mistake in the program is found when
+    /// it is reached; [`Program::validate_for_evaluation`] finds it sooner, and checks the cost too.
+    pub fn verify(&mut self, program: &Program) -> Outcome {
+        self.covering(|judge, coverage| judge.verify(program, coverage))
+    }
+
+    /// For a generated program, which loses the statements that would only show a known cause again.
+    pub(crate) fn verify_steered(&mut self, program: &mut Program) -> Outcome {
+        self.covering(|judge, coverage| judge.verify_steered(program, coverage))
+    }
+
+    /// The smallest program that can be found with the same kind of finding. A leak in a loop also
+    /// gets the source lines that allocated it.
+    pub fn shrink(&mut self, program: &Program, finding: &Finding) -> Case {
+        self.judge().shrink(program, finding)
+    }
+
+    /// The finding of the same kind that a changed program shows in the same run, if it does.
+    pub fn recurrence(&mut self, candidate: &Program, finding: &Finding) -> Option<Finding> {
+        self.judge().recurrence(candidate, finding)
+    }
+
+    /// Tells whether a loop is bounded for any number of steps. No values are compared. dhat's
+    /// profile is written to `profile`, and `progress` gets the steps done.
+    pub fn leak(
+        &mut self,
+        program: &Program,
+        profile: Option<&Path>,
+        progress: &(dyn Fn(u64) + Sync),
+    ) -> LeakOutcome {
+        if program.body().is_empty() {
+            return LeakOutcome::unchecked("the program has no loop".to_owned());
+        }
+        self.judge().leak(program, profile, progress)
+    }
+
+    /// Writes dhat's profile of the statements before the loop, or of a program that has none.
+    pub fn profile_start(&mut self, program: &Program, file: &Path) -> Verdict {
+        self.judge().profile_start(program, file)
+    }
+
+    /// Times a loop on a thread per rank. `progress` gets the steps done.
+    pub fn bench(
+        &mut self,
+        program: &Program,
+        progress: &(dyn Fn(u64) + Sync),
+    ) -> Result<Timing, Verdict> {
+        let launch = Launch { schedule: Schedule::Threads, ..Launch::new(program, self.context()) };
+        match launch.run(|session| timed::run(session, progress)) {
+            Ok((timing, _)) => Ok(timing),
+            Err(stop) => Err(self.judge().blame(program, stop)),
+        }
+    }
+}

@@ -1,0 +1,28 @@
+//! Files that appear whole, and temporary folders.
+
+use std::fs::{self, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+/// Ends the name of a file that is still being written.
+pub const DRAFT_SUFFIX: &str = ".partial";
+/// Files that are synced to a disk would take longer than all else in a small program.
+const MEMORY_FOLDER: &str = "/dev/shm";
+
+/// Makes a file, and its folder, so that a kill leaves either the old contents or the new.
+pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let folder = path.parent().unwrap_or(Path::new("."));
+    fs::create_dir_all(folder)?;
+    // Temporary files are private by default. The umask still applies.
+    let ordinary = Permissions::from_mode(0o666);
+    let mut draft =
+        tempfile::Builder::new().suffix(DRAFT_SUFFIX).permissions(ordinary).tempfile_in(folder)?;
+    draft.write_all(bytes)?;
+    Ok(draft.persist(path).map(drop)?)
+}
+
+/// A temporary folder, in memory where there is such a place.
+pub fn memory_folder() -> io::Result<tempfile::TempDir> {
+    tempfile::tempdir_in(MEMORY_FOLDER).or_else(|_| tempfile::tempdir())
+}

@@ -1,0 +1,76 @@
+//! Users' text on a terminal, and the one form of a diagnostic.
+
+use std::any::Any;
+use std::ops::Range;
+
+use annotate_snippets::{AnnotationKind, Group, Level, Origin, Renderer, Snippet};
+
+/// Longer lines are cut around their mark.
+const MAX_QUOTED_CHARS: usize = 200;
+
+/// Users' text without the characters that a terminal would obey.
+pub fn printable(text: &str) -> String {
+    let replace = |each: char| match each {
+        '\t' => ' ',
+        _ if each.is_control() => char::REPLACEMENT_CHARACTER,
+        _ => each,
+    };
+    text.chars().map(replace).collect()
+}
+
+pub fn panic_message(panic: &(dyn Any + Send)) -> &str {
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message")
+}
+
+/// A place in a file with its line quoted, and notes, as a compiler prints them below a headline.
+#[derive(Default)]
+pub struct Excerpt<'a> {
+    pub path: &'a str,
+    pub text: &'a str,
+    /// From 1.
+    pub line: Option<u32>,
+    /// From 1. Without it, all of the line is marked.
+    pub column: Option<u32>,
+    pub label: &'a str,
+    /// Whether to quote all other lines too.
+    pub is_whole: bool,
+    pub notes: &'a [String],
+}
+
+impl Excerpt<'_> {
+    /// The bytes of `text` to mark, if it has that line.
+    fn mark(&self) -> Option<Range<usize>> {
+        let code = self.text.split('\n').nth(self.line?.checked_sub(1)? as usize)?;
+        let start = code.as_ptr().addr() - self.text.as_ptr().addr();
+        let offset = |chars| start + code.char_indices().nth(chars).map_or(code.len(), |it| it.0);
+        Some(match self.column.map(|column| column.saturating_sub(1) as usize) {
+            Some(before) => offset(before)..offset(before + 1),
+            None => start + code.len() - code.trim_start().len()..start + code.len(),
+        })
+    }
+
+    pub fn render(&self) -> String {
+        let lines = |text: &str| text.split('\n').map(printable).collect::<Vec<_>>().join("\n");
+        let (path, text, label) = (printable(self.path), lines(self.text), printable(self.label));
+        let group = Group::with_level(Level::ERROR);
+        let group = match (Excerpt { text: &text, ..*self }).mark().filter(|_| !text.is_empty()) {
+            Some(mark) => {
+                let mark = AnnotationKind::Primary
+                    .span(mark)
+                    .label(Some(label).filter(|it| !it.is_empty()));
+                group.element(
+                    Snippet::source(&text).path(path).fold(!self.is_whole).annotation(mark),
+                )
+            }
+            None => {
+                let origin =
+                    self.line.iter().fold(Origin::path(path), |it, &at| it.line(at as usize));
+                group
+                    .element(self.column.iter().fold(origin, |it, &at| it.char_column(at as usize)))
+            }
+        };
+        let notes = self.notes.iter().map(|note| Level::NOTE.no_name().message(lines(note)));
+        Renderer::plain().term_width(MAX_QUOTED_CHARS).render(&[group.elements(notes)])
+    }
+}

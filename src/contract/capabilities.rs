@@ -1,0 +1,141 @@
+//! What a target can do and what it promises, as data.
+
+use shardcheck_model::limits::MAX_AXES;
+use shardcheck_model::{
+    Allowances, Checker, DType, Instruction, Op, Placement, Program, Reduction,
+};
+
+use crate::heap::Sources;
+
+/// Later steps of a loop use the same ops and dtypes.
+const FOLLOWED_STEPS: u64 = 2;
+
+/// What a target can do and promises. Each promise turns on the oracles that hold it to that.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Capabilities {
+    /// For messages.
+    pub name: String,
+    /// The part of the language that it has. Programs beyond that are refused, and none is generated.
+    pub language: Language,
+    /// Random programs get at most this many ranks, where ranks are dear.
+    pub max_ranks: Option<usize>,
+    /// Random loops get at most this many steps, where steps are dear.
+    pub max_steps: Option<u64>,
+    /// Results that it may give besides the model's.
+    pub allowances: Allowances,
+    /// It resolves a pending maximum beside another reduction in the model's order.
+    pub orders_reductions: bool,
+    /// Tensors lie where `at=`, `parallelize` and `fully_shard` put them, and stay there in place.
+    pub keeps_placements: bool,
+    /// It refuses an ill-shaped statement on all ranks, and stays usable.
+    pub rejects_mistakes: bool,
+    /// Its replies list FSDP's collectives, which are those that the model says it owes.
+    pub reports_traffic: bool,
+    /// Its replies and exits have a census, which stays within the model's bound.
+    pub has_census: bool,
+    /// It gives the same bits under every schedule.
+    pub repeats_exactly: bool,
+    /// It carries out an injected failure, after which no rank hangs or holds anything.
+    pub contains_failures: bool,
+    /// A program can leave something behind for the next. Findings are then confirmed in fresh
+    /// processes, and there are no extra runs.
+    pub keeps_state: bool,
+    /// It is another target's reference.
+    pub(crate) is_reference: bool,
+    /// It answers a [`Probe`](super::Probe), and growth that has not slowed by this step is a leak.
+    pub(crate) sampled_until: Option<u64>,
+    /// It allocates on this process's heap, from this source.
+    pub(crate) heap_sources: Option<&'static Sources>,
+}
+
+impl Capabilities {
+    /// A target that has the whole language, and promises only right values, gradients and shapes.
+    pub fn new(name: impl Into<String>) -> Self {
+        Self { name: name.into(), ..Self::default() }
+    }
+
+    /// The names of the oracles that need something that this target lacks.
+    pub fn oracles_not_applied(&self) -> Vec<String> {
+        let gets_extra_runs = !self.keeps_state;
+        let is_sampled = self.sampled_until.is_some() && !self.is_reference;
+        let oracles = [
+            ("gradient", self.language.has(Op::Backward)),
+            ("layout", self.keeps_placements),
+            ("rejection", self.rejects_mistakes),
+            ("traffic", self.reports_traffic),
+            ("bound", self.has_census),
+            ("teardown", self.has_census),
+            ("steady state", (self.has_census && gets_extra_runs) || is_sampled),
+            ("replay", self.repeats_exactly && gets_extra_runs),
+            ("containment", self.contains_failures && gets_extra_runs),
+        ];
+        oracles.into_iter().filter(|(_, applies)| !applies).map(|(name, _)| name.into()).collect()
+    }
+}
+
+/// A part of the language. The default is all of it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Language {
+    /// At least one must create tensors.
+    pub ops: Vec<Op>,
+    /// Of all tensors.
+    pub dtypes: Vec<DType>,
+    /// Those that `at=` may leave pending.
+    pub reductions: Vec<Reduction>,
+    /// Of a mesh.
+    pub max_axes: usize,
+}
+
+impl Language {
+    const REDUCTIONS: [Reduction; 4] =
+        [Reduction::Sum, Reduction::Avg, Reduction::Max, Reduction::Min];
+
+    pub(crate) fn has(&self, op: Op) -> bool {
+        self.ops.contains(&op)
+    }
+
+    fn is_whole(&self) -> bool {
+        (&self.ops[..], &self.dtypes[..], &self.reductions[..], self.max_axes)
+            == (Op::ALL, &DType::ALL[..], &Self::REDUCTIONS[..], MAX_AXES)
+    }
+
+    /// What an instruction needs beyond this, in the state of `checker`.
+    pub(crate) fn lack_at(&self, checker: &Checker, instruction: &Instruction) -> Option<String> {
+        if self.is_whole() {
+            return None;
+        } else if !self.has(instruction.op) {
+            return Some(format!("`{}`", instruction.op.name()));
+        }
+        let dtype = checker.preview(instruction).ok()??.dtype;
+        let is_lacking = |it: &Placement<i64>| matches!(it, Placement::Partial(it) if !self.reductions.contains(it));
+        let placements =
+            instruction.get("at").map(|_| instruction.written_placements(checker.mesh()));
+        let placement = placements.into_iter().flatten().find(is_lacking).map(|it| it.to_string());
+        placement.or((!self.dtypes.contains(&dtype)).then(|| dtype.to_string()))
+    }
+
+    /// The first thing that a program needs beyond this.
+    pub(crate) fn lack(&self, program: &Program) -> Option<String> {
+        if self.is_whole() {
+            return None;
+        } else if program.mesh.axes.len() > self.max_axes {
+            return Some(format!("meshes of {} axes", program.mesh.axes.len()));
+        }
+        let (mut checker, mut short) = (Checker::new(&program.mesh), program.clone());
+        short.repeat.iter_mut().for_each(|repeat| repeat.count = repeat.count.min(FOLLOWED_STEPS));
+        short.instructions(0).flatten().find_map(|instruction| {
+            // A mistake is for the run to report.
+            self.lack_at(&checker, &instruction)
+                .or_else(|| checker.apply(&instruction).ok().and(None))
+        })
+    }
+}
+
+impl Default for Language {
+    fn default() -> Self {
+        let (ops, dtypes) = (Op::ALL.to_vec(), DType::ALL.to_vec());
+        Self { ops, dtypes, reductions: Self::REDUCTIONS.to_vec(), max_axes: MAX_AXES }
+    }
+}

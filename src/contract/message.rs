@@ -1,0 +1,218 @@
+//! What the verifier and the ranks say to each other.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use shardcheck_model::{
+    Collective, DType, Dense, Diagnostic, Family, Instruction, Layout, LocalData, Mesh, Op, Subject,
+};
+
+use super::Census;
+use crate::growth::{Counts, Explanation};
+
+/// An instruction with the data that it creates, which is the same for the model and every target.
+#[derive(Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Work {
+    /// The op, its arguments and the name of its result.
+    pub instruction: Instruction,
+    /// The elements of what it creates.
+    pub data: Data,
+}
+
+/// The elements that an instruction creates, so that no target needs the model's random numbers.
+#[derive(Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Data {
+    /// It creates nothing, or is ill-shaped.
+    None,
+    /// Each rank's part of a new tensor.
+    Tensor(LocalData),
+    /// The whole parameters of a new net.
+    Weights(Vec<Dense>),
+}
+
+impl Work {
+    pub(crate) fn new(instruction: Instruction, mesh: &Mesh) -> Result<Self, Diagnostic> {
+        let data = match instruction.op {
+            Op::Sequential => Data::Weights(instruction.initial_weights()?),
+            op if op.family() == Family::Create => Data::Tensor(instruction.local_data(mesh)?),
+            _ => Data::None,
+        };
+        Ok(Self { instruction, data })
+    }
+}
+
+/// What every rank is to do next.
+#[derive(Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Request {
+    /// In order.
+    pub work: Vec<Work>,
+    /// The work is ill-shaped: wait for any error that the device finds, and assign nothing.
+    pub attempt: bool,
+    /// What to read afterwards.
+    pub subjects: Vec<Subject>,
+    /// Fill [`Reply::traffic`].
+    pub wants_traffic: bool,
+    /// Fill [`Reply::fingerprint`].
+    pub wants_fingerprint: bool,
+    /// Wait for the device, and fill [`Reply::elapsed`].
+    pub wants_time: bool,
+    /// What a target whose memory is sampled is to do last.
+    pub(crate) probe: Option<Probe>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Probe {
+    /// Give [`Reply::counts`].
+    Count,
+    /// Start to trace allocations.
+    Begin,
+    /// Note what is held now.
+    Mark,
+    /// Give [`Reply::explanation`], of the growth since the mark.
+    Finish,
+}
+
+/// The answer of all ranks to a request.
+#[derive(Default)]
+#[non_exhaustive]
+pub struct Response {
+    /// One for each rank.
+    pub replies: Vec<Reply>,
+    /// The heap of all ranks while they are idle, without the buffers that the census counts.
+    pub heap_bytes: Option<i64>,
+}
+
+/// One rank's answer. It leaves out what its target's capabilities do not promise.
+#[derive(Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Reply {
+    /// Why the rank refused the work. It has changed nothing and stays usable.
+    pub rejection: Option<String>,
+    /// One for each subject.
+    pub observations: Vec<Observation>,
+    /// The collectives of FSDP's groups.
+    pub traffic: Vec<Collective>,
+    /// The sizes of all its collectives since it started.
+    pub collective_bytes: u64,
+    /// What it holds now.
+    pub census: Census,
+    /// A hash of all the rank's bookkeeping.
+    pub fingerprint: u64,
+    /// The time that the work took.
+    pub elapsed: Duration,
+    #[serde(skip)]
+    pub(crate) counts: Option<Counts>,
+    #[serde(skip)]
+    pub(crate) explanation: Option<Box<Explanation>>,
+}
+
+impl Reply {
+    /// To refuse an ill-shaped statement is right, whatever becomes of the other ranks.
+    pub(crate) fn wrongful_rejection(&self, request: &Request) -> Option<String> {
+        self.rejection.clone().filter(|_| !request.attempt)
+    }
+}
+
+/// What a rank finds when it looks for a tensor, a gradient or an optimizer's state.
+#[derive(Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Observation {
+    /// Its own part.
+    Held(ObservedShard),
+    /// There is no such gradient or state.
+    Absent,
+    /// A parameter, or what belongs to one, that the target cannot show yet without making it.
+    Deferred,
+}
+
+/// One rank's part of a distributed tensor, and what the rank believes of the whole.
+#[derive(Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ObservedShard {
+    /// The global shape.
+    pub shape: Vec<usize>,
+    /// What the whole claims to be.
+    pub dtype: DType,
+    /// Where the parts lie.
+    pub layout: Layout,
+    /// Placements that programs cannot name. `layout` is then that of a copy without them.
+    pub unnamed: Vec<String>,
+    /// The rank's own elements.
+    pub part: Dense,
+}
+
+impl ObservedShard {
+    /// A part of a tensor of this global shape.
+    pub fn new(shape: Vec<usize>, layout: Layout, part: Dense) -> Self {
+        Self { shape, dtype: part.dtype, layout, unnamed: Vec::new(), part }
+    }
+}
+
+/// How a rank ended. The default is a clean end.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Exit {
+    /// Why it ended early.
+    pub failure: Option<Failure>,
+    /// What it held once its tensors were dropped and its caches cleared.
+    pub census: Census,
+    /// The most that its buffers ever took.
+    pub peak_bytes: usize,
+}
+
+/// Why a rank cannot go on.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Failure {
+    /// It decides the verdict.
+    pub kind: FailureKind,
+    /// In the runtime's words.
+    pub message: String,
+}
+
+impl Failure {
+    /// A failure of this kind.
+    pub fn new(kind: FailureKind, message: impl ToString) -> Self {
+        Self { kind, message: message.to_string() }
+    }
+}
+
+/// The first three leave a program unchecked or refused. The others are findings, unless injected.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum FailureKind {
+    /// The machine lacks something that the target needs.
+    Unavailable,
+    /// An allocation failed.
+    OutOfMemory,
+    /// All ranks said that the target does not support the statement.
+    Declined,
+    /// The rank panicked.
+    Panic,
+    /// An error of its own, from which it cannot go on.
+    Error,
+    /// It refused a statement that other ranks began.
+    Rejection,
+    /// Its collective did not match its peers', or could never complete.
+    Divergence,
+    /// It only heard of another rank's failure.
+    Peer,
+    /// It was told to, by an [`InjectedFailure`](super::InjectedFailure).
+    Injected,
+}
+
+impl Exit {
+    /// The lowest rank that failed in one of these ways.
+    pub(crate) fn first<'a>(
+        exits: &'a [Self],
+        kinds: &[FailureKind],
+    ) -> Option<(usize, &'a Failure)> {
+        exits.iter().enumerate().find_map(|(rank, exit)| {
+            Some(rank).zip(exit.failure.as_ref().filter(|failure| kinds.contains(&failure.kind)))
+        })
+    }
+}

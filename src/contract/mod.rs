@@ -1,0 +1,146 @@
+//! What a runtime under test implements, and what it promises.
+//!
+//! A [`Target`] states its [`Capabilities`], starts its ranks, and then answers one [`Request`] at a
+//! time with a [`Reply`] from every rank. Both are plain data, so the ranks may be coroutines, threads
+//! or other processes. Replies travel outside the runtime's collectives, and observing changes nothing.
+//!
+//! A runtime that only computes needs less: it implements [`World`], and calls [`serve`].
+
+mod capabilities;
+mod census;
+mod message;
+mod world;
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use shardcheck_model::{Mesh, Program, RuntimeLimits};
+
+pub use capabilities::{Capabilities, Language};
+pub use census::{Census, Measure};
+pub(crate) use message::Probe;
+pub use message::{
+    Data, Exit, Failure, FailureKind, Observation, ObservedShard, Reply, Request, Response, Work,
+};
+pub use world::{World, serve};
+
+use crate::base::interrupt::Interrupt;
+use crate::finding::{Case, Repro};
+
+/// A runtime under test. The jobs of a [`Search`](crate::Search) share one.
+pub trait Target: Send + Sync {
+    /// What it can do and promises. This decides its programs, its oracles and its judge.
+    fn capabilities(&self) -> Capabilities;
+
+    /// Starts the ranks, calls `drive` once unless they cannot start, ends them, and says how each ended.
+    fn launch(&self, setup: &Setup<'_>, drive: &mut Drive<'_>) -> Vec<Exit>;
+
+    /// Starts once, and gives the version for reports if there is one, or why this machine cannot.
+    fn probe(&self) -> Result<Option<String>, String> {
+        Ok(None)
+    }
+
+    /// The same runtime on whole tensors. What fails there too is blamed on the model.
+    fn reference(&self) -> Option<Arc<dyn Target>> {
+        None
+    }
+
+    /// A script that shows a case without shardcheck.
+    fn reproducer(&self, _case: &Case) -> Option<Repro> {
+        None
+    }
+
+    /// Whether a case also fails without being observed, which rules out that observing made the fault.
+    fn reproduces(&self, _case: &Case, _interrupt: &Interrupt) -> bool {
+        true
+    }
+}
+
+impl fmt::Debug for dyn Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Target").field(&self.capabilities().name).finish()
+    }
+}
+
+/// The verifier's side of a run. A target may call it on any thread.
+pub type Drive<'a> = dyn FnMut(&mut dyn Ranks) + Send + 'a;
+
+/// A program that reused processes ran earlier, and how many of its instructions they ran.
+pub type Earlier = (Arc<Program>, usize);
+
+/// The running ranks of a target.
+pub trait Ranks {
+    /// Has every rank serve the request, and returns once all are idle again.
+    fn request(&mut self, request: &Arc<Request>) -> Result<&mut Response, Halted>;
+
+    /// What these ranks ran before, if they are [reused](Setup::reuse).
+    fn history(&self) -> &[Earlier] {
+        &[]
+    }
+}
+
+/// A rank has ended, so there are no more replies. The [`Exit`]s say why.
+#[derive(Debug)]
+pub struct Halted;
+
+/// How to start the ranks for one run.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Setup<'a> {
+    /// There is a rank for each of its places.
+    pub mesh: &'a Mesh,
+    /// The capacities that the program asks for.
+    pub limits: RuntimeLimits,
+    /// Only a target that [repeats exactly](Capabilities::repeats_exactly) need follow it.
+    pub schedule: Schedule,
+    /// Only for a target that [contains failures](Capabilities::contains_failures).
+    pub injected: Option<InjectedFailure>,
+    /// With it, a target that [keeps state](Capabilities::keeps_state) may use processes that ran
+    /// other programs, and adds this one to their history.
+    pub reuse: Option<&'a Arc<Program>>,
+    /// A long wait should end when it is raised.
+    pub interrupt: &'a Interrupt,
+}
+
+/// The order in which ranks run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Schedule {
+    /// The seed decides which rank goes on whenever one waits.
+    Seeded(u64),
+    /// All ranks run at once.
+    Threads,
+}
+
+/// A failure that is no mistake of the runtime's, and that it must contain.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum InjectedFailure {
+    /// A rank ends instead of serving a request, while the others serve it.
+    Quit {
+        /// The rank.
+        rank: usize,
+        /// The request, counted from 0.
+        request: u64,
+        /// How it ends.
+        ending: Ending,
+    },
+    /// Allocations fail.
+    Memory {
+        /// The most that a rank may hold in buffers.
+        bytes: usize,
+    },
+}
+
+/// How a rank is made to end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Ending {
+    /// It returns an error.
+    Error,
+    /// It panics.
+    Panic,
+    /// It returns as if it were done.
+    Leave,
+}

@@ -1,0 +1,224 @@
+//! What a loop held, and how that grew.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::PythonMemory;
+use crate::base::figures::Figure;
+
+/// What a loop held and how that grew. Counts are those of the rank that holds the most.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Measured {
+    /// The steps that ran: more than the loop's count if it was too short to tell, and fewer if a
+    /// leak was plain.
+    pub steps: u64,
+    /// Why the loop is bounded, if it is.
+    pub steady_state: Option<SteadyState>,
+    /// The growth over the second half of the run.
+    pub growth_per_step: Option<Growth>,
+    /// Live specs after the last step.
+    pub specs: Held,
+    /// References to them.
+    pub spec_references: Held,
+    /// Entries of the propagation cache.
+    pub cache_entries: Held,
+    /// The growth of the heap as dhat saw it.
+    pub profiled: Option<Profiled>,
+    /// The lines of the runtime whose allocations grew, largest first.
+    pub sites: Vec<Site>,
+    /// The model's bound on each count of the census after the first step, if the cache were full.
+    pub bounds: BTreeMap<String, usize>,
+    /// The heap allocations of all ranks, over the second half of the run.
+    pub allocations_per_step: Option<f64>,
+    /// The sizes of the busiest rank's collectives, over the second half of the run.
+    pub collective_bytes_per_step: Option<f64>,
+    /// The peak of the profiled heap, with the buffers that lie in it. It needs a profile's file.
+    pub peak_heap_bytes: Option<u64>,
+    /// All sites of that profile, the largest at the peak first.
+    pub heap_sites: Vec<HeapSite>,
+    /// The counts over the steps.
+    pub series: Series,
+    /// What a process of PyTorch held. It has no bounds, and none of the figures from dhat.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub python: Option<PythonMemory>,
+}
+
+/// A count and its bound.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Held {
+    /// The count.
+    pub live: usize,
+    /// The most that the model allows.
+    pub bound: usize,
+}
+
+/// A window of steps under dhat.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Profiled {
+    /// The steps before it.
+    pub from_step: u64,
+    /// The steps at its end.
+    pub to_step: u64,
+    /// The growth of the heap over it, without tensor buffers.
+    pub heap_bytes_per_step: f64,
+}
+
+/// How fast each count's peak rose over the last window, on the rank where it is largest. A peak
+/// that fell gives 0.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Growth {
+    /// Live specs.
+    pub specs: f64,
+    /// References to them.
+    pub spec_references: f64,
+    /// The heap of all ranks, without tensor buffers. `None` if it was not measured.
+    pub heap_bytes: Option<f64>,
+    /// Autograd nodes.
+    pub autograd_nodes: f64,
+    /// Buffers that tensors hold.
+    pub buffers_in_use: f64,
+    /// Entries of the propagation cache.
+    pub cache_entries: f64,
+}
+
+/// Why a loop is bounded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum SteadyState {
+    /// The bookkeeping returned to an earlier state, and so does for ever.
+    Recurs {
+        /// The steps after which it first had that state.
+        step: u64,
+        /// The steps between returns.
+        period: u64,
+    },
+    /// No state was seen twice, but no count rose over the last half of the run.
+    LevelsOff {
+        /// The steps after which nothing rose.
+        step: u64,
+    },
+}
+
+impl Growth {
+    pub(crate) fn rates(&self) -> [f64; 6] {
+        let Self {
+            specs,
+            spec_references,
+            heap_bytes,
+            autograd_nodes,
+            buffers_in_use,
+            cache_entries,
+        } = *self;
+        [
+            specs,
+            spec_references,
+            heap_bytes.unwrap_or(0.0),
+            autograd_nodes,
+            buffers_in_use,
+            cache_entries,
+        ]
+    }
+
+    pub(crate) fn is_any(&self) -> bool {
+        self.rates().iter().any(|&rate| rate > 0.0)
+    }
+}
+
+impl fmt::Display for Growth {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} specs, {} references", Figure(self.specs), Figure(self.spec_references))?;
+        let others = [
+            (self.autograd_nodes, "autograd nodes"),
+            (self.buffers_in_use, "buffers"),
+            (self.cache_entries, "cache entries"),
+        ];
+        for (rate, name) in others.into_iter().filter(|(rate, _)| *rate != 0.0) {
+            write!(f, ", {} {name}", Figure(rate))?;
+        }
+        match self.heap_bytes {
+            Some(bytes) => write!(f, ", {} heap bytes", Figure(bytes)),
+            None => f.write_str(", heap not measured"),
+        }
+    }
+}
+
+impl fmt::Display for SteadyState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Recurs { step, period } => {
+                write!(f, "recurs from step {step} with period {period}")
+            }
+            Self::LevelsOff { step } => write!(f, "levels off by step {step}"),
+        }
+    }
+}
+
+/// Samples of a loop, taken while the ranks are parked between steps. All lists have one length.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Series {
+    /// The steps that had run.
+    pub steps: Vec<u64>,
+    /// The heap of all ranks beyond what it was after the first step, without tensor buffers. It is
+    /// empty if the heap was not measured.
+    pub heap_bytes: Vec<i64>,
+    /// The heap allocations of all ranks in the sampled step. It is empty when `heap_bytes` is.
+    pub allocations: Vec<u64>,
+    /// What each rank held.
+    pub ranks: Vec<RankSeries>,
+}
+
+/// One rank's part of a [`Series`].
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct RankSeries {
+    /// Live specs.
+    pub specs: Vec<usize>,
+    /// References to them.
+    pub spec_references: Vec<usize>,
+    /// The model's bound on both.
+    pub bound: Vec<usize>,
+    /// The bytes of the device's buffers, in use or pooled.
+    pub device_bytes: Vec<usize>,
+}
+
+/// A line of the runtime whose allocations grew.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Site {
+    /// The line, as `core/src/file.rs:12`.
+    pub location: String,
+    /// The lines of the runtime that called it, innermost first.
+    pub callers: Vec<String>,
+    /// How fast its live bytes grew.
+    pub bytes_per_step: f64,
+}
+
+/// A line of the runtime that allocates. A tensor's buffer counts for the line that asked for it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct HeapSite {
+    /// The line, as `core/src/file.rs:12`.
+    pub location: String,
+    /// The function around it.
+    pub function: String,
+    /// Its live bytes when the whole heap was at its peak.
+    pub peak_bytes: u64,
+    /// Its allocations over the whole profile.
+    pub allocations: u64,
+}
+
+impl fmt::Display for Site {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let bytes = Figure(self.bytes_per_step);
+        write!(f, "{bytes} bytes per step allocated at {}", self.location)?;
+        self.callers.iter().try_for_each(|caller| write!(f, "\n      called from {caller}"))
+    }
+}

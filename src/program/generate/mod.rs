@@ -1,0 +1,150 @@
+//! Random programs, from bytes or from a seed.
+//!
+//! One generator serves `check`, proptest and the fuzz targets. It proposes statements from the op
+//! table and keeps those that the model's [`Checker`](shardcheck_model::Checker) accepts. Any bytes
+//! give a program. Of the target it knows only which part of the language that has.
+//!
+//! ```
+//! use shardcheck::generate::{Kind, Options};
+//!
+//! let mut options = Options::default();
+//! options.kind = Some(Kind::Training);
+//! options.ranks = Some(4);
+//! assert_eq!(options.seeded(0, 7).mesh.ranks(), 4);
+//! ```
+
+mod arguments;
+mod builder;
+mod call;
+mod choices;
+mod create;
+mod mistake;
+mod net;
+mod operands;
+pub(crate) mod repair;
+mod style;
+mod tensors;
+mod training;
+
+use arbitrary::Unstructured;
+use rand_core::{Rng, SeedableRng};
+use rand_xorshift::XorShiftRng;
+use shardcheck_model::{Op, Program};
+
+use crate::contract::{Capabilities, Language};
+use builder::Builder;
+use choices::Choices;
+pub use repair::well_formed;
+
+/// More than all but the longest programs use.
+const BYTES_PER_CASE: usize = 2048;
+/// One looping program in this many is long, which is about one case in 400.
+const LONG_LOOP_ODDS: usize = 80;
+/// Loops from this many steps on get a tiny body and a small mesh.
+const LONG_STEPS: u64 = 100;
+
+/// What a program is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Kind {
+    /// Ops on tensors and their gradients, without a loop.
+    Tensor,
+    /// A net under FSDP, HSDP or tensor parallelism, without a loop.
+    Training,
+    /// Either of them in a loop whose scalars and sizes may change with the step.
+    Looping,
+    /// Chains of `redistribute` and their gradients.
+    Redistribution,
+}
+
+/// Which programs to make. The default is the mix that `check` runs.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Options {
+    /// Only programs of this kind.
+    pub kind: Option<Kind>,
+    /// Only meshes of this many ranks, brought within the language's limits.
+    pub ranks: Option<usize>,
+    /// The step count of every loop.
+    pub steps: Option<u64>,
+    /// No statement that is ill-shaped on purpose.
+    pub valid_only: bool,
+    /// Meshes of at most this many ranks, unless `ranks` is given.
+    pub max_ranks: Option<usize>,
+    /// Loops of at most this many steps, unless `steps` is given.
+    pub max_steps: Option<u64>,
+    /// No tensor that is placed with pending reductions whose order matters.
+    pub unordered_reductions: bool,
+    /// Only this part of the language.
+    pub language: Language,
+}
+
+impl Options {
+    /// The programs that suit a target.
+    pub fn suiting(capabilities: &Capabilities) -> Self {
+        Self {
+            valid_only: !capabilities.rejects_mistakes,
+            unordered_reductions: !capabilities.orders_reductions,
+            max_ranks: capabilities.max_ranks,
+            max_steps: capabilities.max_steps,
+            language: capabilities.language.clone(),
+            ..Self::default()
+        }
+    }
+
+    /// The program that these bytes stand for. It is always [`well_formed`].
+    pub fn program(&self, bytes: &mut Unstructured<'_>) -> Program {
+        let mut draw = Choices::new(bytes);
+        let (language, trains) = (&self.language, self.language.has(Op::Forward));
+        let kind = self.kind.unwrap_or_else(|| {
+            draw.weighted(&[
+                (11, Kind::Tensor),
+                (4 * usize::from(trains), Kind::Training),
+                (4, Kind::Looping),
+                (usize::from(language.has(Op::Redistribute)), Kind::Redistribution),
+            ])
+        });
+        let steps = (kind == Kind::Looping).then(|| {
+            self.steps.unwrap_or_else(|| steps(&mut draw).min(self.max_steps.unwrap_or(u64::MAX)))
+        });
+        let tiny = steps.is_some_and(|steps| steps >= LONG_STEPS);
+        let mesh = style::mesh(&mut draw, self, tiny);
+        let mut builder = Builder::new(draw, mesh, language, tiny, !self.valid_only);
+        builder.style.mixes_reductions = !self.unordered_reductions;
+        match (kind, steps) {
+            (_, Some(steps)) if builder.draw.one_in(2) && trains => builder.training_loop(steps),
+            (_, Some(steps)) => builder.tensor_loop(steps),
+            (Kind::Training, _) => builder.training(),
+            (Kind::Redistribution, _) => builder.redistributions(),
+            _ => builder.tensors(),
+        }
+        builder.finish()
+    }
+
+    /// Case number `case` of the run with this seed. Cases do not depend on each other.
+    pub fn seeded(&self, seed: u64, case: u64) -> Program {
+        let run = XorShiftRng::seed_from_u64(seed).next_u64();
+        let mut bytes = [0; BYTES_PER_CASE];
+        XorShiftRng::seed_from_u64(run.wrapping_add(case)).fill_bytes(&mut bytes);
+        self.program(&mut Unstructured::new(&bytes))
+    }
+}
+
+/// The program that these bytes stand for, of any kind.
+pub fn program(bytes: &mut Unstructured<'_>) -> Program {
+    Options::default().program(bytes)
+}
+
+/// Case number `case` of the run with this seed, of any kind.
+pub fn from_seed(seed: u64, case: u64) -> Program {
+    Options::default().seeded(seed, case)
+}
+
+fn steps(draw: &mut Choices<'_, '_>) -> u64 {
+    let range = if draw.one_in(LONG_LOOP_ODDS) {
+        1000..=1200
+    } else {
+        draw.weighted(&[(24, 2..=4), (7, 5..=10), (1, 11..=40)])
+    };
+    draw.within(range) as u64
+}

@@ -1,0 +1,113 @@
+//! What is decided once for a case: its mesh, its limits, and the few ops and sizes that it uses.
+//!
+//! A case that uses little of the language uses that little deeply: its operands fit each other,
+//! its ops meet themselves again, and its cache entries are hit.
+
+use shardcheck_model::limits::MAX_RANKS;
+use shardcheck_model::{DType, Family, Mesh, Op, RuntimeLimits};
+
+use super::Options;
+use super::choices::Choices;
+use crate::contract::Language;
+
+const AXIS_NAMES: [&str; 3] = ["dp", "tp", "cp"];
+
+/// Whether an op takes tensors and gives or changes one. The others are written where they are needed.
+fn is_function(op: &Op) -> bool {
+    !matches!(op.family(), Family::Create | Family::Training | Family::Program)
+}
+
+pub(super) struct Style {
+    /// The ops that are switched on.
+    pub ops: Vec<Op>,
+    pub sizes: Vec<usize>,
+    /// The dtype of most tensors.
+    pub dtype: DType,
+    /// The weights of `Replicate`, `Shard` and `Partial`.
+    pub placements: [usize; 3],
+    /// Whether floating tensors require grad, and a backward follows.
+    pub gradients: bool,
+    /// Whether the program must be very cheap, since it runs for long.
+    pub tiny: bool,
+    /// Whether a pending maximum may stand beside another kind of reduction.
+    pub mixes_reductions: bool,
+}
+
+impl Style {
+    pub fn new(draw: &mut Choices<'_, '_>, mesh: &Mesh, language: &Language, tiny: bool) -> Self {
+        let functions: Vec<_> = language.ops.iter().copied().filter(is_function).collect();
+        let ops = draw.pick(&[1, 2, 3, 4, 6, 10]);
+        Self {
+            ops: (0..ops).map(|_| draw.pick_any(&functions).unwrap_or(Op::Clone)).collect(),
+            sizes: (0..3).map(|_| size(draw, mesh, tiny)).collect(),
+            dtype: draw.weighted_among(
+                &language.dtypes,
+                [(11, DType::Float32), (2, DType::BFloat16), (2, DType::Int64), (1, DType::Bool)],
+            ),
+            placements: draw.pick(&[[2, 4, 2], [1, 6, 1], [1, 2, 5], [1, 4, 3]]),
+            gradients: draw.one_in(2) && language.has(Op::Backward),
+            tiny,
+            mixes_reductions: true,
+        }
+    }
+}
+
+/// A size that is often awkward for the mesh: below an axis, equal to it, or not a multiple of it.
+fn size(draw: &mut Choices<'_, '_>, mesh: &Mesh, tiny: bool) -> usize {
+    if tiny {
+        return draw.within(1..=3);
+    }
+    let axis = mesh.axes[draw.below(mesh.axes.len())].size.min(8);
+    match draw.below(32) {
+        0..=12 => draw.within(2..=5),
+        13..=15 => 1,
+        16..=19 => axis,
+        20..=23 => axis + 1,
+        24..=25 => (axis - 1).max(1),
+        26..=27 => 2 * axis,
+        28..=29 => draw.within(6..=9),
+        30 => 0,
+        // Long enough for a vectorized kernel to have a body and a tail.
+        _ => draw.pick(&[17, 19, 33]),
+    }
+}
+
+pub(super) fn mesh(draw: &mut Choices<'_, '_>, options: &Options, tiny: bool) -> Mesh {
+    let most = options.max_ranks.unwrap_or(usize::MAX);
+    let mut ranks = match options.ranks {
+        Some(ranks) => ranks.clamp(1, MAX_RANKS),
+        None if tiny => draw.within(1..=most.clamp(1, 2)),
+        None => {
+            let mut weights = [(10, 2), (2, 1), (6, 3), (8, 4), (1, 5), (2, 6), (1, 7), (2, 8)];
+            weights.iter_mut().filter(|(_, ranks)| *ranks > most.max(1)).for_each(|it| it.0 = 0);
+            draw.weighted(&weights)
+        }
+    };
+    let mut factors = Vec::new();
+    while let Some(factor) = (2..=ranks).find(|&factor| ranks.is_multiple_of(factor)) {
+        factors.push(factor);
+        ranks /= factor;
+    }
+    let axes = if draw.one_in(4) { draw.within(1..=3) } else { factors.len().clamp(1, 3) };
+    let axes = axes.min(options.language.max_axes.max(1));
+    let mut sizes = vec![1; axes];
+    for (factor, axis) in factors.into_iter().zip(draw.order(axes).into_iter().cycle()) {
+        sizes[axis] *= factor;
+    }
+    Mesh::new(AXIS_NAMES.into_iter().zip(sizes))
+}
+
+/// Often small enough that the cache evicts and the pool overflows.
+pub(super) fn limits(draw: &mut Choices<'_, '_>) -> RuntimeLimits {
+    let mut limits = RuntimeLimits::default();
+    if draw.one_in(3) {
+        limits.cache_entries = Some(draw.pick(&[1, 2, 3, 4, 8, 16]));
+    }
+    if draw.one_in(6) {
+        limits.pool_buffers = Some(draw.pick(&[0, 1, 2, 8]));
+    }
+    if draw.one_in(8) {
+        limits.pool_bytes = Some(draw.pick(&[0, 64, 256, 1024]));
+    }
+    limits
+}

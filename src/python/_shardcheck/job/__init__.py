@@ -1,0 +1,1 @@
+"""The probe inside someone else's job."""

@@ -1,0 +1,1 @@
+"""What a process holds, where that was allocated, and what keeps it alive."""

@@ -1,0 +1,120 @@
+"""Finds the containers that grow, and the names under which a reader would look for them."""
+
+from __future__ import annotations
+
+import array
+import collections
+import contextlib
+import functools
+import gc
+import heapq
+import re
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from ..places import OWN_FOLDER, place
+from .census import of_types
+
+CONTAINERS = (list, dict, set, collections.deque)
+CACHE = type(functools.lru_cache(print))
+MOST_NAMED = 6
+MOST_OWNERS_FOLLOWED = 3
+WORD = re.compile(r"\w+")
+METHODS = "append|appendleft|add|extend|insert|setdefault|update"
+GROWS = re.compile(rf"(\w+)(?=\.({METHODS})\(|\[.*\]\s*=[^=]|\s*\+=)")
+
+
+class Lengths:
+    """Of all containers at one moment. It holds no object, so it adds nothing to a census."""
+
+    def __init__(self, objects: list[Any]) -> None:
+        self.ids, self.lengths = array.array("Q"), array.array("Q")
+        for each, length in containers(objects):
+            self.ids.append(id(each))
+            self.lengths.append(length)
+
+    def grown(self, objects: list[Any]) -> list[tuple[str, int]]:
+        before = dict(zip(self.ids, self.lengths))
+        rises = (
+            (length - before.get(id(each), length), each) for each, length in containers(objects)
+        )
+        most = heapq.nlargest(MOST_NAMED, (it for it in rises if it[0] > 0), key=lambda it: it[0])
+        return [(name, rise) for rise, each in most if (name := describe(each))]
+
+
+def containers(objects: list[Any]) -> Iterator[tuple[Any, int]]:
+    """Each with its length, which is read past any subclass's own `__len__`."""
+    kinds = set(map(type, objects))
+    for base in CONTAINERS:
+        found = of_types(objects, {kind for kind in kinds if issubclass(kind, base)})
+        yield from zip(found, map(base.__len__, found))
+
+
+def describe(container: Any) -> str | None:
+    """None if it is shardcheck's own, or nothing with a name holds it."""
+    found = name(container, MOST_OWNERS_FOLLOWED)
+    if found is None or found[1].startswith(OWN_FOLDER):
+        return None
+    path, filename = found
+    text = f"the {type(container).__name__} {path}"
+    word = "".join(WORD.findall(path.split("`")[1])[-1:])
+    # `linecache` would keep the lines, and those would count as growth.
+    with contextlib.suppress(OSError), open(filename, errors="replace") as file:
+        for number, line in enumerate(file, 1):
+            if any(match[1] == word for match in GROWS.finditer(line)):
+                return f"{text}, added to at {place(filename, number)}"
+    return text
+
+
+def name(target: Any, depth: int) -> tuple[str, str] | None:
+    """Words with a name in backticks, and the file in which to look for that name."""
+    for owner in gc.get_referrers(target):
+        if type(owner) is CACHE:
+            return f"that caches `{owner.__module__}.{getattr(owner, '__qualname__', '')}`", ""
+        if issubclass(type(owner), dict):
+            key = next((key for key, value in dict.items(owner) if value is target), None)
+            if key is not None and (found := name_entry(owner, key, depth)):
+                return found
+        elif key := attribute(owner, target):
+            return f"`{type(owner).__qualname__}.{key}`", file_of(type(owner))
+    frame: types.FrameType | None
+    for frame in sys._current_frames().values():
+        while frame:
+            code = frame.f_code
+            if not code.co_filename.startswith(OWN_FOLDER):
+                for key in (key for key, value in frame.f_locals.items() if value is target):
+                    return f"`{key}` in {code.co_name}()", code.co_filename
+            frame = frame.f_back
+    return None
+
+
+def name_entry(owner: dict[Any, Any], key: Any, depth: int) -> tuple[str, str] | None:
+    for outer in gc.get_referrers(owner):
+        if type(outer) is types.ModuleType:
+            prefix = "" if outer.__name__ in ("__main__", "__mp_main__") else f"{outer.__name__}."
+            return f"`{prefix}{key}`", owner.get("__file__") or ""
+        if issubclass(type(outer), type):
+            return f"`{outer.__qualname__}.{key}`", file_of(outer)
+        if attributes(outer) is owner:
+            return f"`{type(outer).__qualname__}.{key}`", file_of(type(outer))
+    found = name(owner, depth - 1) if depth else None
+    label = repr(key)[:40] if type(key) in (str, int) else type(key).__name__
+    return found and (f"under {label} in {found[0]}", found[1])
+
+
+def attributes(owner: Any) -> Any:
+    """Its `__dict__`, without a call of its own `__getattribute__`."""
+    try:
+        return object.__getattribute__(owner, "__dict__")
+    except AttributeError:
+        return {}
+
+
+def attribute(owner: Any, target: Any) -> str | None:
+    return next((key for key, value in attributes(owner).items() if value is target), None)
+
+
+def file_of(kind: type) -> str:
+    return getattr(sys.modules.get(kind.__module__), "__file__", None) or ""

@@ -1,0 +1,1 @@
+"""PyTorch as a target: the processes that run a translated program."""

@@ -1,0 +1,58 @@
+"""Tells PyTorch declining a statement from PyTorch breaking on it."""
+
+from __future__ import annotations
+
+import dis
+import re
+import traceback
+from typing import Any
+
+from ..places import place
+
+DECLINES = re.compile(
+    r"not (yet |currently )?(supported|implemented|available|allowed)|unsupported|only supports?"
+    r"|(does ?n.t|do ?n.t|does not|do not) (yet )?support|\bNYI\b|only for internal use",
+    re.IGNORECASE,
+)
+DELIBERATE = (RuntimeError, ValueError, TypeError)
+MOST_CHARS = 300
+MOST_REASON_CHARS = 110
+
+
+def describe(error: BaseException) -> dict[str, Any]:
+    root = root_cause(error)
+    text = (str(root).strip().splitlines() or [""])[0]
+    last = root.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    frames = traceback.extract_tb(root.__traceback__)
+    is_raised = last and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    # Kernels and meta functions raise the same types, for shapes that the program never had.
+    is_own_check = is_raised and "torch/distributed/" in frames[-1].filename
+    is_refusal = (
+        isinstance(root, NotImplementedError)
+        or DECLINES.search(text)
+        or (is_own_check and type(root) in DELIBERATE)
+    )
+    own = [frame for frame in frames if "torch/distributed/" in frame.filename]
+    return {
+        "text": f"{type(root).__name__}: {text[:MOST_CHARS]}",
+        "place": place(own[-1].filename, own[-1].lineno or 0) if own else None,
+        "refusal": reason(text) if is_refusal else None,
+        "is_out_of_memory": isinstance(root, MemoryError) or "OutOfMemory" in type(root).__name__,
+    }
+
+
+def root_cause(error: BaseException) -> BaseException:
+    # A checkpoint's exception holds each rank's own.
+    for inner, _ in getattr(error, "failures", {}).values():
+        return root_cause(inner)
+    return root_cause(error.__cause__) if error.__cause__ else error
+
+
+def reason(text: str) -> str:
+    """The text without what differs from one program to the next."""
+    replaced = 1
+    while replaced:
+        text, replaced = re.subn(r"\([^()]*\)|\[[^\[\]]*\]", "", text)
+    return " ".join(re.sub(r"\b\d+\b", "N", text).split())[:MOST_REASON_CHARS]

@@ -1,0 +1,85 @@
+"""Tensors to and from the verifier."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+FLOAT64_BYTES = 8
+LINEAR = {"sum", "avg"}
+
+
+def decode(described: list[dict[str, Any]], elements: bytearray, device: str) -> list[torch.Tensor]:
+    tensors, offset = [], 0
+    for each in described:
+        tensor = torch.empty(each["shape"], dtype=getattr(torch, each["dtype"]), device=device)
+        if count := math.prod(each["shape"]):
+            tensor.copy_(window(elements, offset, each["shape"]))
+        tensors.append(tensor)
+        offset += count * FLOAT64_BYTES
+    return tensors
+
+
+def window(elements: bytearray, offset: int, shape: list[int]) -> torch.Tensor:
+    flat = torch.frombuffer(elements, dtype=torch.float64, count=math.prod(shape), offset=offset)
+    return flat.view(shape)
+
+
+def own_shard(tensor: torch.Tensor | None, elements: bytearray) -> dict[str, Any] | None:
+    """Describes this rank's part, and appends its elements."""
+    if tensor is None:
+        return None
+    with torch.no_grad():
+        part, placements = own_part(tensor) if isinstance(tensor, DTensor) else (tensor, [])
+        if part.numel():
+            own = bytearray(part.numel() * FLOAT64_BYTES)
+            window(own, 0, part.shape).copy_(part)
+            elements += own
+    dtypes = [str(each.dtype).removeprefix("torch.") for each in (tensor, part)]
+    return {
+        "whole": {"shape": tensor.shape, "dtype": dtypes[0]},
+        "part": {"shape": part.shape, "dtype": dtypes[1]},
+        "placements": placements,
+        "unnamed": unnamed(tensor) if isinstance(tensor, DTensor) else [],
+    }
+
+
+def own_part(tensor: DTensor) -> tuple[torch.Tensor, list[tuple[str, Any]]]:
+    """Only placements that programs cannot name take a collective, and that runs on a copy."""
+    mesh, at, part = tensor.device_mesh, tensor.placements, tensor.to_local()
+    pending = {each.reduce_op for each in at if each.is_partial()}
+    # PyTorch alone knows in which order it resolves a sum beside a maximum.
+    is_unordered = len(pending) > 1 and not pending <= LINEAR
+    if is_unordered or None in map(name, at):
+        # The size of the parts of a sum decides the tolerance, so they stay apart where they can.
+        is_linear = pending <= LINEAR and all(name(each) for each in at if each.is_partial())
+        kept = [each if is_linear and each.is_partial() else Replicate() for each in at]
+        shape = {"shape": tensor.shape, "stride": tensor.stride()}
+        twin = DTensor.from_local(part.clone(), mesh, at, **shape)
+        # An embedding's placement holds a mask, which is used up by resolving it.
+        masks = [vars(each.mask_buffer) for each in at if hasattr(each, "mask_buffer")]
+        unused = [dict(mask) for mask in masks]
+        part, at = twin.redistribute(mesh, kept).to_local(), kept
+        for mask, state in zip(masks, unused):
+            mask.update(state)
+    return part, list(zip(mesh.mesh_dim_names, map(name, at)))
+
+
+def unnamed(tensor: DTensor) -> list[str]:
+    """The kinds of its placements that programs cannot name."""
+    kinds = ((type(each).__name__, each) for each in tensor.placements if name(each) is None)
+    return [f"Partial({each.reduce_op})" if kind == "Partial" else kind for kind, each in kinds]
+
+
+def name(placement: Any) -> Any:
+    """As the verifier spells it."""
+    if type(placement) is Replicate:
+        return "Replicate"
+    if type(placement) is Shard:
+        return {"Shard": placement.dim}
+    if type(placement) is Partial and placement.reduce_op in (*LINEAR, "max", "min"):
+        return {"Partial": placement.reduce_op.title()}
+    return None

@@ -1,0 +1,154 @@
+"""One rank: it runs the lines that it is sent, and says what it then holds."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import faulthandler
+import gc
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+from ..memory import census
+from ..memory.inspection import Inspection
+from . import errors, observe, support, wire
+
+PR_SET_PDEATHSIG = 1
+# The verifier tells a hang long before this.
+COLLECTIVE_TIMEOUT_SECONDS = 600
+# Among the fields of /proc's `stat` that follow the name.
+USER_AND_SYSTEM_TICKS = slice(11, 13)
+
+
+def main(folder: str, index: int, size: int, device: str, descriptors: list[int]) -> NoReturn:
+    try:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if sys.platform == "linux":
+            ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        work, watch = (socket.socket(fileno=descriptor) for descriptor in descriptors)
+        log = os.open(os.path.join(folder, f"{index}.log"), os.O_WRONLY | os.O_CREAT)
+        os.dup2(log, 2)
+        os.dup2(log, 1)
+        faulthandler.enable(all_threads=False)
+        logging.disable(logging.WARNING)
+        Rank(folder, index, size, device).serve(work, watch)
+    except EOFError:
+        pass
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)
+
+
+class Rank:
+    def __init__(self, folder: str, index: int, size: int, device: str) -> None:
+        self.device = support.join(index, size, folder, device, COLLECTIVE_TIMEOUT_SECONDS)
+        self.constants = {"rank": index, "folder": folder, "device": device}
+        self.meshes: dict[tuple[Any, ...], Any] = {}
+        self.names: dict[str, Any] = {}
+        self.inspection: Inspection | None = None
+        self.lines_run = 0
+
+    def serve(self, work: socket.socket, watch: socket.socket) -> NoReturn:
+        threading.Thread(target=self.answer_watcher, args=[watch], daemon=True).start()
+        wire.send(work, {})
+        while True:
+            wire.send(work, *self.reply(*wire.receive(work)))
+
+    def answer_watcher(self, watch: socket.socket) -> None:
+        """Says how far the rank has come, even while it waits in a collective."""
+        clock = ComputeClock()
+        while watch.recv(1):
+            progress = {"lines": self.lines_run, "busy": clock.seconds()}
+            wire.send(watch, {"collectives": collectives(), **progress})
+        os._exit(1)
+
+    def reply(self, request: dict[str, Any], elements: bytearray) -> tuple[dict[str, Any], bytes]:
+        reply: dict[str, Any] = {}
+        seen = bytearray()
+        try:
+            if "program" in request:
+                self.begin(**request["program"])
+            reply["seconds"] = self.run(request, elements)
+            subjects = (eval(subject, self.names) for subject in request["subjects"])
+            reply["observations"] = [observe.own_shard(each, seen) for each in subjects]
+        except (Exception, dist.checkpoint.CheckpointException) as error:
+            reply["error"] = errors.describe(error)
+        self.names["given"] = None
+        if request["probe"]:
+            reply.update(self.probe(request["probe"]))
+        reply["collectives"] = collectives()
+        return reply, bytes(seen)
+
+    def begin(self, axes: list[str], sizes: list[int]) -> None:
+        self.names.clear()
+        # What earlier programs left would only slow the census down.
+        gc.collect()
+        gc.freeze()
+        key = (*axes, *sizes)
+        if key not in self.meshes:
+            self.meshes[key] = init_device_mesh(self.device, sizes, mesh_dim_names=tuple(axes))
+        self.names.update(vars(support), mesh=self.meshes[key], **self.constants)
+
+    def run(self, request: dict[str, Any], elements: bytearray) -> float:
+        self.names["given"] = observe.decode(request["given"], elements, self.device)
+        lines = [compile(line, "<program>", "exec") for line in request["lines"]]
+        if request["timed"]:
+            dist.barrier()
+        start = time.perf_counter()
+        for line in lines:
+            exec(line, self.names)
+            self.lines_run += 1
+        if request["timed"] and self.device == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    def probe(self, kind: str) -> dict[str, Any]:
+        if kind == "count":
+            return {"counts": census.count_briefly()}
+        if self.inspection is None:
+            gc.unfreeze()
+            self.inspection = Inspection()
+        elif kind == "mark":
+            self.inspection.mark()
+        else:
+            return {"explanation": self.inspection.finish()}
+        return {}
+
+
+def collectives() -> dict[str, int]:
+    """How many this rank has begun in each of its groups."""
+    groups = list(dist.distributed_c10d._world.pg_names.items())
+    return {name: group._get_sequence_number_for_group() for group, name in groups}
+
+
+class ComputeClock:
+    """The processor time of the threads that compute: Python's, and those of CUDA's autograd.
+
+    The threads of gloo, NCCL and the driver do not count, since they poll while a rank hangs.
+    """
+
+    def __init__(self) -> None:
+        # A thread that has ended keeps its time.
+        self.ticks: dict[int, int] = {}
+
+    def seconds(self) -> float:
+        if sys.platform != "linux":
+            return time.process_time()
+        own = {thread.native_id for thread in threading.enumerate()} - {threading.get_native_id()}
+        for thread in map(int, os.listdir("/proc/self/task")):
+            with contextlib.suppress(OSError), open(f"/proc/self/task/{thread}/stat", "rb") as file:
+                name, _, rest = file.read().partition(b"(")[2].rpartition(b")")
+                if thread in own or name.startswith(b"pt_autograd"):
+                    self.ticks[thread] = sum(map(int, rest.split()[USER_AND_SYSTEM_TICKS]))
+        return sum(self.ticks.values()) / os.sysconf("SC_CLK_TCK")

@@ -1,0 +1,40 @@
+"""Picks the parts of `support.py` that a reproducer needs, by its syntax tree."""
+
+from __future__ import annotations
+
+import ast
+from pathlib import Path
+
+SUPPORT = Path(__file__).with_name("support.py").read_text()
+IMPORTS = (ast.Import, ast.ImportFrom)
+DEFINITIONS = (ast.FunctionDef, ast.ClassDef)
+
+
+def mentioned(tree: ast.AST) -> set[str]:
+    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+
+
+def defined() -> list[str]:
+    body = ast.parse(SUPPORT).body
+    aliases = [alias for node in body if isinstance(node, IMPORTS) for alias in node.names]
+    own = [node.name for node in body if isinstance(node, DEFINITIONS)]
+    return [alias.asname or alias.name for alias in aliases] + own
+
+
+def needed_by(code: str) -> tuple[list[str], list[str]]:
+    """The imports and the definitions that `code` mentions, itself or through them."""
+    body, used = ast.parse(SUPPORT).body, mentioned(ast.parse(code))
+    definitions = [node for node in body if isinstance(node, DEFINITIONS)]
+    while more := set().union(*(mentioned(it) for it in definitions if it.name in used)) - used:
+        used |= more
+    imports = [node for node in body if isinstance(node, IMPORTS)]
+    for node in imports:
+        node.names = [alias for alias in node.names if (alias.asname or alias.name) in used]
+    sources = [source(node) for node in definitions if node.name in used]
+    return [ast.unparse(node) for node in imports if node.names], sources
+
+
+def source(node: ast.FunctionDef | ast.ClassDef) -> str:
+    """With its decorators and its comments."""
+    first = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
+    return "\n".join(SUPPORT.splitlines()[first - 1 : node.end_lineno])

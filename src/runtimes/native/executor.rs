@@ -1,0 +1,219 @@
+//! What a program's names hold on one rank, and the training statements.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::sync::OnceLock;
+
+use shardcheck_core::nn::Parameter;
+use shardcheck_core::optim::{AdamW, Implementation, Optimizer, Sgd, clip_grad_norm};
+use shardcheck_core::{DType, Error, Mesh, Rank, Result, Tensor, checkpoint};
+use shardcheck_model::{self as model, Instruction, Name, Op, Subject};
+use tempfile::TempDir;
+
+use super::convert;
+use super::net::Net;
+use crate::contract::{Data, Observation, Work};
+
+/// The folder of a launch's checkpoints.
+pub enum Slots {
+    /// It is made when it is first needed, and removed with this.
+    Own(OnceLock<Result<TempDir>>),
+    /// It belongs to rank 0's process.
+    Shared(PathBuf),
+}
+
+impl Default for Slots {
+    fn default() -> Self {
+        Self::Own(OnceLock::new())
+    }
+}
+
+impl Slots {
+    /// Ranks on several machines are taken to share the working directory.
+    pub fn make_folder(is_on_one_machine: bool) -> Result<TempDir> {
+        let folder = if is_on_one_machine {
+            crate::base::files::memory_folder()
+        } else {
+            tempfile::tempdir_in(".")
+        };
+        folder.map_err(|error| Error::Unavailable(format!("no folder for checkpoints: {error}")))
+    }
+
+    fn path(&self, slot: i64) -> Result<PathBuf> {
+        let folder = match self {
+            Self::Own(own) => {
+                own.get_or_init(|| Self::make_folder(true)).as_ref().map_err(Error::clone)?.path()
+            }
+            Self::Shared(folder) => folder,
+        };
+        Ok(folder.join(slot.to_string()))
+    }
+}
+
+pub enum Entity {
+    Tensor(Tensor),
+    /// The result of `to_local`, with what it takes to undo that.
+    Local {
+        part: Tensor,
+        whole: Tensor,
+    },
+    Net(Net),
+    Optimizer(Trainer),
+}
+
+pub struct Trainer {
+    optimizer: RefCell<Box<dyn Optimizer>>,
+    /// By the model's indices.
+    parameters: Rc<[Parameter]>,
+    /// The names of its state, by the model's slots.
+    state: &'static [&'static str],
+}
+
+pub struct Executor<'a> {
+    pub mesh: Mesh,
+    /// The same mesh, as the model has it.
+    pub axes: &'a model::Mesh,
+    slots: &'a Slots,
+    names: BTreeMap<Name, Entity>,
+}
+
+fn not_a(what: &str, name: &str) -> Error {
+    Error::invalid("name", format_args!("`{name}` is not {what}"))
+}
+
+impl<'a> Executor<'a> {
+    pub fn new(rank: &Rank, axes: &'a model::Mesh, slots: &'a Slots) -> Result<Self> {
+        let mesh = rank.mesh(axes.axes.iter().map(|axis| (&*axis.name, axis.size)))?;
+        Ok(Self { mesh, axes, slots, names: BTreeMap::new() })
+    }
+
+    pub fn execute(&mut self, work: &Work) -> Result<()> {
+        let instruction = &work.instruction;
+        if let (Some(result), Some(name)) = (self.evaluate(work)?, &instruction.target) {
+            self.names.insert(name.clone(), result);
+        } else if instruction.op == Op::Del {
+            self.names.remove(instruction.name("name"));
+        }
+        Ok(())
+    }
+
+    /// Does the work and drops its result.
+    pub fn attempt(&mut self, work: &Work) -> Result<()> {
+        self.evaluate(work).map(drop)
+    }
+
+    pub fn observe(&self, subject: &Subject) -> Result<Observation> {
+        let tensor = match subject {
+            Subject::Tensor(name) => Some(self.tensor(name)?.clone()),
+            Subject::LeafGradient(name) => self.tensor(name)?.grad(),
+            Subject::Parameter { net, index } => match self.net(net)?.if_built() {
+                Some(built) => Some(built.parameters[*index].value()?),
+                None => return Ok(Observation::Deferred),
+            },
+            Subject::ParameterGradient { net, index } => {
+                self.net(net)?.if_built().and_then(|built| built.parameters[*index].grad())
+            }
+            Subject::OptimizerState { optimizer, index, slot } => {
+                let Trainer { optimizer, parameters, state } = self.trainer(optimizer)?;
+                let mut held = optimizer.borrow().state(&parameters[*index]).into_iter();
+                held.find(|(name, _)| Some(name) == state.get(*slot)).map(|(_, tensor)| tensor)
+            }
+        };
+        tensor.map_or(Ok(Observation::Absent), |tensor| {
+            convert::shard(&tensor).map(Observation::Held)
+        })
+    }
+
+    pub(super) fn get(&self, name: &str) -> Result<&Entity> {
+        self.names.get(name).ok_or_else(|| not_a("defined", name))
+    }
+
+    pub(super) fn tensor(&self, name: &str) -> Result<&Tensor> {
+        let Entity::Tensor(tensor) = self.get(name)? else { return Err(not_a("a tensor", name)) };
+        Ok(tensor)
+    }
+
+    pub(super) fn net(&self, name: &str) -> Result<&Net> {
+        let Entity::Net(net) = self.get(name)? else { return Err(not_a("a net", name)) };
+        Ok(net)
+    }
+
+    fn trainer(&self, name: &str) -> Result<&Trainer> {
+        let Entity::Optimizer(trainer) = self.get(name)? else {
+            return Err(not_a("an optimizer", name));
+        };
+        Ok(trainer)
+    }
+
+    pub(super) fn declare_net(&self, Work { instruction, data }: &Work) -> Result<Entity> {
+        let Data::Weights(weights) = data else {
+            return Err(Error::invalid("Sequential", "its layers cannot be made"));
+        };
+        Ok(Entity::Net(Net::new(instruction.layers().copied().collect(), weights)))
+    }
+
+    pub(super) fn declare_optimizer(&self, instruction: &Instruction) -> Result<Entity> {
+        let built = self.net(instruction.name("net"))?.built(&self.mesh)?;
+        let (lr, weight_decay) = (instruction.float("lr"), instruction.float("weight_decay"));
+        let parameters = built.module().parameters();
+        let (optimizer, state): (Box<dyn Optimizer>, &[_]) = if instruction.op == Op::Sgd {
+            let sgd = Sgd::new(parameters, lr).momentum(instruction.float("momentum"));
+            (Box::new(sgd.weight_decay(weight_decay)), &["momentum_buffer"])
+        } else {
+            let implementation = match (instruction.flag("fused"), instruction.flag("foreach")) {
+                (true, _) => Implementation::Fused,
+                (_, true) => Implementation::Foreach,
+                _ => Implementation::PerParameter,
+            };
+            let (first, second) = instruction.pair("betas");
+            let adamw =
+                AdamW::new(parameters, lr).betas(first, second).eps(instruction.float("eps"));
+            let adamw = adamw.weight_decay(weight_decay).implementation(implementation);
+            (Box::new(adamw), &["exp_avg", "exp_avg_sq"])
+        };
+        let parameters = Rc::clone(&built.parameters);
+        Ok(Entity::Optimizer(Trainer { optimizer: RefCell::new(optimizer), parameters, state }))
+    }
+
+    pub(super) fn forward(&self, instruction: &Instruction, input: &Tensor) -> Result<Tensor> {
+        let built = self.net(instruction.name("net"))?.built(&self.mesh)?;
+        let skip = convert::all_unsigned(instruction.ints("skip"))?;
+        let forward = || built.forward(input, &skip);
+        if instruction.flag("grad") { forward() } else { self.mesh.rank().no_grad(forward) }
+    }
+
+    pub(super) fn clip(&self, instruction: &Instruction) -> Result<Tensor> {
+        let built = self.net(instruction.name("net"))?.built(&self.mesh)?;
+        // With no parameter the runtime has no mesh to put the norm on, and the language has one.
+        if built.parameters.is_empty() {
+            return self.mesh.full(&[], 0, DType::F32, &self.mesh.replicated());
+        }
+        clip_grad_norm(&built.module().parameters(), instruction.float("max_norm"))
+    }
+
+    pub(super) fn optimize(&self, instruction: &Instruction) -> Result<()> {
+        let mut optimizer = self.trainer(instruction.name("optimizer"))?.optimizer.borrow_mut();
+        match instruction.op {
+            Op::SetLr => optimizer.set_lr(instruction.float("lr")),
+            Op::ZeroGrad => optimizer.zero_grad(),
+            _ => optimizer.step()?,
+        }
+        Ok(())
+    }
+
+    pub(super) fn checkpoint(&self, instruction: &Instruction) -> Result<()> {
+        let built = self.net(instruction.name("net"))?.built(&self.mesh)?;
+        let trainer =
+            instruction.opt_name("optimizer").map(|name| self.trainer(name)).transpose()?;
+        let mut optimizer = trainer.map(|trainer| trainer.optimizer.borrow_mut());
+        let optimizer = optimizer.as_mut().map(|optimizer| &mut ***optimizer as &mut dyn Optimizer);
+        let folder = self.slots.path(instruction.int("slot"))?;
+        if instruction.op == Op::Save {
+            checkpoint::save(folder, &self.mesh, built.module(), optimizer.as_deref())
+        } else {
+            checkpoint::load(folder, &self.mesh, built.module(), optimizer)
+        }
+    }
+}

@@ -1,0 +1,250 @@
+//! Each op of the language as a call into the runtime.
+
+use shardcheck_core::{
+    BackwardOptions, BinaryOp, CrossEntropy, Error, Gelu, Operand, Reduction, Result, Tensor,
+};
+use shardcheck_model::{self as model, Instruction, Op};
+
+use super::convert::{self, signed};
+use super::executor::{Entity, Executor};
+use crate::contract::Work;
+
+/// An instruction's arguments, in the runtime's types.
+struct Call<'a> {
+    executor: &'a Executor<'a>,
+    instruction: &'a Instruction,
+}
+
+impl<'a> Call<'a> {
+    fn tensor(&self, param: &str) -> Result<&'a Tensor> {
+        self.executor.tensor(self.instruction.name(param))
+    }
+
+    fn optional(&self, param: &str) -> Result<Option<&'a Tensor>> {
+        self.instruction.opt_name(param).map(|name| self.executor.tensor(name)).transpose()
+    }
+
+    fn input(&self) -> Result<&'a Tensor> {
+        self.tensor("input")
+    }
+
+    /// The input after the cast that `dtype=` asks for.
+    fn cast_input(&self) -> Result<Tensor> {
+        match self.instruction.opt_dtype("dtype") {
+            Some(dtype) => self.input()?.to(convert::dtype(dtype)),
+            None => self.input().cloned(),
+        }
+    }
+
+    /// Sums and products widen booleans to int64, unless `dtype=` says otherwise.
+    fn accumulated(&self, accumulate: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
+        let result = accumulate(&self.cast_input()?)?;
+        match self.instruction.opt_dtype("dtype").map(convert::dtype) {
+            Some(dtype) if dtype != result.dtype() => result.to(dtype),
+            _ => Ok(result),
+        }
+    }
+
+    fn operand(&self, param: &str) -> Result<Operand<'a>> {
+        Ok(match self.instruction.operand(param) {
+            model::Operand::Tensor(name) => Operand::Tensor(self.executor.tensor(name)?),
+            model::Operand::Number(number) => Operand::Number(convert::scalar(number)),
+        })
+    }
+
+    fn list(&self) -> Result<Vec<&'a Tensor>> {
+        self.instruction.names("tensors").iter().map(|name| self.executor.tensor(name)).collect()
+    }
+
+    fn int(&self, param: &str) -> isize {
+        signed(self.instruction.int(param))
+    }
+
+    /// Empty if it was left out.
+    fn ints(&self, param: &str) -> Vec<isize> {
+        self.instruction.opt_ints(param).unwrap_or_default().iter().copied().map(signed).collect()
+    }
+
+    fn binary(&self, op: BinaryOp, other: &str) -> Result<Tensor> {
+        Tensor::binary(op, self.operand("input")?, self.operand(other)?)
+    }
+
+    fn scaled_sum(&self, op: BinaryOp) -> Result<Tensor> {
+        let alpha = convert::scalar(self.instruction.number("alpha"));
+        Tensor::scaled_sum(op, self.operand("input")?, self.operand("other")?, alpha)
+    }
+
+    fn reduce(
+        &self,
+        input: &Tensor,
+        reduce: fn(&Tensor, &[isize], bool) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        reduce(input, &self.ints("dim"), self.instruction.flag("keepdim"))
+    }
+
+    fn reduction(&self) -> Reduction {
+        match self.instruction.string("reduction") {
+            "sum" => Reduction::Sum,
+            "none" => Reduction::None,
+            _ => Reduction::Mean,
+        }
+    }
+
+    fn choose(&self) -> Result<Tensor> {
+        let condition = match self.operand("condition")? {
+            Operand::Tensor(condition) => condition.clone(),
+            Operand::Number(number) => {
+                let dtype = convert::dtype(self.instruction.number("condition").dtype());
+                self.executor.mesh.rank().scalar(number, dtype)?
+            }
+        };
+        Tensor::select(&condition, self.operand("input")?, self.operand("other")?)
+    }
+
+    fn cross_entropy(&self) -> Result<Tensor> {
+        let mut options = CrossEntropy::default();
+        options.weight = self.optional("weight")?.cloned();
+        options.ignore_index = self.instruction.int("ignore_index");
+        options.reduction = self.reduction();
+        self.input()?.cross_entropy(self.tensor("target")?, options)
+    }
+
+    fn backward(&self) -> Result<()> {
+        let mut options = BackwardOptions::default().sync(self.instruction.flag("sync"));
+        if let Some(gradient) = self.optional("gradient")? {
+            options = options.gradient(gradient);
+        }
+        self.input()?.backward_with(options)
+    }
+}
+
+impl Executor<'_> {
+    /// Does an instruction's work, and gives its result if it has one.
+    pub(super) fn evaluate(&self, work: &Work) -> Result<Option<Entity>> {
+        let instruction = &work.instruction;
+        let call = Call { executor: self, instruction };
+        let x = || call.input();
+        let number = |param| instruction.opt_number(param).map(convert::scalar);
+        let keepdim = || instruction.flag("keepdim");
+        let dim = || instruction.opt_int("dim").map(signed);
+        let nothing = |done: Result<()>| done.map(|()| None);
+        let tensor = match instruction.op {
+            Op::Tensor | Op::Randn | Op::Randint | Op::Full | Op::ScalarTensor => self.create(work),
+
+            Op::Clone => x()?.copy(),
+            Op::Detach => Ok(x()?.detach()),
+            Op::To => call.cast_input(),
+            Op::Redistribute => {
+                x()?.redistribute(&convert::placements(instruction, self.axes, x()?.ndim())?)
+            }
+            Op::ToLocal => {
+                return Ok(Some(Entity::Local { part: x()?.to_local()?, whole: x()?.detach() }));
+            }
+            Op::FromLocal => match self.get(instruction.name("input"))? {
+                Entity::Local { part, whole } => whole.with_local(part),
+                _ => Err(Error::invalid("from_local", "it takes the result of to_local")),
+            },
+
+            Op::Neg => x()?.neg(),
+            Op::Abs => x()?.abs(),
+            Op::Relu => x()?.relu(),
+            Op::Gelu if instruction.string("approximate") == "tanh" => x()?.gelu(Gelu::Tanh),
+            Op::Gelu => x()?.gelu(Gelu::Erf),
+            Op::Silu => x()?.silu(),
+            Op::Tanh => x()?.tanh(),
+            Op::Sigmoid => x()?.sigmoid(),
+            Op::Exp => x()?.exp(),
+            Op::Log => x()?.log(),
+            Op::Sqrt => x()?.sqrt(),
+            Op::Pow => call.binary(BinaryOp::Pow, "exponent"),
+            Op::Add => call.scaled_sum(BinaryOp::Add),
+            Op::Sub => call.scaled_sum(BinaryOp::Sub),
+            Op::Mul => call.binary(BinaryOp::Mul, "other"),
+            Op::Div => call.binary(BinaryOp::Div, "other"),
+            Op::Maximum => call.binary(BinaryOp::Maximum, "other"),
+            Op::Minimum => call.binary(BinaryOp::Minimum, "other"),
+            Op::Gt => call.binary(BinaryOp::Gt, "other"),
+            Op::Lt => call.binary(BinaryOp::Lt, "other"),
+            Op::Eq => call.binary(BinaryOp::Eq, "other"),
+            Op::Clamp => x()?.clamp(number("min"), number("max")),
+            Op::Where => call.choose(),
+
+            Op::AddInPlace => {
+                let alpha = convert::scalar(instruction.number("alpha"));
+                return nothing(x()?.add_scaled_(call.operand("other")?, alpha));
+            }
+            Op::MulInPlace => return nothing(x()?.mul_(call.operand("other")?)),
+            Op::ClampInPlace => return nothing(x()?.clamp_(number("min"), number("max"))),
+            Op::Fill => return nothing(x()?.fill_(call.operand("value")?)),
+            Op::Copy => return nothing(x()?.copy_(call.operand("src")?)),
+
+            Op::Sum => call.accumulated(|input| call.reduce(input, Tensor::sum)),
+            Op::Prod => call.accumulated(|input| call.reduce(input, Tensor::prod)),
+            Op::Cumsum => call.accumulated(|input| input.cumsum(call.int("dim"))),
+            Op::Mean => call.reduce(&call.cast_input()?, Tensor::mean),
+            Op::Max if let Some(dim) = dim() => x()?.max_along(dim, keepdim()),
+            Op::Min if let Some(dim) = dim() => x()?.min_along(dim, keepdim()),
+            Op::Max | Op::Amax => call.reduce(x()?, Tensor::amax),
+            Op::Min | Op::Amin => call.reduce(x()?, Tensor::amin),
+            Op::All => call.reduce(x()?, Tensor::all),
+            Op::Any => call.reduce(x()?, Tensor::any),
+            Op::Argmax => x()?.argmax(dim(), keepdim()),
+            Op::Var => x()?.var(&call.ints("dim"), instruction.float("correction"), keepdim()),
+            Op::VectorNorm => {
+                x()?.vector_norm(instruction.float("ord"), &call.ints("dim"), keepdim())
+            }
+
+            Op::Reshape => x()?.reshape(&call.ints("shape")),
+            Op::Transpose => x()?.transpose(call.int("dim0"), call.int("dim1")),
+            Op::Permute => x()?.permute(&call.ints("dims")),
+            Op::Squeeze => x()?.squeeze(instruction.opt_ints("dim").and(Some(&call.ints("dim")))),
+            Op::Unsqueeze => x()?.unsqueeze(call.int("dim")),
+            Op::Expand => x()?.expand(&call.ints("size")),
+            Op::Narrow => {
+                let length = convert::unsigned(instruction.int("length"))?;
+                x()?.narrow(call.int("dim"), call.int("start"), length)
+            }
+            Op::Flip => x()?.flip(&call.ints("dims")),
+            Op::Tril => x()?.tril(instruction.int("diagonal")),
+            Op::Cat => Tensor::cat(&call.list()?, call.int("dim")),
+            Op::Stack => Tensor::stack(&call.list()?, call.int("dim")),
+
+            Op::Matmul => x()?.matmul(call.tensor("other")?),
+            Op::Linear => x()?.linear(call.tensor("weight")?, call.optional("bias")?),
+            Op::Embedding => x()?.embedding(call.tensor("weight")?),
+            Op::Softmax => call.cast_input()?.softmax(call.int("dim")),
+            Op::LogSoftmax => call.cast_input()?.log_softmax(call.int("dim")),
+            Op::LayerNorm => {
+                let shape = convert::all_unsigned(instruction.ints("normalized_shape"))?;
+                let (weight, bias) = (call.optional("weight")?, call.optional("bias")?);
+                x()?.layer_norm(&shape, weight, bias, instruction.float("eps"))
+            }
+            Op::Attention => {
+                let (query, key, value) =
+                    (call.tensor("query")?, call.tensor("key")?, call.tensor("value")?);
+                match (instruction.opt_float("scale"), instruction.flag("is_causal")) {
+                    (Some(scale), causal) => query.scaled_attention(key, value, causal, scale),
+                    (None, causal) => query.attention(key, value, causal),
+                }
+            }
+            Op::CrossEntropy => call.cross_entropy(),
+            Op::MseLoss => x()?.mse_loss(call.tensor("target")?, call.reduction()),
+
+            Op::Backward => return nothing(call.backward()),
+            Op::Grad => x()?.grad().ok_or_else(|| Error::invalid("grad", "there is none"))?.copy(),
+            Op::Forward => self.forward(instruction, x()?),
+            Op::ClipGradNorm => self.clip(instruction),
+            Op::Sequential => return self.declare_net(work).map(Some),
+            Op::Sgd | Op::AdamW => return self.declare_optimizer(instruction).map(Some),
+            Op::Tie | Op::Freeze | Op::Parallelize | Op::FullyShard => {
+                return nothing(self.net(instruction.name("net"))?.edit(&self.mesh, instruction));
+            }
+            Op::SetLr | Op::Step | Op::ZeroGrad => return nothing(self.optimize(instruction)),
+            Op::Save | Op::Load => return nothing(self.checkpoint(instruction)),
+
+            // The oracles check an `expect`, and `execute` releases a name.
+            Op::Expect | Op::Del => return Ok(None),
+        };
+        Ok(Some(Entity::Tensor(tensor?)))
+    }
+}

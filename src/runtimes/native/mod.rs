@@ -1,0 +1,102 @@
+//! `shardcheck-core` as a target, with all ranks in this process or with a process for each.
+
+mod convert;
+mod create;
+mod executor;
+mod functions;
+mod job;
+mod lockstep;
+mod net;
+mod worker;
+
+use std::cell::RefCell;
+
+use shardcheck_core::{DeviceKind, Fault, Launcher, Limits, Scheduler};
+
+pub use job::Job;
+pub use worker::quiet_runtime_panics;
+
+use crate::contract::{Capabilities, Drive, Exit, InjectedFailure, Schedule, Setup, Target};
+use crate::heap::Sources;
+use executor::Slots;
+use lockstep::Lockstep;
+
+const SOURCES: Sources = Sources {
+    folder: "core",
+    package: "shardcheck-core",
+    device: "device/",
+    pool: "device/pool.rs:",
+};
+
+thread_local! {
+    /// Mapping its stacks costs more than a small program does.
+    static SCHEDULER: RefCell<Scheduler> = RefCell::default();
+}
+
+pub struct Native {
+    pub device: DeviceKind,
+    pub fault: Option<Fault>,
+    /// Without it, all ranks are in this process.
+    pub job: Option<Job>,
+}
+
+impl Target for Native {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            orders_reductions: true,
+            keeps_placements: true,
+            rejects_mistakes: true,
+            reports_traffic: true,
+            has_census: true,
+            repeats_exactly: true,
+            contains_failures: true,
+            heap_sources: Some(&SOURCES),
+            ..Capabilities::new("shardcheck-core")
+        }
+    }
+
+    fn launch(&self, setup: &Setup<'_>, drive: &mut Drive<'_>) -> Vec<Exit> {
+        if let Some(job) = &self.job {
+            return job.launch(self, setup, drive);
+        }
+        let launcher = launcher(setup, self.device, self.fault);
+        let slots = Slots::default();
+        let lockstep = Lockstep::new(setup, self.device == DeviceKind::Cpu, &slots, drive);
+        let body = |rank| lockstep.attend(&rank);
+        let results = match setup.schedule {
+            Schedule::Seeded(seed) => {
+                SCHEDULER.with_borrow_mut(|it| launcher.run_scheduled(it, seed, body))
+            }
+            Schedule::Threads => launcher.run_on_threads(body),
+        };
+        lockstep.finish(results)
+    }
+
+    fn probe(&self) -> Result<Option<String>, String> {
+        match &self.job {
+            Some(job) => job.probe(self)?,
+            None => {
+                _ = Launcher::new(1)
+                    .device(self.device)
+                    .run(|_| Ok(()))
+                    .map_err(|it| it.to_string())?
+            }
+        }
+        Ok(None)
+    }
+}
+
+fn launcher(setup: &Setup<'_>, device: DeviceKind, fault: Option<Fault>) -> Launcher {
+    Launcher::new(setup.mesh.ranks()).device(device).limits(limits(setup)).fault(fault)
+}
+
+fn limits(setup: &Setup<'_>) -> Limits {
+    let mut limits = Limits::default();
+    limits.cache_entries = setup.limits.cache_entries.unwrap_or(limits.cache_entries);
+    limits.pool_buffers = setup.limits.pool_buffers.unwrap_or(limits.pool_buffers);
+    limits.pool_bytes = setup.limits.pool_bytes.unwrap_or(limits.pool_bytes);
+    if let Some(InjectedFailure::Memory { bytes }) = setup.injected {
+        limits.memory_bytes = Some(bytes);
+    }
+    limits
+}

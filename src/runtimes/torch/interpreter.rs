@@ -1,0 +1,147 @@
+//! The Python process that has imported PyTorch, and forks every rank.
+
+use std::fs::{self, File};
+use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
+use std::net::Shutdown;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::thread::JoinHandle;
+
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::translate::is_taken;
+use super::{Torch, wire};
+use crate::python;
+
+/// The working directory is left off the path, since it may be a checkout of PyTorch.
+const START: &str = "import sys; sys.path[:] = [sys.argv[1], *filter(None, sys.path)]; \
+    from _shardcheck.target.zygote import main; main(*sys.argv[1:])";
+const ENVIRONMENT: [(&str, &str); 4] = [
+    ("OMP_NUM_THREADS", "1"),
+    ("MKL_NUM_THREADS", "1"),
+    // The flight recorder is a ring that takes hundreds of steps to fill.
+    ("TORCH_FR_BUFFER_SIZE", "0"),
+    // Asking the driver for the number of GPUs would spoil it for forks.
+    ("PYTORCH_NVML_BASED_CUDA_CHECK", "1"),
+];
+const LOOPBACK: &str = if cfg!(target_os = "linux") { "lo" } else { "lo0" };
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Greeting {
+    Ready { torch: String, python: String, support: Vec<String> },
+    Problem { problem: String },
+}
+
+#[derive(Debug)]
+pub struct Interpreter {
+    /// Such as `PyTorch 2.10.0 on Python 3.12.1`.
+    pub version: String,
+    link: Mutex<UnixStream>,
+    keeper: Option<JoinHandle<io::Result<()>>>,
+    folder: TempDir,
+}
+
+impl Interpreter {
+    pub fn start(torch: &Torch) -> Result<Self, String> {
+        let (python, device) = (torch.python(), torch.device());
+        let name = python.display();
+        let (mut this, log) =
+            Self::spawn(python, device).map_err(|error| format!("cannot start {name}: {error}"))?;
+        let greeting = wire::receive(this.link.get_mut().unwrap_or_else(PoisonError::into_inner));
+        match greeting {
+            Ok((Greeting::Ready { torch, python, support }, _)) => {
+                debug_assert!(support.iter().all(|name| is_taken(name)), "{support:?}");
+                this.version = format!("PyTorch {torch} on Python {python}");
+                Ok(this)
+            }
+            Ok((Greeting::Problem { problem }, _)) => Err(format!("cannot use {name}: {problem}")),
+            Err(_) => match this.end() {
+                Err(error) => Err(format!("cannot start {name}: {error}")),
+                Ok(()) => {
+                    let log = fs::read_to_string(log.path()).unwrap_or_default();
+                    let last = log.lines().last().unwrap_or("it ended without a word");
+                    Err(format!("{name} is no Python 3.9 or later with PyTorch: {last}"))
+                }
+            },
+        }
+    }
+
+    fn spawn(python: &Path, device: &str) -> io::Result<(Self, tempfile::NamedTempFile)> {
+        let (folder, log) = (crate::base::files::memory_folder()?, tempfile::NamedTempFile::new()?);
+        python::unpack(folder.path())?;
+        let (link, theirs) = UnixStream::pair()?;
+        let mut command = Command::new(python);
+        command.args(["-c", START]).arg(folder.path()).arg(device).envs(ENVIRONMENT);
+        command.env("GLOO_SOCKET_IFNAME", LOOPBACK).env("NCCL_SOCKET_IFNAME", LOOPBACK);
+        if device == "cpu" {
+            // Before the import, since PyTorch remembers the GPUs that it has seen.
+            command.env("CUDA_VISIBLE_DEVICES", "");
+        }
+        let writer = || log.as_file().try_clone() as io::Result<File>;
+        command.stdin(OwnedFd::from(theirs)).stdout(writer()?).stderr(writer()?);
+        crate::base::process::tie_to_this_thread(
+            command.process_group(0),
+            crate::base::process::Signal::TERM,
+        );
+        // The tie is to the spawning thread, so that must last as long as the process should.
+        let keeper = std::thread::Builder::new().spawn(move || {
+            let child = command.spawn();
+            drop(command);
+            child?.wait().map(drop)
+        })?;
+        let (version, link) = (String::new(), Mutex::new(link));
+        Ok((Self { version, link, keeper: Some(keeper), folder }, log))
+    }
+
+    /// It goes with the interpreter, however the verifier ends.
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    /// Forks a rank for each two of the sockets. With none, it kills the world's ranks.
+    pub fn order(&self, world: &Path, sockets: &[BorrowedFd<'_>]) -> io::Result<()> {
+        let mut space = vec![MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(sockets.len()))];
+        let mut attached = SendAncillaryBuffer::new(&mut space);
+        if !sockets.is_empty() {
+            attached.push(SendAncillaryMessage::ScmRights(sockets));
+        }
+        self.tell(&json!({"world": world.to_string_lossy()}), &mut attached).map(drop)
+    }
+
+    /// The imports and then the definitions of `support.py` that some code needs.
+    pub fn support_for(&self, code: &str) -> io::Result<[Vec<String>; 2]> {
+        let link = self.tell(&json!({"code": code}), &mut SendAncillaryBuffer::default())?;
+        Ok(wire::receive(&link)?.0)
+    }
+
+    fn tell(
+        &self,
+        order: &Value,
+        attached: &mut SendAncillaryBuffer<'_, '_, '_>,
+    ) -> io::Result<MutexGuard<'_, UnixStream>> {
+        let link = self.link.lock().unwrap_or_else(PoisonError::into_inner);
+        sendmsg(&*link, &[IoSlice::new(&[0])], attached, SendFlags::empty())?;
+        wire::send(&link, order, &[]).map(|()| link)
+    }
+
+    /// It kills its ranks and itself once its socket closes.
+    fn end(&mut self) -> io::Result<()> {
+        _ = self.link.get_mut().unwrap_or_else(PoisonError::into_inner).shutdown(Shutdown::Both);
+        self.keeper.take().map_or(Ok(()), |keeper| keeper.join().unwrap_or(Ok(())))
+    }
+}
+
+impl Drop for Interpreter {
+    fn drop(&mut self) {
+        _ = self.end();
+    }
+}

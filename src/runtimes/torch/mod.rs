@@ -1,0 +1,263 @@
+//! PyTorch as a target: a process for each rank, which runs each instruction as a line of Python.
+
+mod interpreter;
+mod message;
+mod pool;
+mod repro;
+mod settings;
+mod translate;
+mod wire;
+mod world;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use shardcheck_model::{Allowances, Family, Mesh};
+
+pub use settings::Torch;
+
+use crate::base::interrupt::Interrupt;
+use crate::contract::{
+    Capabilities, Drive, Earlier, Exit, Failure, FailureKind, Halted, Observation, Ranks, Reply,
+    Request, Response, Setup, Target,
+};
+use crate::finding::{Case, Repro};
+use message::{Answer, Meta, Question, Start};
+use pool::{Pool, Used};
+use translate::{Translator, Values};
+use world::{Breakdown, Timeout, World};
+
+/// PyTorch's caches have no limit, and a finding's history should stay short.
+const MAX_PROGRAMS_PER_WORLD: usize = 400;
+/// PyTorch takes as long for a step as the native runtime for a program.
+const RANDOM_LOOP_STEPS: u64 = 4;
+/// Each rank derives every op's placements anew, which is most of its time.
+const RANDOM_RANKS: usize = 4;
+
+pub struct TorchTarget {
+    torch: Torch,
+    pool: Arc<Pool>,
+}
+
+/// A program on a world.
+struct Run<'a> {
+    world: &'a World,
+    history: &'a [Earlier],
+    mesh: &'a Mesh,
+    interrupt: &'a Interrupt,
+    timeout: Timeout,
+    translator: Translator,
+    start: Option<Start>,
+    response: Response,
+    instructions: usize,
+    ended: Option<Breakdown>,
+    /// Whether the ranks may be left in the middle of something.
+    is_spoiled: bool,
+}
+
+impl TorchTarget {
+    pub fn new(torch: Torch) -> Self {
+        Self { torch, pool: Arc::default() }
+    }
+
+    /// NCCL spins where gloo waits. On the CPU a busy rank is merely slow.
+    fn timeout(&self, is_reused: bool) -> Timeout {
+        match is_reused {
+            _ if self.torch.on_gpu => Timeout::Line(60.0, FailureKind::Divergence),
+            false => Timeout::Line(300.0, FailureKind::Declined),
+            true => Timeout::Line(5.0, FailureKind::Declined),
+        }
+    }
+
+    fn fresh_world(&self, ranks: usize, interrupt: &Interrupt) -> Result<World, Breakdown> {
+        let unavailable = |message| (0, Failure::new(FailureKind::Unavailable, message));
+        World::start(self.pool.interpreter(&self.torch).map_err(unavailable)?, ranks, interrupt)
+    }
+
+    fn run(&self, setup: &Setup<'_>, drive: &mut Drive<'_>) -> Result<(), Breakdown> {
+        let (Setup { mesh, reuse, interrupt, .. }, is_plain) = (*setup, self.torch.is_plain);
+        let ranks = if is_plain { 1 } else { mesh.ranks() };
+        let mut used = match reuse.and_then(|_| self.pool.take_idle(ranks)) {
+            Some(used) => used,
+            None => Used { world: self.fresh_world(ranks, interrupt)?, history: Vec::new() },
+        };
+        let mut run = Run {
+            world: &used.world,
+            history: &used.history,
+            mesh,
+            interrupt,
+            timeout: self.timeout(reuse.is_some()),
+            translator: Translator::new(mesh, Values::Given, is_plain),
+            start: Some(Start::of(mesh, is_plain)),
+            response: Response::default(),
+            instructions: 0,
+            ended: None,
+            is_spoiled: false,
+        };
+        drive(&mut run);
+        let Run { instructions, ended, is_spoiled, .. } = run;
+        let is_worn = used.history.len() >= MAX_PROGRAMS_PER_WORLD;
+        if let Some(program) = reuse.filter(|_| !is_spoiled && !is_worn) {
+            used.history.push((Arc::clone(program), if is_plain { 0 } else { instructions }));
+            self.pool.put_idle(used, self.torch.on_gpu);
+        }
+        ended.map_or(Ok(()), Err)
+    }
+}
+
+impl Target for TorchTarget {
+    fn capabilities(&self) -> Capabilities {
+        // Versions differ on the first, and DTensor leaves a bfloat16 norm pending.
+        let mut allowances = Allowances::default();
+        (allowances.either_slope_at_clamp_bound, allowances.rounded_norm_parts) = (true, true);
+        Capabilities {
+            allowances,
+            max_ranks: Some(RANDOM_RANKS),
+            max_steps: Some(RANDOM_LOOP_STEPS),
+            keeps_state: true,
+            is_reference: self.torch.is_plain,
+            sampled_until: Some(self.torch.cutoff_steps),
+            ..Capabilities::new("PyTorch")
+        }
+    }
+
+    fn launch(&self, setup: &Setup<'_>, drive: &mut Drive<'_>) -> Vec<Exit> {
+        let mut exits = vec![Exit::default(); setup.mesh.ranks()];
+        if let Err((rank, failure)) = self.run(setup, drive) {
+            exits[rank].failure = Some(failure);
+        }
+        exits
+    }
+
+    fn probe(&self) -> Result<Option<String>, String> {
+        let manner = if self.torch.is_plain { ", on whole tensors" } else { "" };
+        Ok(Some(self.pool.interpreter(&self.torch)?.version.clone() + manner))
+    }
+
+    fn reference(&self) -> Option<Arc<dyn Target>> {
+        Some(Arc::new(Self { torch: self.torch.clone().plain(true), pool: Arc::clone(&self.pool) }))
+    }
+
+    fn reproducer(&self, case: &Case) -> Option<Repro> {
+        repro::of(case, &self.torch, self.pool.interpreter(&self.torch).ok()?)
+    }
+
+    /// Whether the script's lines raise on some rank, or end in a hang or a death.
+    fn reproduces(&self, case: &Case, interrupt: &Interrupt) -> bool {
+        let (Some(lines), mesh) = (&repro::failing(case), &case.program.mesh) else { return false };
+        let start = Start::of(mesh, false);
+        let question = Question { program: Some(&start), lines, ..Question::default() };
+        let answers = self.fresh_world(mesh.ranks(), interrupt).and_then(|world| {
+            (0..world.ranks()).try_for_each(|rank| world.ask(rank, &question, &[]))?;
+            world.answers(interrupt, self.timeout(false))
+        });
+        match answers {
+            Ok(answers) => answers.iter().any(|answer| answer.error.is_some()),
+            Err((_, failure)) => {
+                !matches!(failure.kind, FailureKind::Unavailable | FailureKind::Declined)
+            }
+        }
+    }
+}
+
+impl Ranks for Run<'_> {
+    fn request(&mut self, request: &Arc<Request>) -> Result<&mut Response, Halted> {
+        match self.serve(request) {
+            Ok(replies) => self.response.replies = replies,
+            Err(breakdown) => self.ended = Some(breakdown),
+        }
+        if self.ended.is_some() { Err(Halted) } else { Ok(&mut self.response) }
+    }
+
+    fn history(&self) -> &[Earlier] {
+        self.history
+    }
+}
+
+fn declined(message: String) -> Breakdown {
+    (0, Failure::new(FailureKind::Declined, message))
+}
+
+impl Run<'_> {
+    fn serve(&mut self, request: &Request) -> Result<Vec<Reply>, Breakdown> {
+        let mut lines = Vec::new();
+        for work in &request.work {
+            lines.extend(self.translator.translate(work, None).map_err(declined)?);
+        }
+        let subjects: Vec<_> =
+            request.subjects.iter().map(|it| self.translator.subject(it)).collect();
+        self.is_spoiled = true;
+        let answers = self.exchange(request, &lines, &subjects)?;
+        // FSDP and autograd keep state across a pass, and an op keeps none.
+        self.is_spoiled = answers.iter().any(|answer| answer.error.is_some())
+            && request.work.iter().any(|work| work.instruction.op.family() == Family::Training);
+        raised_by_all(&answers).map_or(Ok(()), Err)?;
+        self.instructions += request.work.len();
+        // On whole tensors, one process stands for all ranks.
+        let ranks = answers.iter().cycle().take(self.mesh.ranks()).enumerate();
+        ranks.map(|(rank, answer)| self.reply(rank, answer, &subjects)).collect()
+    }
+
+    fn exchange(
+        &mut self,
+        request: &Request,
+        lines: &[String],
+        subjects: &[Option<String>],
+    ) -> Result<Vec<Answer>, Breakdown> {
+        let (start, given) = (self.start.take(), self.translator.take_given());
+        let subjects: Vec<_> = subjects.iter().flatten().cloned().collect();
+        for rank in 0..self.world.ranks() {
+            // A tensor is one for all ranks, or one for each.
+            let own = given.iter().map(|parts| &parts[rank % parts.len()]);
+            let question = Question {
+                program: start.as_ref(),
+                given: own.clone().map(Meta::of).collect(),
+                lines,
+                subjects: &subjects,
+                timed: request.wants_time,
+                probe: request.probe,
+            };
+            self.world.ask(rank, &question, &own.map(|it| &it.values[..]).collect::<Vec<_>>())?;
+        }
+        let is_probe = request.work.is_empty();
+        self.world.answers(self.interrupt, if is_probe { Timeout::Endless } else { self.timeout })
+    }
+
+    fn reply(
+        &self,
+        rank: usize,
+        answer: &Answer,
+        subjects: &[Option<String>],
+    ) -> Result<Reply, Breakdown> {
+        let (mut elements, mut seen) = (&answer.elements[..], answer.observations.iter());
+        let observation = |subject: &Option<String>| match subject.as_ref().map(|_| seen.next()) {
+            None => Ok(Observation::Deferred),
+            Some(Some(Some(seen))) => {
+                seen.shard(self.mesh, rank, &mut elements).map(Observation::Held)
+            }
+            Some(_) => Ok(Observation::Absent),
+        };
+        let observations: Result<_, _> = subjects.iter().map(observation).collect();
+        Ok(Reply {
+            rejection: answer.error.as_ref().map(|raised| raised.message()),
+            observations: observations
+                .map_err(|message| (rank, Failure { kind: FailureKind::Error, message }))?,
+            elapsed: Duration::try_from_secs_f64(answer.seconds).unwrap_or_default(),
+            counts: answer.counts.clone(),
+            explanation: answer.explanation.clone().map(Box::new),
+            ..Reply::default()
+        })
+    }
+}
+
+/// It is a refusal only if every rank declined.
+fn raised_by_all(answers: &[Answer]) -> Option<Breakdown> {
+    let raised: Vec<_> =
+        answers.iter().map(|answer| answer.error.as_ref()).collect::<Option<_>>()?;
+    let Some(rank) = raised.iter().position(|each| each.refusal.is_none()) else {
+        return raised[0].refusal.clone().map(declined);
+    };
+    let kind =
+        if raised[rank].is_out_of_memory { FailureKind::OutOfMemory } else { FailureKind::Error };
+    Some((rank, Failure { kind, message: raised[rank].message() }))
+}

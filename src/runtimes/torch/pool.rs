@@ -1,0 +1,51 @@
+//! The processes that all runs on one PyTorch share.
+
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use super::Torch;
+use super::interpreter::Interpreter;
+use super::world::World;
+use crate::contract::Earlier;
+
+/// Each idle rank keeps about 100 MB of its own.
+const MAX_IDLE_RANKS: usize = 48;
+
+#[derive(Default)]
+pub struct Pool {
+    /// The longest unused first.
+    idle: Mutex<Vec<Used>>,
+    interpreter: OnceLock<Result<Arc<Interpreter>, String>>,
+}
+
+/// A world with what it has run, which its caches may still show.
+pub struct Used {
+    pub world: World,
+    pub history: Vec<Earlier>,
+}
+
+impl Pool {
+    pub fn interpreter(&self, torch: &Torch) -> Result<&Arc<Interpreter>, String> {
+        let start = || Interpreter::start(torch).map(Arc::new);
+        self.interpreter.get_or_init(start).as_ref().map_err(String::clone)
+    }
+
+    fn idle(&self) -> MutexGuard<'_, Vec<Used>> {
+        self.idle.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn take_idle(&self, ranks: usize) -> Option<Used> {
+        let mut idle = self.idle();
+        let at = idle.iter().rposition(|used| used.world.ranks() == ranks)?;
+        Some(idle.remove(at))
+    }
+
+    pub fn put_idle(&self, used: Used, on_gpu: bool) {
+        let mut idle = self.idle();
+        idle.push(used);
+        // Every rank on a GPU has a context of its own there.
+        let most = if on_gpu { MAX_IDLE_RANKS / 4 } else { MAX_IDLE_RANKS };
+        while idle.iter().map(|used| used.world.ranks()).sum::<usize>() > most {
+            idle.remove(0);
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! Instructions as lines of Python, for the ranks and for `repro.py` alike.
+//!
+//! The lines call PyTorch and `support.py`. Nothing of a program's text gets into them as it was
+//! written: only names that are known to be harmless, numbers, and quoted strings.
+
+mod create;
+mod function;
+mod spelling;
+mod training;
+
+use std::collections::BTreeMap;
+
+use shardcheck_model::{
+    Checker, Dense, Entity, Family, Instruction, Kind, Mesh, NetId, Op, OptimizerKind, Statement,
+    Subject,
+};
+
+pub use spelling::{is_taken, list, name, number, quoted};
+
+use crate::contract::Work;
+use crate::program::arguments::param_of;
+
+/// Where the lines get the elements of new tensors and weights.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Values {
+    /// From the list `given`, which [`Translator::take_given`] fills.
+    Given,
+    /// They are written out.
+    Literal,
+    /// From PyTorch's own generator, where only shapes matter.
+    Random,
+}
+
+/// Why a valid statement has no translation.
+pub type Untranslatable = String;
+
+/// It must be given a program's instructions in order.
+pub struct Translator {
+    checker: Checker,
+    values: Values,
+    /// Whether sharding is erased.
+    is_plain: bool,
+    /// Each is one tensor for all ranks, or one for each.
+    given: Vec<Vec<Dense>>,
+    /// The nets that were last told not to synchronize their gradients.
+    syncs: BTreeMap<NetId, bool>,
+}
+
+/// An instruction, and the statement from which to take arguments that change with the step.
+#[derive(Clone, Copy)]
+struct Call<'a> {
+    instruction: &'a Instruction,
+    looping: Option<(&'a Statement, &'a str)>,
+}
+
+impl std::ops::Deref for Call<'_> {
+    type Target = Instruction;
+
+    fn deref(&self) -> &Instruction {
+        self.instruction
+    }
+}
+
+impl Call<'_> {
+    /// The argument for a parameter.
+    fn argument(&self, param: &str) -> String {
+        self.changing(param).unwrap_or_else(|| spelling::value(self.value(param)))
+    }
+
+    /// The argument as an expression of the loop variable, if it is one.
+    fn changing(&self, param: &str) -> Option<String> {
+        let (statement, variable) = self.looping?;
+        let is_for = |index| param_of(statement, index).is_some_and(|each| each.name == param);
+        let written = statement.arguments.iter().enumerate().filter(|&(index, _)| is_for(index));
+        let written: Vec<_> = written.map(|(_, argument)| &argument.value).collect();
+        if !written.iter().any(|value| value.mentions(variable)) {
+            return None;
+        }
+        let mut spelled = written.iter().map(|value| spelling::expression(value));
+        let kind = self.arguments().find(|(each, _)| each.name == param)?.0.kind;
+        match (kind, &written[..]) {
+            (Kind::Flag, _) => Some(format!("bool({})", spelled.next()?)),
+            (_, [shardcheck_model::Expr::List(_)]) => spelled.next(),
+            (Kind::Shape | Kind::Dims | Kind::Positions, _) => Some(list(spelled)),
+            _ => spelled.next(),
+        }
+    }
+
+    /// `param=argument` for each of these that is not at its default.
+    fn keywords<'p>(&self, params: impl IntoIterator<Item = &'p str>) -> Vec<String> {
+        let is_default = |name: &str| {
+            let mut arguments = self.arguments();
+            arguments.any(|(param, value)| param.name == name && param.is_default(value))
+        };
+        let given = params.into_iter().filter(|it| self.changing(it).is_some() || !is_default(it));
+        given.map(|param| format!("{param}={}", self.argument(param))).collect()
+    }
+
+    /// The line that gives the expression to the instruction's target.
+    fn assign(&self, expression: String) -> String {
+        match &self.target {
+            Some(target) => format!("{} = {expression}", name(target)),
+            None => expression,
+        }
+    }
+}
+
+fn call(callee: &str, arguments: impl IntoIterator<Item = String>) -> String {
+    format!("{callee}({})", arguments.into_iter().collect::<Vec<_>>().join(", "))
+}
+
+impl Translator {
+    pub fn new(mesh: &Mesh, values: Values, is_plain: bool) -> Self {
+        let (given, syncs) = Default::default();
+        Self { checker: Checker::new(mesh), values, is_plain, given, syncs }
+    }
+
+    /// With a statement and its loop's variable, the lines hold for every step.
+    pub fn translate(
+        &mut self,
+        Work { instruction, data }: &Work,
+        looping: Option<(&Statement, &str)>,
+    ) -> Result<Vec<String>, Untranslatable> {
+        let call = Call { instruction, looping };
+        let result = self.checker.preview(instruction).map_err(|mistake| mistake.message)?;
+        let lines = match (instruction.op.family(), result) {
+            (Family::Create, Some(result)) => vec![call.assign(self.create(call, data, &result)?)],
+            (Family::Training, _) => self.training(call, data)?,
+            _ if instruction.op == Op::Del => vec![format!("del {}", call.argument("name"))],
+            (_, Some(result)) => vec![call.assign(self.function(call, &result))],
+            (_, None) => Vec::new(),
+        };
+        self.checker.apply(instruction).map_err(|mistake| mistake.message)?;
+        self.syncs.retain(|&id, _| self.checker.net_by_id(id).is_some());
+        Ok(lines)
+    }
+
+    /// The tensors that the lines since the last call take from `given`.
+    pub fn take_given(&mut self) -> Vec<Vec<Dense>> {
+        std::mem::take(&mut self.given)
+    }
+
+    /// An expression that gives a tensor or `None`, unless the subject cannot be seen now.
+    pub fn subject(&self, subject: &Subject) -> Option<String> {
+        Some(match subject {
+            Subject::Tensor(tensor) => name(tensor),
+            Subject::LeafGradient(leaf) => format!("{}.grad", name(leaf)),
+            Subject::Parameter { net, index } => format!("{}.held()[{index}]", name(net)),
+            Subject::ParameterGradient { net, index } => {
+                // Without FSDP there is no place where a gradient waits to be synchronized.
+                let waits = self.checker.net(net)?.parameters[*index].has_unsynchronized_grad;
+                if self.is_plain && waits {
+                    return None;
+                }
+                format!("{}.held()[{index}].grad", name(net))
+            }
+            Subject::OptimizerState { optimizer, index, slot } => {
+                let key = match self.checker.optimizer(optimizer)?.kind {
+                    OptimizerKind::Sgd { .. } => "momentum_buffer",
+                    OptimizerKind::AdamW { .. } => ["exp_avg", "exp_avg_sq"][*slot],
+                };
+                let position =
+                    self.checker.net(optimizer)?.distinct().position(|it| it.0 == *index)?;
+                format!("state({}, {position}, \"{key}\")", name(optimizer))
+            }
+        })
+    }
+
+    /// The nets that have a name.
+    fn nets(&self) -> impl Iterator<Item = (String, NetId)> {
+        self.checker.names().filter_map(|(own, entity)| match entity {
+            Entity::Net(id) => Some((name(own), *id)),
+            _ => None,
+        })
+    }
+}

@@ -1,0 +1,215 @@
+//! Nets, their sharding, gradients, optimizers and checkpoints.
+
+use shardcheck_model::{Fsdp, Layer, Net, Op, Value};
+
+use super::{Call, Translator, Untranslatable, Values, call, list, quoted, spelling};
+use crate::contract::Data;
+
+impl Translator {
+    pub(super) fn training(
+        &mut self,
+        op: Call<'_>,
+        data: &Data,
+    ) -> Result<Vec<String>, Untranslatable> {
+        let [net, optimizer] =
+            ["net", "optimizer"].map(|it| op.get(it).map(spelling::value).unwrap_or_default());
+        let line = match op.op {
+            Op::Sequential => self.sequential(op, data),
+            Op::Tie => {
+                format!("{net}[{}].weight = {net}[{}].weight", op.int("second"), op.int("first"))
+            }
+            Op::Freeze => {
+                let freeze = |layer| format!("{net}[{layer}].requires_grad_(False)");
+                return Ok(op.ints("layers").iter().map(freeze).collect());
+            }
+            Op::Parallelize | Op::FullyShard if self.is_plain => return Ok(Vec::new()),
+            Op::Parallelize => self.parallelize(op)?,
+            Op::FullyShard => return self.fully_shard(op),
+            Op::Forward => self.forward(op)?,
+            Op::Backward => return Ok(self.backward(op)),
+            Op::Grad => format!("{}.grad.clone()", op.argument("input")),
+            Op::Sgd | Op::AdamW => self::optimizer(op),
+            Op::SetLr => format!("{optimizer}.param_groups[0][\"lr\"] = {}", op.argument("lr")),
+            Op::ClipGradNorm => {
+                let norm = format!(
+                    "nn.utils.clip_grad_norm_({net}.distinct(), {})",
+                    op.argument("max_norm")
+                );
+                if self.is_plain { norm } else { format!("replicated({norm}, mesh)") }
+            }
+            Op::ZeroGrad if !self.is_plain && self.awaits_sync(op)? => {
+                return Err("FSDP has no way to drop gradients that await a sync".to_owned());
+            }
+            Op::Step | Op::ZeroGrad => format!("{optimizer}.{}()", op.op.name()),
+            _ => format!("{}(folder, {}, {net}, {optimizer})", op.op.name(), op.argument("slot")),
+        };
+        Ok(vec![op.assign(line)])
+    }
+
+    fn net(&self, op: Call<'_>) -> Result<&Net, Untranslatable> {
+        let net = op.names_read().find_map(|name| self.checker.net(name));
+        net.ok_or_else(|| "a training statement has no net".to_owned())
+    }
+
+    fn awaits_sync(&self, op: Call<'_>) -> Result<bool, Untranslatable> {
+        Ok(self.net(op)?.parameters.iter().any(|parameter| parameter.has_unsynchronized_grad))
+    }
+
+    fn sequential(&mut self, op: Call<'_>, data: &Data) -> String {
+        let layers = match (op.value("layers"), op.int("repeat")) {
+            (Value::Layers(once), repeat @ 2..) => {
+                vec![format!(
+                    "*(layer for _ in range({repeat}) for layer in {})",
+                    list(once.iter().map(layer))
+                )]
+            }
+            _ => op.layers().map(layer).collect(),
+        };
+        match data {
+            Data::Weights(weights) if self.values != Values::Random && !weights.is_empty() => {
+                let weights = weights.iter().map(|weight| self.elements(vec![weight.clone()]));
+                format!("{}.start_from({}, device)", call("Net", layers), list(weights))
+            }
+            _ => call("Net", layers) + ".to(device)",
+        }
+    }
+
+    /// The mesh of these axes. FSDP needs one root that has them in order, with `last` last.
+    fn submesh(&self, axes: &[usize], last: Option<usize>) -> Result<String, Untranslatable> {
+        let all = &self.checker.mesh().axes;
+        let mut order: Vec<_> = (0..all.len()).collect();
+        match last {
+            Some(_) if !axes.is_sorted() => {
+                return Err("HSDP's axes must be in order beside tensor parallelism".to_owned());
+            }
+            Some(last) => order.sort_by_key(|&axis| axis == last),
+            None if axes.is_sorted() => {}
+            None => order.swap(axes[0], axes[1]),
+        }
+        let names = |axes: &[usize]| {
+            axes.iter().map(|&axis| quoted(&all[axis].name)).collect::<Vec<_>>().join(", ")
+        };
+        let root = if order.is_sorted() {
+            "mesh".to_owned()
+        } else {
+            format!("reordered(mesh, {})", names(&order))
+        };
+        Ok(if axes == order { root } else { format!("{root}[{}]", names(axes)) })
+    }
+
+    fn parallelize(&self, op: Call<'_>) -> Result<String, Untranslatable> {
+        let axis = self.checker.mesh().axis(op.string("axis")).map_err(|it| it.message)?;
+        let [mut colwise, mut rowwise] = ["colwise", "rowwise"]
+            .map(|style| op.ints(style).iter().map(i64::to_string).collect::<Vec<_>>());
+        for &block in op.ints("blocks") {
+            let mut attention = block.to_string();
+            if let Layer::TransformerBlock { .. } = self.net(op)?.layers[block as usize] {
+                attention += ".attention";
+                colwise.push(format!("{block}.up"));
+                rowwise.push(format!("{block}.down"));
+            }
+            colwise.extend(["query", "key", "value"].map(|part| format!("{attention}.{part}")));
+            rowwise.push(format!("{attention}.output"));
+        }
+        let [colwise, rowwise] =
+            [colwise, rowwise].map(|names| list(names.iter().map(|it| quoted(it))));
+        let (net, mesh) = (op.argument("net"), self.submesh(&[axis], Some(axis))?);
+        Ok(format!("parallelize({net}, {mesh}, colwise={colwise}, rowwise={rowwise})"))
+    }
+
+    fn fully_shard(&self, op: Call<'_>) -> Result<Vec<String>, Untranslatable> {
+        let (name, net, mesh) = (op.argument("net"), self.net(op)?, self.checker.mesh());
+        let axis = |param| op.opt_string(param).and_then(|name| mesh.axis(name).ok());
+        let axes: Vec<_> =
+            axis("replicate").into_iter().chain([axis("shard").unwrap_or(0)]).collect();
+        let mut options = vec![format!("mesh={}", self.submesh(&axes, net.parallel_axis)?)];
+        options.extend(op.keywords(["reshard_after_forward"]));
+        options.extend(op.opt_dtype("param_dtype").map(|dtype| {
+            format!("mp_policy=MixedPrecisionPolicy({}, torch.float32)", spelling::dtype(dtype))
+        }));
+        let options = options.join(", ");
+        // PyTorch wants all users of a tied weight in one group, so they stay in the root's.
+        let is_group = |&layer: &usize| {
+            let mut own = net.declared_by(layer);
+            op.flag("per_layer") && !own.is_empty() && !own.any(|index| net.is_tied(index))
+        };
+        let groups: Vec<_> = (0..net.layers.len()).filter(is_group).collect();
+        let mut lines = match groups.len() {
+            count @ 2.. if count == net.layers.len() => {
+                vec![format!("for layer in {name}:\n    fully_shard(layer, {options})")]
+            }
+            _ => groups
+                .iter()
+                .map(|layer| format!("fully_shard({name}[{layer}], {options})"))
+                .collect(),
+        };
+        lines.push(format!("fully_shard({name}, {options})"));
+        lines.push(format!("{name}.sharded = {name}.held()"));
+        Ok(lines)
+    }
+
+    fn forward(&self, op: Call<'_>) -> Result<String, Untranslatable> {
+        let fsdp = self.net(op)?.fsdp;
+        let mut arguments = vec![op.argument("net"), op.argument("input")];
+        if self.is_plain {
+            let dtype = fsdp.and_then(|fsdp| fsdp.param_dtype);
+            arguments.push(dtype.map_or("None".to_owned(), spelling::dtype));
+        } else if let Some(Fsdp { shard_axis, replicate_axis, .. }) = fsdp {
+            let axes = replicate_axis.into_iter().chain([shard_axis]);
+            arguments.push(format!(
+                "over={}",
+                list(axes.map(|it| quoted(&self.checker.mesh().axes[it].name)))
+            ));
+        }
+        arguments.extend(op.keywords(["skip", "grad"]));
+        Ok(call(if self.is_plain { "forward_whole" } else { "forward" }, arguments))
+    }
+
+    fn backward(&mut self, op: Call<'_>) -> Vec<String> {
+        let is_sharded = |id| self.checker.net_by_id(id).is_some_and(|net| net.fsdp.is_some());
+        let sharded: Vec<_> =
+            self.nets().filter(|&(_, id)| !self.is_plain && is_sharded(id)).collect();
+        let mut lines = Vec::new();
+        for (net, id) in sharded {
+            let synced = self.syncs.insert(id, op.flag("sync")).unwrap_or(true);
+            if synced != op.flag("sync") || op.changing("sync").is_some() {
+                lines.push(format!("{net}.set_requires_gradient_sync({})", op.argument("sync")));
+            }
+        }
+        // A leaf's gradient may otherwise be a view of it.
+        let gradient = op.keywords(["gradient"]).into_iter().map(|given| given + ".clone()");
+        lines.push(call(&format!("{}.backward", op.argument("input")), gradient));
+        lines
+    }
+}
+
+fn optimizer(op: Call<'_>) -> String {
+    let mut arguments = vec![format!("{}.distinct()", op.argument("net"))];
+    arguments.extend(op.keywords(op.op.spec().params[1..].iter().map(|param| param.name)));
+    // On a GPU PyTorch would choose lists by itself.
+    if op.op == Op::AdamW && !op.flag("fused") && !op.flag("foreach") {
+        arguments.push("foreach=False".to_owned());
+    }
+    call(&format!("torch.optim.{}", op.op.name()), arguments)
+}
+
+fn layer(layer: &Layer) -> String {
+    match *layer {
+        Layer::Linear { inputs, outputs, bias: true } => format!("nn.Linear({inputs}, {outputs})"),
+        Layer::Linear { inputs, outputs, .. } => {
+            format!("nn.Linear({inputs}, {outputs}, bias=False)")
+        }
+        Layer::Embedding { rows, dim } => format!("nn.Embedding({rows}, {dim})"),
+        Layer::LayerNorm { dim, eps } => format!("nn.LayerNorm({dim}, eps={eps:?})"),
+        Layer::Gelu { tanh: true } => "nn.GELU(\"tanh\")".to_owned(),
+        Layer::Gelu { tanh: false } => "nn.GELU()".to_owned(),
+        Layer::Relu => "nn.ReLU()".to_owned(),
+        Layer::Silu => "nn.SiLU()".to_owned(),
+        Layer::Tanh => "nn.Tanh()".to_owned(),
+        Layer::Sigmoid => "nn.Sigmoid()".to_owned(),
+        Layer::CausalSelfAttention { dim, heads } => format!("CausalSelfAttention({dim}, {heads})"),
+        Layer::TransformerBlock { dim, heads, hidden } => {
+            format!("TransformerBlock({dim}, {heads}, {hidden})")
+        }
+    }
+}

@@ -1,0 +1,253 @@
+//! The processes of one set of ranks, and how a hang among them is told.
+//!
+//! A rank that has answered starts no more collectives. So if another has begun one beyond those,
+//! in a group that they share, it waits for ever, and no timer has to say so. Timers only cover
+//! ranks that all wait.
+
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{fs, io};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use tempfile::TempDir;
+
+use super::interpreter::Interpreter;
+use super::message::{Answer, Collectives, Question, Status};
+use super::wire;
+use crate::base::interrupt::Interrupt;
+use crate::contract::{Failure, FailureKind};
+
+const FIRST_LOOK: Duration = Duration::from_millis(10);
+const LONGEST_WAIT: Duration = Duration::from_millis(250);
+/// Ranks hang if none of them computes for this long.
+const IDLE: Duration = Duration::from_secs(3);
+/// The longest that a rank may take to start, or to say how far it has come.
+const SILENCE: Duration = Duration::from_secs(120);
+/// Less processor time than this is a thread that only woke up to wait again.
+const STIR_SECONDS: f64 = 0.005;
+/// What gloo says as it aborts, if the ranks' buffers differ in size.
+const SIZE_MISMATCH: &str = "op.preamble.length <= op.nbytes";
+
+/// A rank, and why it ended the world.
+pub type Breakdown = (usize, Failure);
+
+#[derive(Debug)]
+pub struct World {
+    links: Vec<Link>,
+    folder: TempDir,
+    interpreter: Arc<Interpreter>,
+}
+
+#[derive(Debug)]
+struct Link {
+    work: UnixStream,
+    watch: UnixStream,
+}
+
+/// How long to wait for ranks that have not answered.
+#[derive(Clone, Copy)]
+pub enum Timeout {
+    /// They are starting.
+    Start,
+    /// They run no collective.
+    Endless,
+    /// A line may take this much of each rank's processor time, and then fails in this way.
+    Line(f64, FailureKind),
+}
+
+/// How far the waiting ranks had come.
+struct Progress {
+    /// With their processor time when they got there.
+    lines: Option<(u64, f64)>,
+    /// Their processor time, and when that last rose.
+    busy: (f64, Instant),
+}
+
+fn unavailable(error: impl std::fmt::Display) -> Breakdown {
+    (0, Failure::new(FailureKind::Unavailable, format!("cannot run PyTorch's ranks: {error}")))
+}
+
+impl World {
+    pub fn start(
+        interpreter: &Arc<Interpreter>,
+        ranks: usize,
+        interrupt: &Interrupt,
+    ) -> Result<Self, Breakdown> {
+        let world = Self::fork(interpreter, ranks).map_err(unavailable)?;
+        world
+            .answers(interrupt, Timeout::Start)
+            .map_err(|(_, failure)| unavailable(failure.message))?;
+        Ok(world)
+    }
+
+    fn fork(interpreter: &Arc<Interpreter>, ranks: usize) -> io::Result<Self> {
+        let folder = tempfile::tempdir_in(interpreter.folder())?;
+        let (mut links, mut theirs) = (Vec::new(), Vec::new());
+        for _ in 0..ranks {
+            let ((work, their_work), (watch, their_watch)) =
+                (UnixStream::pair()?, UnixStream::pair()?);
+            watch.set_read_timeout(Some(SILENCE))?;
+            links.push(Link { work, watch });
+            theirs.extend([their_work, their_watch]);
+        }
+        interpreter.order(folder.path(), &theirs.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
+        Ok(Self { links, folder, interpreter: Arc::clone(interpreter) })
+    }
+
+    pub fn ranks(&self) -> usize {
+        self.links.len()
+    }
+
+    pub fn ask(
+        &self,
+        rank: usize,
+        question: &Question<'_>,
+        elements: &[&[f64]],
+    ) -> Result<(), Breakdown> {
+        wire::send(&self.links[rank].work, question, elements).map_err(|_| self.death(rank))
+    }
+
+    /// Every rank's answer. After an error the world is of no more use.
+    pub fn answers(
+        &self,
+        interrupt: &Interrupt,
+        timeout: Timeout,
+    ) -> Result<Vec<Answer>, Breakdown> {
+        let mut answers: Vec<Option<Answer>> = self.links.iter().map(|_| None).collect();
+        let (start, mut wait) = (Instant::now(), FIRST_LOOK);
+        let mut progress = Progress { lines: None, busy: (0.0, start) };
+        while answers.iter().any(Option::is_none) {
+            if interrupt.is_raised() {
+                return Err((0, Failure::new(FailureKind::Unavailable, "interrupted")));
+            }
+            let ready = self.ready(&answers, wait).map_err(unavailable)?;
+            for &rank in &ready {
+                let (answer, elements) =
+                    wire::receive(&self.links[rank].work).map_err(|error| match error.kind() {
+                        io::ErrorKind::InvalidData => unavailable(error),
+                        _ => self.death(rank),
+                    })?;
+                answers[rank] = Some(Answer { elements, ..answer });
+            }
+            if ready.is_empty() {
+                wait = LONGEST_WAIT.min(2 * wait);
+                match timeout {
+                    Timeout::Start if start.elapsed() > SILENCE => return Err(hang(&answers)),
+                    Timeout::Start | Timeout::Endless => {}
+                    Timeout::Line(seconds, kind) => {
+                        self.watch(&answers, &mut progress, (seconds, kind))?
+                    }
+                }
+            }
+        }
+        let is_ahead = |one: &Answer| is_ahead(&one.collectives, &answers);
+        if answers.iter().flatten().any(is_ahead) {
+            return Err(hang(&answers));
+        }
+        Ok(answers.into_iter().flatten().collect())
+    }
+
+    /// The ranks that have begun to answer, or have died.
+    fn ready(&self, answers: &[Option<Answer>], wait: Duration) -> io::Result<Vec<usize>> {
+        let waiting: Vec<_> = (0..self.ranks()).filter(|&rank| answers[rank].is_none()).collect();
+        let mut sockets: Vec<_> = waiting
+            .iter()
+            .map(|&rank| PollFd::new(&self.links[rank].work, PollFlags::IN))
+            .collect();
+        let timeout = Timespec::try_from(wait).map_err(io::Error::other)?;
+        rustix::io::retry_on_intr(|| poll(&mut sockets, Some(&timeout)))?;
+        let ready = waiting.iter().zip(&sockets).filter(|(_, it)| !it.revents().is_empty());
+        Ok(ready.map(|(&rank, _)| rank).collect())
+    }
+
+    /// Fails if the ranks that have not answered never will.
+    fn watch(
+        &self,
+        answers: &[Option<Answer>],
+        progress: &mut Progress,
+        (seconds, kind): (f64, FailureKind),
+    ) -> Result<(), Breakdown> {
+        // Asking takes the interpreter's lock from ranks that are merely slow.
+        if answers.iter().all(Option::is_none) && progress.busy.1.elapsed() < LONGEST_WAIT {
+            return Ok(());
+        }
+        let (mut lines, mut busy) = (0, 0.0);
+        for rank in (0..self.ranks()).filter(|&rank| answers[rank].is_none()) {
+            let mut watch = &self.links[rank].watch;
+            let asked = io::Write::write_all(&mut watch, &[0]);
+            let status: Status = match asked.and_then(|()| wire::receive(watch)) {
+                Ok((status, _)) => status,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    return Err(hang(answers));
+                }
+                Err(_) => return Err(self.death(rank)),
+            };
+            if is_ahead(&status.collectives, answers) {
+                return Err(hang(answers));
+            }
+            (lines, busy) = (lines + status.lines, status.busy.max(busy));
+        }
+        let (_, busy_before) = *progress
+            .lines
+            .insert(progress.lines.filter(|it| it.0 == lines).unwrap_or((lines, busy)));
+        if busy - busy_before > seconds {
+            return Err((
+                0,
+                Failure::new(kind, format!("it computes or spins for more than {seconds} s")),
+            ));
+        }
+        if (busy - progress.busy.0).abs() > STIR_SECONDS {
+            progress.busy = (busy, Instant::now());
+        }
+        if progress.busy.1.elapsed() > IDLE { Err(hang(answers)) } else { Ok(()) }
+    }
+
+    fn death(&self, rank: usize) -> Breakdown {
+        let log = fs::read(self.folder.path().join(format!("{rank}.log"))).unwrap_or_default();
+        let log = String::from_utf8_lossy(&log);
+        if log.contains(SIZE_MISMATCH) {
+            let message = "gloo aborted, since the ranks' buffers differ in size";
+            return (rank, Failure::new(FailureKind::Divergence, message));
+        }
+        let is_cause = |line: &&str| line.contains("what():") || line.starts_with("Fatal Python");
+        match log.lines().find(is_cause).or(log.lines().rfind(|line| !line.contains("peer ranks")))
+        {
+            Some(line) => {
+                (rank, Failure::new(FailureKind::Error, format!("it died: {}", line.trim())))
+            }
+            None => unavailable(format!("rank {rank} was killed, perhaps for lack of memory")),
+        }
+    }
+}
+
+/// Whether these include a collective that a rank which has answered never began.
+fn is_ahead(begun: &Collectives, answers: &[Option<Answer>]) -> bool {
+    let mut finished = answers.iter().flatten().flat_map(|answer| &answer.collectives);
+    finished.any(|(group, count)| begun.get(group).is_some_and(|own| own > count))
+}
+
+fn hang(answers: &[Option<Answer>]) -> Breakdown {
+    let raised = answers
+        .iter()
+        .enumerate()
+        .find_map(|(rank, it)| Some(rank).zip(it.as_ref()?.error.as_ref()));
+    match (raised, answers.iter().position(Option::is_none)) {
+        (Some((rank, raised)), _) => (rank, Failure::new(FailureKind::Rejection, raised.message())),
+        (None, Some(rank)) => {
+            let message = format!("rank {rank} waits in a collective that not all ranks join");
+            (rank, Failure::new(FailureKind::Divergence, message))
+        }
+        (None, None) => {
+            (0, Failure::new(FailureKind::Divergence, "some began more than the others"))
+        }
+    }
+}
+
+impl Drop for World {
+    fn drop(&mut self) {
+        // If the interpreter is gone, so are its ranks.
+        _ = self.interpreter.order(self.folder.path(), &[]);
+    }
+}

@@ -1,0 +1,50 @@
+//! The runs that a verdict takes, which depend on whether a target keeps state between programs.
+
+mod stateful;
+mod stateless;
+
+use std::path::Path;
+
+use shardcheck_model::Program;
+
+pub use stateful::Causes;
+
+use super::Context;
+use super::run::Stop;
+use crate::finding::{Case, Finding, LeakOutcome, Outcome, Verdict};
+use crate::program::coverage::Coverage;
+
+pub fn choose<'a>(context: Context<'a>, causes: &'a Causes) -> Box<dyn Judge + 'a> {
+    match context.capabilities.keeps_state {
+        true => Box::new(stateful::Stateful { context, causes }),
+        false => Box::new(stateless::Stateless(context)),
+    }
+}
+
+/// What it takes to trust a verdict on a kind of target. [`Verifier`](crate::Verifier) describes the methods.
+pub trait Judge {
+    fn verify(&self, program: &Program, coverage: &mut Coverage) -> Outcome;
+
+    fn verify_steered(&self, program: &mut Program, coverage: &mut Coverage) -> Outcome {
+        self.verify(program, coverage)
+    }
+
+    fn shrink(&self, program: &Program, finding: &Finding) -> Case;
+
+    fn recurrence(&self, candidate: &Program, finding: &Finding) -> Option<Finding>;
+
+    /// The program has a loop.
+    fn leak(
+        &self,
+        program: &Program,
+        profile: Option<&Path>,
+        progress: &(dyn Fn(u64) + Sync),
+    ) -> LeakOutcome;
+
+    fn profile_start(&self, _program: &Program, _file: &Path) -> Verdict {
+        Verdict::Unchecked("dhat cannot profile this target".to_owned())
+    }
+
+    /// The verdict on a run without values that ended early.
+    fn blame(&self, program: &Program, stop: Stop) -> Verdict;
+}

@@ -1,0 +1,190 @@
+//! The causes found so far, each with the situations in which it shows.
+
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use shardcheck_model::{Family, Op, Program, Statement};
+
+use crate::finding::{Case, Finding, Kind};
+use crate::verify::run::trail::{NEEDS_GRADIENT, Situation};
+
+/// Numbers count as ever new if none of this many steps has those of another.
+const NOVEL_STEPS: u64 = 64;
+
+type Trail = [(usize, Situation)];
+
+/// Clones share them.
+#[derive(Clone, Debug, Default)]
+pub struct Causes(Arc<Mutex<Vec<Cause>>>);
+
+#[derive(Debug)]
+struct Cause {
+    sign: Sign,
+    /// None, for growth that turned out to be bounded.
+    case: Option<Arc<Case>>,
+}
+
+/// What a program has, if it shows a cause.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Sign {
+    /// It fails in this situation.
+    At(Kind, Situation),
+    /// It meets this situation, and then fails in a backward.
+    Upstream(Kind, Situation),
+    /// Its loop meets this situation, and grows.
+    Repeated(Situation),
+    /// Its loop has ever new shapes or numbers, and grows.
+    Changing(&'static str),
+}
+
+impl Sign {
+    /// For a program that has been shrunk.
+    pub fn of(program: &Program, finding: &Finding, trail: &Trail) -> Option<Self> {
+        let (_, last) = trail.last()?;
+        let is_work =
+            |each: &&Situation| !matches!(each.op.family(), Family::Create | Family::Program);
+        if finding.kind == Kind::Leak {
+            let mut repeated = in_loop(program, trail).rev().filter(is_work);
+            let stepped = repeated.clone().find(|each| each.op == Op::Step);
+            let culprit = stepped.or_else(|| repeated.next()).unwrap_or(last);
+            return Some(
+                what_changes(program).map_or(Self::Repeated(culprit.clone()), Self::Changing),
+            );
+        }
+        let upstream = trail.iter().rev().map(|(_, each)| each).filter(is_work);
+        let mut upstream =
+            upstream.filter(|it| it.op != Op::Backward && it.traits.contains(NEEDS_GRADIENT));
+        // A last sum is mostly there to make a loss.
+        let loss = upstream.clone().next();
+        let culprit = upstream.find(|each| each.op != Op::Sum).or(loss);
+        Some(match culprit.filter(|_| last.op == Op::Backward) {
+            Some(culprit) => Self::Upstream(finding.kind, culprit.clone()),
+            None => Self::At(finding.kind, last.clone()),
+        })
+    }
+
+    /// The part of a cause's key after its kind.
+    pub fn topic(&self) -> String {
+        match self {
+            Self::Upstream(kind, situation) if *kind != Kind::Gradient => {
+                format!("backward-{}", situation.topic())
+            }
+            Self::At(_, situation) | Self::Upstream(_, situation) | Self::Repeated(situation) => {
+                situation.topic()
+            }
+            Self::Changing(what) => (*what).to_owned(),
+        }
+    }
+
+    /// Shrinking makes sizes small, and so adds traits such as empty shards that do not matter.
+    pub fn widen_to(&mut self, unshrunk: &Trail) {
+        if let Self::At(_, own) | Self::Upstream(_, own) | Self::Repeated(own) = self
+            && let Some((_, other)) = unshrunk.iter().rfind(|(_, other)| other.op == own.op)
+        {
+            own.widen_to(other);
+        }
+    }
+
+    fn shows_in(
+        &self,
+        program: &Program,
+        kind: Kind,
+        trail: &Trail,
+        changes: Option<&str>,
+    ) -> bool {
+        let last = trail.last().map(|(_, last)| last);
+        match self {
+            Self::At(own, situation) => *own == kind && last.is_some_and(|it| situation.covers(it)),
+            Self::Upstream(own, situation) => {
+                let is_backward = last.is_some_and(|last| last.op == Op::Backward);
+                *own == kind && is_backward && trail.iter().any(|(_, it)| situation.covers(it))
+            }
+            Self::Repeated(situation) => {
+                kind == Kind::Leak && in_loop(program, trail).any(|it| situation.covers(it))
+            }
+            Self::Changing(what) => changes == Some(what),
+        }
+    }
+}
+
+/// What is new in every step, and so fills any cache that has it in its keys.
+pub fn what_changes(program: &Program) -> Option<&'static str> {
+    let is_novel = |statement: &Statement| {
+        let bound = |index| statement.bind(program.step(index), 0).ok();
+        let arguments = (0..NOVEL_STEPS).filter_map(bound).map(|instruction| {
+            format!("{:?}", instruction.arguments().map(|(_, value)| value).collect::<Vec<_>>())
+        });
+        arguments.collect::<HashSet<_>>().len() as u64 == NOVEL_STEPS
+    };
+    if program.repeat.is_some() && program.repetition().is_none() {
+        return Some("changing-shapes");
+    }
+    let mut work = program.body().iter().filter(|each| each.op.family() != Family::Create);
+    work.any(is_novel).then_some("changing-numbers")
+}
+
+/// The error that a rank raised, and the line of the target that it came from.
+pub fn raised(finding: &Finding) -> Option<(&str, &str)> {
+    let has_error = matches!(finding.kind, Kind::Crash | Kind::Divergence);
+    finding.notes.first().filter(|_| has_error)?.rsplit_once(", at ")
+}
+
+fn in_loop<'a>(
+    program: &Program,
+    trail: &'a Trail,
+) -> impl DoubleEndedIterator<Item = &'a Situation> + Clone {
+    let body = program.before.len()..program.before.len() + program.body().len();
+    trail.iter().filter(move |(statement, _)| body.contains(statement)).map(|(_, each)| each)
+}
+
+impl Causes {
+    fn all(&self) -> MutexGuard<'_, Vec<Cause>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn learn(&self, sign: Sign, case: Option<Arc<Case>>) {
+        self.all().push(Cause { sign, case });
+    }
+
+    pub(super) fn named(&self, key: &str) -> Option<Arc<Case>> {
+        self.all().iter().filter_map(|cause| cause.case.clone()).find(|it| it.finding.cause == key)
+    }
+
+    /// The known cause that would make a program fail in this way.
+    pub(super) fn explain(
+        &self,
+        program: &Program,
+        kind: Kind,
+        trail: &Trail,
+    ) -> Option<Option<Arc<Case>>> {
+        let changes = (kind == Kind::Leak).then(|| what_changes(program)).flatten();
+        let all = self.all();
+        let shown = all.iter().filter(|cause| cause.sign.shows_in(program, kind, trail, changes));
+        let vaguest_last =
+            |cause: &&Cause| (cause.case.is_none(), matches!(cause.sign, Sign::Changing(_)));
+        shown.min_by_key(vaguest_last).map(|cause| cause.case.clone())
+    }
+
+    /// The known cause that raises the same error from the same line of the target.
+    pub(super) fn raising_as(&self, finding: &Finding) -> Option<Arc<Case>> {
+        let (own, all) = (raised(finding)?, self.all());
+        let is_alike = |case: &&Arc<Case>| {
+            case.finding.kind == finding.kind && raised(&case.finding) == Some(own)
+        };
+        all.iter().filter_map(|cause| cause.case.as_ref()).find(is_alike).cloned()
+    }
+
+    /// The known leak that the loop would show for its changing shapes or numbers alone.
+    pub(super) fn of_changing_loop(&self, program: &Program) -> Option<Arc<Case>> {
+        self.explain(program, Kind::Leak, &[]).flatten()
+    }
+
+    /// A situation without traits would take its op out of the search altogether.
+    pub(super) fn to_avoid(&self) -> Vec<Situation> {
+        let situation = |cause: &Cause| match &cause.sign {
+            Sign::At(_, it) | Sign::Upstream(_, it) if !it.traits.is_empty() => Some(it.clone()),
+            _ => None,
+        };
+        self.all().iter().filter_map(situation).collect()
+    }
+}

@@ -1,0 +1,123 @@
+//! Leaks in a loop, by samples of the ranks' memory.
+
+use std::sync::Arc;
+
+use shardcheck_model::Program;
+
+use super::Stateful;
+use super::causes::{Sign, what_changes};
+use super::triage::{Failing, filed_under};
+use crate::contract::Capabilities;
+use crate::finding::{Finding, Kind, LeakOutcome, Outcome, Verdict};
+use crate::growth::SteadyState;
+use crate::program::coverage::Coverage;
+use crate::verify::judge::Judge;
+use crate::verify::run::Launch;
+use crate::verify::run::trail::Situation;
+use crate::verify::soak::Soak;
+use crate::verify::soak::sampled::{Depth, SampledGauge};
+
+impl Stateful<'_> {
+    pub(super) fn soak(
+        self,
+        program: &Program,
+        depth: Depth,
+        progress: &(dyn Fn(u64) + Sync),
+    ) -> LeakOutcome {
+        let Capabilities { name, sampled_until, .. } = self.context.capabilities;
+        let Some(cutoff_steps) = *sampled_until else {
+            return LeakOutcome::unchecked(format!("the memory of {name} cannot be sampled"));
+        };
+        let mut gauge = SampledGauge::new(program, depth, cutoff_steps);
+        let result = Launch::new(program, self.context)
+            .run(|session| Soak::new(program).run(session, &mut gauge, progress));
+        let mut measured = gauge.measured();
+        let verdict = match (result, &measured.python) {
+            (Err(stop), _) => self.blame(program, stop),
+            (Ok((Some(open), _)), _) => Verdict::Unchecked(open),
+            (Ok(_), Some(memory)) if let Some(first) = memory.growing().next() => {
+                let topic = [first.account.name()].into_iter().chain(what_changes(program));
+                let message = format!(
+                    "the growth of {} has not slowed after {} steps",
+                    first.account.name(),
+                    measured.steps
+                );
+                let mut finding =
+                    Finding::new(Kind::Leak, message).about(&topic.collect::<Vec<_>>().join(" "));
+                finding.describe_growth(&measured);
+                Verdict::Fail(finding)
+            }
+            (Ok(_), _) => {
+                measured.steady_state = Some(SteadyState::LevelsOff { step: gauge.flat_from() });
+                Verdict::Pass
+            }
+        };
+        LeakOutcome { verdict, measured }
+    }
+
+    /// Looks for growth in a few steps. What seems to grow is shrunk, and then run to the cutoff.
+    pub(super) fn hunt(
+        self,
+        program: &Program,
+        trail: &[(usize, Situation)],
+        outcome: &mut Outcome,
+    ) -> Option<Verdict> {
+        let suspect = |program: &Program| self.soak(program, Depth::Glance, &|_| {});
+        let glance = suspect(program);
+        let finding = match glance.verdict {
+            Verdict::Fail(finding) if finding.kind == Kind::Leak => finding,
+            verdict => {
+                let reason =
+                    || format!("with more steps: {}", verdict.to_string().replace('\n', " "));
+                outcome.steady_state = Some(glance.measured.steady_state.ok_or_else(reason));
+                return Some(Verdict::Pass);
+            }
+        };
+        let first = Failing { program: program.clone(), finding: *finding, trail: trail.to_vec() };
+        match self.causes.explain(program, Kind::Leak, trail) {
+            Some(Some(case)) => return Some(filed_under(&first.finding, case)),
+            Some(None) if !self.is_thorough() => return Some(Verdict::Pass),
+            _ => {}
+        }
+        let small = self.shrunk(first.clone(), |candidate| {
+            let trail = self.trail_of_loop(candidate)?;
+            let is_known =
+                matches!(self.causes.explain(candidate, Kind::Leak, &trail), Some(Some(_)));
+            let Verdict::Fail(found) = (!is_known).then(|| suspect(candidate))?.verdict else {
+                return None;
+            };
+            (found.kind == Kind::Leak).then(|| Failing {
+                program: candidate.clone(),
+                finding: *found,
+                trail,
+            })
+        });
+        let mut sign = Sign::of(&small.program, &small.finding, &small.trail)?;
+        sign.widen_to(trail);
+        let soaked = self.soak(&small.program, Depth::ToCutoff, &|_| {});
+        let Verdict::Fail(mut finding) = soaked.verdict else {
+            self.causes.learn(sign, None);
+            let reason = "it grows at first, and a smaller program that does so too levels off";
+            outcome.steady_state = Some(Err(reason.to_owned()));
+            return Some(Verdict::Pass);
+        };
+        if finding.kind != Kind::Leak {
+            return None;
+        } else if matches!(sign, Sign::Repeated(_)) {
+            finding.cause += &format!("-{}", sign.topic());
+        }
+        let case = self.causes.named(&finding.cause).unwrap_or_else(|| {
+            self.case(Failing { finding: *finding, ..small }, Some(soaked.measured))
+        });
+        self.causes.learn(sign, Some(Arc::clone(&case)));
+        Some(filed_under(&first.finding, case))
+    }
+
+    /// `None` unless the program has a loop, and its first step passes.
+    fn trail_of_loop(self, program: &Program) -> Option<Vec<(usize, Situation)>> {
+        let mut once = program.clone();
+        once.repeat.as_mut()?.count = 1;
+        let run = self.compare(&once, false, &mut Coverage::default(), Vec::new());
+        run.result.is_ok().then(|| run.trail().to_vec())
+    }
+}

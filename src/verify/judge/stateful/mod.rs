@@ -1,0 +1,163 @@
+//! Judging a target whose processes are dear to start, and keep state from one program to the next.
+//!
+//! A failure is only a suspicion until [`triage`] has checked it against the target's reference, shrunk
+//! it and seen it in fresh processes. So a finding from here carries its finished [`Case`].
+
+mod causes;
+mod history;
+mod leak;
+mod triage;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use shardcheck_model::Program;
+
+pub use causes::Causes;
+
+use super::Judge;
+use crate::contract::Earlier;
+use crate::finding::{Case, Finding, LeakOutcome, Outcome, Trial, Verdict};
+use crate::program::coverage::Coverage;
+use crate::program::generate::repair;
+use crate::verify::run::against_model::{self, Role, Tally};
+use crate::verify::run::trail::{Situation, Trail};
+use crate::verify::run::{Launch, Stop};
+use crate::verify::soak::sampled::{self, Depth};
+use crate::verify::{Context, Extras};
+
+/// One program in this many is not steered, since a situation that once failed may hold other faults.
+const UNSTEERED_ODDS: u64 = 4;
+const MOST_DETOURS: usize = 4;
+/// A leak seldom depends on the mesh, and fresh processes are dear.
+const MOST_HUNTED_RANKS: usize = 2;
+
+#[derive(Clone, Copy)]
+pub struct Stateful<'a> {
+    pub context: Context<'a>,
+    pub causes: &'a Causes,
+}
+
+/// One run against the model.
+struct Compared {
+    result: Result<(), Stop>,
+    tally: Tally,
+    /// What its processes had run before.
+    history: Vec<Earlier>,
+}
+
+impl Compared {
+    fn trail(&self) -> &[(usize, Situation)] {
+        self.tally.trail.as_ref().map_or(&[], |trail| &trail.met)
+    }
+}
+
+impl Judge for Stateful<'_> {
+    fn verify(&self, program: &Program, coverage: &mut Coverage) -> Outcome {
+        let compared = self.compare(program, self.is_thorough(), coverage, Vec::new());
+        self.conclude(program, compared, false)
+    }
+
+    /// Only the run itself tells which statements to drop, since the target chooses the placements.
+    fn verify_steered(&self, program: &mut Program, coverage: &mut Coverage) -> Outcome {
+        let is_steered = !self.context.seed.is_multiple_of(UNSTEERED_ODDS);
+        for _ in 0..if is_steered { MOST_DETOURS } else { 0 } {
+            let compared = self.compare(program, false, coverage, self.causes.to_avoid());
+            let Some(statement) = compared.tally.trail.as_ref().and_then(|trail| trail.avoided_at)
+            else {
+                return self.conclude(program, compared, true);
+            };
+            repair::remove(program, statement);
+            repair::drop_refused(program, |_| false);
+        }
+        self.conclude(program, self.compare(program, false, coverage, Vec::new()), false)
+    }
+
+    fn shrink(&self, program: &Program, finding: &Finding) -> Case {
+        let unshrunk = || self.context.case(program.clone(), finding.clone());
+        finding.case.as_deref().cloned().unwrap_or_else(unshrunk)
+    }
+
+    fn recurrence(&self, candidate: &Program, finding: &Finding) -> Option<Finding> {
+        candidate.validate().ok()?;
+        let outcome = self.verify(candidate, &mut Coverage::default());
+        outcome.finding().filter(|found| found.kind == finding.kind).cloned()
+    }
+
+    fn leak(
+        &self,
+        program: &Program,
+        _profile: Option<&Path>,
+        progress: &(dyn Fn(u64) + Sync),
+    ) -> LeakOutcome {
+        self.soak(program, Depth::ToCutoff, progress)
+    }
+
+    /// The trial tells the finding's script that any values will do.
+    fn blame(&self, _: &Program, mut stop: Stop) -> Verdict {
+        if let Stop::Finding(finding) = &mut stop {
+            finding.trial = Trial::Soak;
+        }
+        stop.into()
+    }
+}
+
+impl Stateful<'_> {
+    /// A program that someone asked about gets processes of its own.
+    fn is_thorough(self) -> bool {
+        self.context.extras == Extras::Always
+    }
+
+    fn compare(
+        self,
+        program: &Program,
+        is_fresh: bool,
+        coverage: &mut Coverage,
+        avoided: Vec<Situation>,
+    ) -> Compared {
+        let (reuse, mut history) = ((!is_fresh).then(|| Arc::new(program.clone())), Vec::new());
+        let mut tally = Tally { trail: Some(Trail::avoiding(avoided)), ..Tally::default() };
+        let mut role = Role::First { coverage, keeps_digests: false };
+        let launch = Launch { reuse: reuse.as_ref(), ..Launch::new(program, self.context) };
+        let result = launch.run(|session| {
+            history = session.ranks.history().to_vec();
+            against_model::run(session, &mut role, &mut tally)
+        });
+        Compared { result: result.map(drop), tally, history }
+    }
+
+    fn conclude(self, program: &Program, compared: Compared, is_steered: bool) -> Outcome {
+        let mut outcome = compared.tally.outcome(Verdict::Pass);
+        let verdict = match &compared.result {
+            Ok(()) if self.hunts(program, is_steered) => {
+                self.hunt(program, compared.trail(), &mut outcome)
+            }
+            Ok(()) => Some(Verdict::Pass),
+            Err(Stop::Finding(finding)) => self.triage(program, finding, &compared),
+            Err(stop) => Some(stop.clone().into()),
+        };
+        outcome.is_unconfirmed = verdict.is_none();
+        outcome.verdict = match verdict {
+            Some(Verdict::Fail(finding)) => Verdict::Fail(finding),
+            _ if self.context.interrupt.is_raised() => Verdict::Unchecked("interrupted".to_owned()),
+            None if self.is_thorough() => {
+                Verdict::Unchecked("it failed once, and then passed".to_owned())
+            }
+            verdict => verdict.unwrap_or(Verdict::Pass),
+        };
+        outcome
+    }
+
+    fn hunts(self, program: &Program, is_steered: bool) -> bool {
+        let is_sampled = || {
+            let is_known = is_steered && self.causes.of_changing_loop(program).is_some();
+            program.mesh.ranks() <= MOST_HUNTED_RANKS && sampled::is_quick(program) && !is_known
+        };
+        let is_asked =
+            self.is_thorough() || (self.context.extras == Extras::Sampled && is_sampled());
+        is_asked
+            && self.context.capabilities.sampled_until.is_some()
+            && !self.context.capabilities.is_reference
+            && !program.body().is_empty()
+    }
+}

@@ -1,0 +1,189 @@
+//! From a failure to a finding that can be trusted.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use shardcheck_model::{Op, Program, RuntimeLimits};
+
+use super::causes::{Sign, raised};
+use super::history::with_history;
+use super::{Compared, Stateful};
+use crate::finding::{Case, Finding, Kind, Trial, Verdict};
+use crate::growth::Measured;
+use crate::program::coverage::Coverage;
+use crate::program::shrink::shrink_within;
+use crate::verify::Context;
+use crate::verify::run::Stop;
+use crate::verify::run::trail::Situation;
+
+const MAX_SHRINK_TIME: Duration = Duration::from_secs(30);
+
+/// A program with its finding.
+#[derive(Clone)]
+pub struct Failing {
+    pub program: Program,
+    pub finding: Finding,
+    pub trail: Vec<(usize, Situation)>,
+}
+
+/// The program's own finding, under the cause of the case.
+pub fn filed_under(finding: &Finding, case: Arc<Case>) -> Verdict {
+    let cause = case.finding.cause.clone();
+    Verdict::Fail(Box::new(Finding { cause, case: Some(case), ..finding.clone() }))
+}
+
+impl Stateful<'_> {
+    /// `None` if fresh processes do not show it.
+    pub(super) fn triage(
+        self,
+        program: &Program,
+        finding: &Finding,
+        run: &Compared,
+    ) -> Option<Verdict> {
+        // The model agrees with the target, and any shrinking would make the expectation fail.
+        if finding.op(program) == Some(Op::Expect) {
+            return Some(Verdict::Fail(Box::new(finding.clone())));
+        }
+        let first = Failing {
+            program: program.clone(),
+            finding: finding.clone(),
+            trail: run.trail().to_vec(),
+        };
+        if self.context.capabilities.is_reference {
+            return Some(self.own_mistake(first));
+        }
+        let explained = self.causes.explain(program, finding.kind, &first.trail).flatten();
+        if let Some(case) = explained.or_else(|| self.causes.raising_as(finding)) {
+            return Some(filed_under(finding, case));
+        }
+        if let Some(verdict) = self.plain_objection(&first) {
+            return Some(verdict);
+        }
+        let alone = self.shrink_and_confirm(&first);
+        let mut small = match alone.clone() {
+            Some(small) => small,
+            None => {
+                let candidates = with_history(program, finding.op(program), &run.history);
+                let whole = candidates.iter().find_map(|each| self.recurs(each, &first, true))?;
+                self.shrunk(whole, |candidate| self.recurs(candidate, &first, true))
+            }
+        };
+        if let Some(verdict) = self.plain_objection(&small) {
+            return Some(verdict);
+        }
+        if alone.is_none() {
+            let note =
+                "it needs what an earlier program left behind, so it starts with that history";
+            small.finding.notes.push(note.to_owned());
+        }
+        let mut sign = Sign::of(&small.program, &small.finding, &small.trail)?;
+        small.finding.cause = format!("{}-{}", finding.kind, sign.topic());
+        let is_reproduced =
+            |case: &Arc<Case>| self.context.target.reproduces(case, self.context.interrupt);
+        let case = self
+            .causes
+            .named(&small.finding.cause)
+            .or_else(|| Some(self.case(small, None)).filter(is_reproduced))?;
+        sign.widen_to(&first.trail);
+        self.causes.learn(sign, Some(Arc::clone(&case)));
+        Some(filed_under(finding, case))
+    }
+
+    /// Used processes shrink much faster, but their caches may stand in for a part of the program.
+    fn shrink_and_confirm(self, first: &Failing) -> Option<Failing> {
+        let small = self.shrunk(first.clone(), |candidate| self.recurs(candidate, first, false));
+        self.recurs(&small.program, first, true).or_else(|| {
+            let again = self.recurs(&first.program, first, true)?;
+            Some(self.shrunk(again, |candidate| self.recurs(candidate, first, true)))
+        })
+    }
+
+    pub(super) fn shrunk(
+        self,
+        mut best: Failing,
+        recurs: impl Fn(&Program) -> Option<Failing>,
+    ) -> Failing {
+        // Limits ask for caches that start empty.
+        best.program.limits = RuntimeLimits::default();
+        let smaller = shrink_within(MAX_SHRINK_TIME, &best.program, |candidate| {
+            let may_run =
+                !self.context.interrupt.is_raised() && candidate.validate_for_evaluation().is_ok();
+            may_run.then(|| recurs(candidate)).flatten()
+        });
+        smaller.unwrap_or(best)
+    }
+
+    fn failure(self, program: &Program, is_fresh: bool) -> Result<Failing, Verdict> {
+        let run = self.compare(program, is_fresh, &mut Coverage::default(), Vec::new());
+        let trail = run.trail().to_vec();
+        match run.result {
+            Err(Stop::Finding(finding)) => {
+                Ok(Failing { program: program.clone(), finding: *finding, trail })
+            }
+            Err(stop) => Err(stop.into()),
+            Ok(()) => Err(Verdict::Pass),
+        }
+    }
+
+    /// The candidate, if it fails as the first did and for no cause that was known before.
+    fn recurs(self, candidate: &Program, first: &Failing, is_fresh: bool) -> Option<Failing> {
+        let mark = |Failing { program, finding, .. }: &Failing| {
+            let place = raised(finding)
+                .filter(|_| finding.kind == Kind::Crash)
+                .map(|(_, it)| it.to_owned());
+            (finding.kind, finding.op(program), place)
+        };
+        let is_known =
+            |it: &Failing| self.causes.explain(&it.program, it.finding.kind, &it.trail).is_some();
+        let found = self.failure(candidate, is_fresh).ok()?;
+        let has_strayed = found
+            .trail
+            .last()
+            .zip(first.trail.last())
+            .is_some_and(|(new, old)| new.1.goes_beyond(&old.1));
+        (mark(&found) == mark(first) && !has_strayed && (!is_known(&found) || is_known(first)))
+            .then_some(found)
+    }
+
+    /// What stands against blaming the sharding, if the reference does not pass the program either.
+    fn plain_objection(self, failing: &Failing) -> Option<Verdict> {
+        let target = &*self.context.target.reference()?;
+        let capabilities = &target.capabilities();
+        let plain = Stateful { context: Context { target, capabilities, ..self.context }, ..self };
+        // What follows the failure has no bearing on it.
+        let reached = |it: &Failing| (it.finding.step, it.finding.statement);
+        let is_later = |it: &Failing| it.program.repeat.is_none() && reached(it) > reached(failing);
+        match plain.failure(&failing.program, self.is_thorough()) {
+            Err(Verdict::Pass) => None,
+            Ok(own) if is_later(&own) || own.finding.op(&own.program) == Some(Op::Expect) => None,
+            Ok(own) => Some(plain.own_mistake(own)),
+            Err(verdict) => Some(verdict),
+        }
+    }
+
+    /// A disagreement with the reference.
+    fn own_mistake(self, first: Failing) -> Verdict {
+        let mut small =
+            self.shrunk(first.clone(), |candidate| self.recurs(candidate, &first, false));
+        let sign = Sign::of(&small.program, &small.finding, &small.trail);
+        let finding = &mut small.finding;
+        finding.cause =
+            format!("model-{}-{}", finding.kind, sign.map(|it| it.topic()).unwrap_or_default());
+        let name = &self.context.capabilities.name;
+        finding
+            .notes
+            .push(format!("this is a bug of shardcheck's: its model disagrees with plain {name}"));
+        finding.trial = Trial::Plain;
+        filed_under(&first.finding, Arc::new(self.context.case(small.program, small.finding)))
+    }
+
+    pub(super) fn case(
+        self,
+        Failing { program, finding, .. }: Failing,
+        measured: Option<Measured>,
+    ) -> Arc<Case> {
+        let mut case = Case { measured, ..self.context.case(program, finding) };
+        case.repro = self.context.target.reproducer(&case);
+        Arc::new(case)
+    }
+}

@@ -1,0 +1,36 @@
+//! After every statement, each rank's census is within the model's bound.
+
+use shardcheck_model::CensusBound;
+
+use crate::contract::{Census, Measure, Reply};
+use crate::finding::{Finding, Judgement, Kind};
+
+/// The most that a rank may hold, given how full its cache is.
+pub fn limits(bound: &CensusBound, census: &Census) -> Census {
+    let tight = bound.given_cache_entries(census[Measure::CacheEntries]);
+    Census::from_fn(|measure| match measure {
+        Measure::Specs => tight.specs,
+        Measure::SpecReferences => tight.spec_references,
+        Measure::CacheEntries => bound.cache_entries,
+        Measure::AutogradNodes => bound.autograd_nodes,
+        Measure::BuffersInUse => bound.buffers_in_use,
+        Measure::BytesInUse => bound.bytes_in_use,
+        Measure::BuffersPooled => bound.buffers_pooled,
+        Measure::BytesPooled => bound.bytes_pooled.unwrap_or(usize::MAX),
+        Measure::Events | Measure::PendingCollectives => 0,
+    })
+}
+
+pub fn check(bound: &CensusBound, replies: &[Reply]) -> Judgement {
+    for (rank, Reply { census, .. }) in replies.iter().enumerate() {
+        let limits = limits(bound, census);
+        if let Some(measure) = Measure::ALL.into_iter().find(|&each| census[each] > limits[each]) {
+            let (name, held, limit) = (measure.name(), census[measure], limits[measure]);
+            let message = format!("rank {rank} holds more {name} than the program needs");
+            return Err(Finding::new(Kind::Leak, message)
+                .note(format!("{held} {name}, against a bound of {limit}"))
+                .about(measure.topic()));
+        }
+    }
+    Ok(())
+}

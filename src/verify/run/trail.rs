@@ -1,0 +1,170 @@
+//! The situation of each statement that ran, in words by which failures are grouped and avoided.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use shardcheck_model::{
+    Checker, DType, Instruction, Kind, Layer, Layout, Name, Net, Op, Param, Placement, Reduction,
+    Role, Value,
+};
+
+use crate::program::coverage::Split;
+
+/// The traits that tell causes apart, in the order in which a cause names them.
+const TELLING: [&str; 17] = [
+    "fsdp", "hsdp", "tp", "mixed", "tied", "frozen", "skip", "fused", "foreach", "partial",
+    "extreme", "norm", "masked", "strided", "product", "shard", "number",
+];
+pub const NEEDS_GRADIENT: &str = "gradient";
+
+/// Where a target has a tensor.
+#[derive(Clone)]
+pub struct Placed {
+    pub layout: Layout,
+    /// Its placements that programs cannot name.
+    pub unnamed: Vec<String>,
+}
+
+/// An op, and what is special about its operands and keywords.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Situation {
+    pub op: Op,
+    pub traits: BTreeSet<&'static str>,
+}
+
+#[derive(Default)]
+pub struct Trail {
+    /// Each with its index in the program's statements. A loop adds only what is new.
+    pub met: Vec<(usize, Situation)>,
+    /// The run stops before any of these.
+    pub avoided: Vec<Situation>,
+    /// The statement at which it did.
+    pub avoided_at: Option<usize>,
+    /// How each optimizer is implemented, which the model does not keep.
+    optimizers: BTreeMap<Name, &'static str>,
+}
+
+impl Situation {
+    /// Whether the other has its op and all its traits. An op on a number is as good as another op.
+    pub fn covers(&self, other: &Self) -> bool {
+        let op = |it: &Self| (it.op, it.traits.contains("number"));
+        op(self) == op(other) && self.traits.is_subset(&other.traits)
+    }
+
+    /// Such as `add-partial`.
+    pub fn topic(&self) -> String {
+        let telling = TELLING.into_iter().filter(|each| self.traits.contains(each));
+        [self.op.name()].into_iter().chain(telling).collect::<Vec<_>>().join("-").to_lowercase()
+    }
+
+    /// Whether it has a trait that tells causes apart, and that the other lacks.
+    pub fn goes_beyond(&self, other: &Self) -> bool {
+        self.traits.difference(&other.traits).any(|each| TELLING.contains(each))
+    }
+
+    /// Keeps the traits that tell causes apart, and those that the other has too.
+    pub fn widen_to(&mut self, other: &Self) {
+        self.traits.retain(|each| TELLING.contains(each) || other.traits.contains(each));
+    }
+}
+
+impl Trail {
+    pub fn avoiding(avoided: Vec<Situation>) -> Self {
+        Self { avoided, ..Self::default() }
+    }
+
+    /// Notes a statement that is about to run, and says whether it may.
+    pub fn enter<'a>(
+        &mut self,
+        statement: usize,
+        instruction: &Instruction,
+        checker: &Checker,
+        layout_of: impl Fn(&Name) -> Option<&'a Placed>,
+    ) -> bool {
+        let (mesh, mut traits) = (checker.mesh(), BTreeSet::new());
+        for name in instruction.names_read() {
+            traits.extend(checker.net(name).into_iter().flat_map(net_traits));
+            traits.extend(self.optimizers.get(name).filter(|_| checker.optimizer(name).is_some()));
+            let Some(info) = checker.tensor(name) else { continue };
+            traits.extend(info.requires_grad.then_some(NEEDS_GRADIENT));
+            traits.extend((info.dtype != DType::Float32).then(|| info.dtype.name()));
+            traits.extend(info.shape.is_empty().then_some("0-d"));
+            let Some(Placed { layout: Layout { placements, .. }, unnamed }) = layout_of(name)
+            else {
+                continue;
+            };
+            traits.extend(unnamed.iter().map(|kind| unnamed_trait(kind)));
+            traits.extend(placements.iter().filter_map(placement_trait));
+            traits.extend(match Split::of(placements, &info.shape, mesh) {
+                Split::Even => &[][..],
+                Split::Uneven => &["uneven"],
+                Split::Empty => &["uneven", "empty"],
+            });
+        }
+        if instruction.get("at").is_some() {
+            traits.extend(instruction.written_placements(mesh).iter().filter_map(placement_trait));
+        }
+        let given = instruction.arguments().filter(|(param, value)| {
+            let is_optional = param.absent != shardcheck_model::Absent::Required;
+            is_optional
+                && !param.is_default(value)
+                && !matches!(param.kind, Kind::Seed | Kind::Placements)
+        });
+        traits.extend(given.map(|(param, _)| param.name));
+        let is_number = |(param, value): (&Param, &Value)| {
+            param.kind == Kind::Operand && matches!(value, Value::Number(_))
+        };
+        let is_plain = |name: &Name| checker.tensor(name).is_some_and(|it| it.role == Role::Plain);
+        let has_number =
+            instruction.arguments().any(is_number) || instruction.names_read().any(is_plain);
+        traits.extend(has_number.then_some("number"));
+        if instruction.op == Op::Forward && instruction.flag("grad") {
+            traits.insert(NEEDS_GRADIENT);
+        }
+        if let (Op::AdamW | Op::Sgd, Some(name)) = (instruction.op, &instruction.target) {
+            let implementation = ["fused", "foreach"].into_iter().find(|it| traits.contains(it));
+            self.optimizers.insert(name.clone(), implementation.unwrap_or(instruction.op.name()));
+        }
+        let met = (statement, Situation { op: instruction.op, traits });
+        if self.avoided.iter().any(|avoided| avoided.covers(&met.1)) {
+            self.avoided_at = Some(statement);
+            return false;
+        }
+        self.met.retain(|earlier| *earlier != met);
+        self.met.push(met);
+        true
+    }
+}
+
+fn placement_trait<Dim>(placement: &Placement<Dim>) -> Option<&'static str> {
+    match placement {
+        Placement::Replicate => None,
+        Placement::Shard(_) => Some("shard"),
+        Placement::Partial(Reduction::Sum | Reduction::Avg) => Some("partial"),
+        Placement::Partial(Reduction::Max | Reduction::Min) => Some("extreme"),
+    }
+}
+
+fn unnamed_trait(kind: &str) -> &'static str {
+    let known = [("Norm", "norm"), ("Mask", "masked"), ("Strided", "strided")];
+    known.into_iter().find(|(part, _)| kind.contains(part)).map_or("product", |(_, name)| name)
+}
+
+fn net_traits(net: &Net) -> impl Iterator<Item = &'static str> {
+    let has = |wanted: fn(&Layer) -> bool| net.layers.iter().any(wanted);
+    let traits = [
+        ("fsdp", net.fsdp.is_some()),
+        ("hsdp", net.fsdp.is_some_and(|fsdp| fsdp.replicate_axis.is_some())),
+        ("per-layer", net.fsdp.is_some_and(|fsdp| fsdp.per_layer)),
+        ("mixed", net.compute_dtype() != DType::Float32),
+        ("tp", net.parallel_axis.is_some()),
+        ("split", net.parameters.iter().any(|each| each.parallel_dim.is_some())),
+        ("tied", net.parameters.iter().any(|each| each.tied_to.is_some())),
+        ("frozen", net.parameters.iter().any(|each| each.frozen)),
+        ("unsynchronized", net.parameters.iter().any(|each| each.has_unsynchronized_grad)),
+        ("embedding", has(|layer| matches!(layer, Layer::Embedding { .. }))),
+        ("layer-norm", has(|layer| matches!(layer, Layer::LayerNorm { .. }))),
+        ("attention", has(|layer| matches!(layer, Layer::CausalSelfAttention { .. }))),
+        ("block", has(|layer| matches!(layer, Layer::TransformerBlock { .. }))),
+    ];
+    traits.into_iter().filter_map(|(name, holds)| holds.then_some(name))
+}

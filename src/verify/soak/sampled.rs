@@ -1,0 +1,159 @@
+//! The gauge for a target whose memory can only be sampled, until it is flat or a cutoff is met.
+
+use std::sync::Arc;
+
+use shardcheck_model::Program;
+
+use super::{Gauge, Reading};
+use crate::contract::{Probe, Reply, Request};
+use crate::growth::{Account, Counts, Explanation, Measured, PythonMemory, Trend};
+use crate::verify::run::{Session, Stop};
+
+/// A run has this many samples in its first length, and half as many in each doubling.
+const SAMPLES: u64 = 8;
+const GLANCE_STEPS: u64 = 16;
+const FEWEST_STEPS: u64 = 64;
+/// Growth by this much ends a run before the cutoff of steps. A cached spec has a few references.
+const CUTOFFS: [(Account, i64); 2] = [(Account::Specs, 5_000), (Account::SpecReferences, 50_000)];
+const FEWEST_TRACED_STEPS: u64 = 8;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Depth {
+    /// A few steps. A failure is a mere suspicion.
+    Glance,
+    ToCutoff,
+}
+
+/// What is due at the next reading.
+#[derive(Clone, Copy)]
+enum Due {
+    Start,
+    Sample,
+    /// Of the traced window that explains the growth.
+    Mark,
+    Finish,
+}
+
+pub struct SampledGauge {
+    depth: Depth,
+    cutoff_steps: u64,
+    period: u64,
+    /// The steps after which the samples are next judged.
+    length: u64,
+    due: Due,
+    /// For each rank.
+    samples: Vec<Vec<(u64, Counts)>>,
+    /// Of the rank with the most growth, and the steps that it covers.
+    explanation: Option<(Explanation, [u64; 2])>,
+}
+
+fn period(program: &Program) -> u64 {
+    program.repetition().map_or(1, |cycle| cycle.period.max(cycle.first_step))
+}
+
+/// Whether a glance at the loop takes few steps.
+pub fn is_quick(program: &Program) -> bool {
+    SAMPLES * period(program) <= 2 * GLANCE_STEPS
+}
+
+/// Resident memory moves in jumps, so only its steady growth means anything.
+fn is_open(memory: &PythonMemory) -> bool {
+    memory
+        .accounts
+        .iter()
+        .any(|it| it.trend != Trend::Flat && (!it.account.is_size() || it.trend == Trend::Growing))
+}
+
+impl Gauge for SampledGauge {
+    fn read(&mut self, steps: u64, session: &mut Session<'_, '_>) -> Result<Reading, Stop> {
+        const DOUBT: &str = "there are too few steps";
+        let (lead, traced) = (2 * self.period, FEWEST_TRACED_STEPS.next_multiple_of(self.period));
+        match self.due {
+            Due::Start => self.due = Due::Sample,
+            Due::Sample => {
+                for (samples, reply) in self.samples.iter_mut().zip(probe(session, Probe::Count)?) {
+                    samples.extend(reply.counts.take().map(|counts| (steps, counts)));
+                }
+            }
+            Due::Mark => {
+                probe(session, Probe::Mark)?;
+                self.due = Due::Finish;
+                return Ok(Reading::RunTo(steps + traced, DOUBT));
+            }
+            Due::Finish => {
+                let found = probe(session, Probe::Finish)?[self.worst_rank().0].explanation.take();
+                self.explanation = found.map(|found| (*found, [traced, lead + traced]));
+                return Ok(Reading::Settled);
+            }
+        }
+        if steps >= self.length {
+            let (memory, cutoff) = (self.worst_rank().1, self.cutoff_steps);
+            let is_cut_off = steps >= cutoff || has_grown_enough(&memory);
+            if self.depth == Depth::Glance || !is_open(&memory) {
+                return Ok(Reading::Settled);
+            } else if is_cut_off && memory.growing().next().is_none() {
+                let reason = format!("growth has slowed but not stopped after {steps} steps");
+                return Ok(Reading::Open(reason));
+            } else if is_cut_off {
+                probe(session, Probe::Begin)?;
+                self.due = Due::Mark;
+                return Ok(Reading::RunTo(steps + lead, DOUBT));
+            }
+            // The last doubling would overshoot a cutoff by much.
+            self.length = if 3 * steps > cutoff { cutoff } else { 2 * steps };
+        }
+        let stride = self.length.div_ceil(SAMPLES * self.period) * self.period;
+        Ok(Reading::RunTo(self.length.next_multiple_of(self.period).min(steps + stride), DOUBT))
+    }
+}
+
+impl SampledGauge {
+    pub fn new(program: &Program, depth: Depth, cutoff_steps: u64) -> Self {
+        let length =
+            if depth == Depth::Glance { GLANCE_STEPS } else { program.steps().max(FEWEST_STEPS) };
+        let (period, samples) = (period(program), vec![Vec::new(); program.mesh.ranks()]);
+        Self { depth, cutoff_steps, period, length, due: Due::Start, samples, explanation: None }
+    }
+
+    fn worst_rank(&self) -> (usize, PythonMemory) {
+        let ranks = self.samples.iter().map(|samples| PythonMemory::of(samples)).enumerate().rev();
+        ranks
+            .max_by_key(|(_, memory)| (memory.growing().count(), is_open(memory)))
+            .unwrap_or_default()
+    }
+
+    /// The first sample after which the specs and their references never rose.
+    pub fn flat_from(&self) -> u64 {
+        let held = |counts: &Counts| CUTOFFS.map(|(account, _)| counts.get(&account).copied());
+        let pairs = self.samples.iter().flat_map(|samples| samples.windows(2));
+        let rises = pairs.filter(|pair| held(&pair[1].1) > held(&pair[0].1)).map(|pair| pair[1].0);
+        rises.chain(self.samples[0].first().map(|first| first.0)).max().unwrap_or(0)
+    }
+
+    pub fn measured(&self) -> Measured {
+        let (_, memory) = self.worst_rank();
+        let resident = memory.rate(Account::Resident);
+        let mut measured = memory.measured(resident);
+        if let Some((explanation, steps)) = &self.explanation {
+            explanation.add_to(&mut measured, *steps);
+            let traced = measured.sites.iter().map(|site| site.bytes_per_step).sum::<f64>();
+            measured
+                .growth_per_step
+                .iter_mut()
+                .for_each(|it| it.heap_bytes = Some(resident.max(traced)));
+        }
+        measured
+    }
+}
+
+fn probe<'s>(session: &'s mut Session<'_, '_>, probe: Probe) -> Result<&'s mut [Reply], Stop> {
+    let request = Request { probe: Some(probe), ..Request::default() };
+    Ok(&mut session.execute(&Arc::new(request))?.replies)
+}
+
+fn has_grown_enough(memory: &PythonMemory) -> bool {
+    memory.growing().any(|balance| {
+        let rise = balance.values[balance.values.len() - 1] - balance.values[0];
+        CUTOFFS.iter().any(|&(account, most)| account == balance.account && rise >= most)
+    })
+}
