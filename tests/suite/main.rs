@@ -11,6 +11,7 @@ mod exhaustive;
 mod faults;
 mod input;
 mod layers;
+mod own_runtime;
 mod programs;
 mod pytorch;
 mod random;
