@@ -1,5 +1,7 @@
 //! From a file's bytes to text.
 
+use encoding_rs::{DecoderResult, UTF_8, UTF_16BE, UTF_16LE};
+
 use crate::diagnostic::{Diagnostic, Position, Result, problem};
 use crate::limits::MAX_FILE_BYTES;
 
@@ -11,37 +13,20 @@ pub(super) fn text(bytes: &[u8]) -> Result<String> {
         );
     }
     // A program starts with an ASCII character, so UTF-16 without a mark shows by its zero byte.
-    let text = match bytes {
-        [0xff, 0xfe, ..] | [1..=0xff, 0, ..] => utf16(bytes, u16::from_le_bytes)?,
-        [0xfe, 0xff, ..] | [0, 1..=0xff, ..] => utf16(bytes, u16::from_be_bytes)?,
-        _ => utf8(bytes)?,
+    let (encoding, name) = match bytes {
+        [0xff, 0xfe, ..] | [1..=0xff, 0, ..] => (UTF_16LE, "UTF-16"),
+        [0xfe, 0xff, ..] | [0, 1..=0xff, ..] => (UTF_16BE, "UTF-16"),
+        _ => (UTF_8, "UTF-8"),
     };
-    Ok(normalize(&text))
-}
-
-fn normalize(text: &str) -> String {
-    text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n")
-}
-
-fn utf8(bytes: &[u8]) -> Result<String> {
-    match bytes.utf8_chunks().next() {
-        None => Ok(String::new()),
-        Some(chunk) if chunk.invalid().is_empty() => Ok(chunk.valid().to_owned()),
-        Some(chunk) => Err(invalid_after(chunk.valid(), "UTF-8")),
-    }
-}
-
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String> {
-    let (pairs, rest) = bytes.as_chunks();
-    let mut text = String::new();
-    for character in char::decode_utf16(pairs.iter().copied().map(unit)) {
-        text.push(character.map_err(|_| invalid_after(&text, "UTF-16"))?);
-    }
-    if rest.is_empty() { Ok(text) } else { Err(invalid_after(&text, "UTF-16")) }
+    let mut decoder = encoding.new_decoder_without_bom_handling();
+    let room = decoder.max_utf8_buffer_length_without_replacement(bytes.len());
+    let mut text = String::with_capacity(room.expect("the size of the file is limited"));
+    let (outcome, _) = decoder.decode_to_string_without_replacement(bytes, &mut text, true);
+    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+    if outcome == DecoderResult::InputEmpty { Ok(text) } else { Err(invalid_after(&text, name)) }
 }
 
 fn invalid_after(valid: &str, encoding: &str) -> Diagnostic {
-    let valid = normalize(valid);
     let line = valid.split('\n').count() as u32;
     let column = valid.chars().rev().take_while(|&character| character != '\n').count() as u32 + 1;
     problem!(Syntax, "the file is not valid {encoding}").at(Position { line, column })

@@ -125,6 +125,22 @@ fn mistakes_get_a_position_and_a_cause() {
 }
 
 #[test]
+fn broken_text_is_refused_where_it_breaks() {
+    let start = "\u{feff}mesh(dp=1)\r\n# 大😀";
+    let refusal = |bytes: &[u8]| Program::decode(bytes).unwrap_err().to_string();
+    for bytes_of in [u16::to_le_bytes, u16::to_be_bytes] {
+        let start: Vec<u8> = start.encode_utf16().flat_map(bytes_of).collect();
+        let unpaired = [bytes_of(0xd800), bytes_of(0x41)].concat();
+        for end in [&unpaired[..], &bytes_of(0xd800), &bytes_of(0xdc00), b"A"] {
+            assert_eq!(refusal(&[&start, end].concat()), "2:5: the file is not valid UTF-16");
+        }
+    }
+    for end in [&b"\xe5\xa4"[..], b"\xe5\xa4\n", b"\xed\xa0\x80", b"\xc0\x80"] {
+        assert_eq!(refusal(&[start.as_bytes(), end].concat()), "2:5: the file is not valid UTF-8");
+    }
+}
+
+#[test]
 fn limits_refuse_at_once() {
     let on_mesh = |text: &str| format!("mesh(dp=2)\n{}", text.replace("; ", "\n"));
     let texts = [
