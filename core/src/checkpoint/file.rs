@@ -9,6 +9,7 @@ use half::{bf16, f16};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde::{Deserialize, Serialize};
+use tempfile::TempPath;
 
 use crate::layout::runs;
 use crate::{Error, Result};
@@ -173,8 +174,9 @@ pub(super) fn write(
 
 /// Makes `path` appear whole or not at all: `write` fills a file beside it, which then replaces it.
 pub(super) fn replace(path: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-    let draft = path.with_added_extension("draft");
-    let renamed = write(&draft)
-        .and_then(|()| std::fs::rename(&draft, path).map_err(|error| Error::file(path, error)));
-    renamed.inspect_err(|_| _ = std::fs::remove_file(&draft))
+    // The name is fixed, so that the next write replaces the draft that a killed one left.
+    let draft = TempPath::try_from_path(path.with_added_extension("draft"))
+        .map_err(|error| Error::file(path, error))?;
+    write(&draft)?;
+    draft.persist(path).map_err(|failure| Error::file(path, failure.error))
 }
