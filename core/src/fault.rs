@@ -4,6 +4,7 @@
 macro_rules! faults {
     ($($variant:ident $name:literal $description:literal)*) => {
         /// A mistake that the runtime can be told to make.
+        #[cfg_attr(not(feature = "faults"), expect(dead_code, reason = "some have state of their own"))]
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum Fault {
@@ -63,13 +64,20 @@ impl std::str::FromStr for Fault {
     }
 }
 
-/// The fault that is switched on, if any.
+/// The fault that is switched on, if any. Without the `faults` feature it takes no room.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Faults(pub Option<Fault>);
+pub(crate) struct Faults(#[cfg(feature = "faults")] pub Option<Fault>);
 
 impl Faults {
+    #[cfg(feature = "faults")]
     #[inline]
     pub fn has(self, fault: Fault) -> bool {
-        cfg!(feature = "faults") && self.0 == Some(fault)
+        self.0 == Some(fault)
+    }
+
+    #[cfg(not(feature = "faults"))]
+    #[inline]
+    pub fn has(self, _: Fault) -> bool {
+        false
     }
 }

@@ -6,7 +6,7 @@ mod propagate;
 mod redistribute;
 pub(crate) mod rule;
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::hash::Hasher;
 use std::rc::Rc;
 
@@ -28,7 +28,9 @@ pub(crate) struct Dispatcher {
     pub link: Link,
     cache: RefCell<Cache>,
     faults: Faults,
-    calls: Cell<u64>,
+    /// The dispatches so far, for the fault that leaks on every hundredth.
+    #[cfg(feature = "faults")]
+    dispatches: std::cell::Cell<u64>,
 }
 
 fn invalid(op: &dyn Primitive, inputs: &[&Form], reason: &str) -> Error {
@@ -54,7 +56,14 @@ fn checked_rule(op: &dyn Primitive, inputs: &[&Form]) -> Result<Rule> {
 impl Dispatcher {
     pub fn new(link: Link, limits: &Limits, faults: Faults) -> Self {
         let cache = RefCell::new(Cache::new(limits.cache_entries));
-        Self { specs: Rc::default(), link, cache, faults, calls: Cell::new(0) }
+        Self {
+            specs: Rc::default(),
+            link,
+            cache,
+            faults,
+            #[cfg(feature = "faults")]
+            dispatches: 0.into(),
+        }
     }
 
     /// Runs `op` on inputs of the given forms and local data. `key` is [`Key::of`] it.
@@ -119,8 +128,9 @@ impl Dispatcher {
         (op, key): (&dyn Primitive, &mut Key),
         forms: &[&Form],
     ) -> Result<Rc<Decision>> {
+        #[cfg(feature = "faults")]
         if self.faults.has(Fault::SlowHeapLeak)
-            && self.calls.replace(self.calls.get() + 1) % 100 == 99
+            && self.dispatches.replace(self.dispatches.get() + 1) % 100 == 99
         {
             std::hint::black_box(Box::leak(Box::new(0u64)));
         }
@@ -174,9 +184,9 @@ impl Dispatcher {
         });
         let mut cache = self.cache.borrow_mut();
         cache.insert(std::mem::take(key), Rc::clone(&decision));
-        let hoards = self.faults.has(Fault::UnboundedCache)
+        let skips_eviction = self.faults.has(Fault::UnboundedCache)
             || (self.faults.has(Fault::ScalarKeyLeak) && op.has_number());
-        if !hoards {
+        if !skips_eviction {
             cache.evict();
         }
         Ok(decision)

@@ -10,6 +10,7 @@ use super::reduce::Reduce;
 use crate::autograd::{Backward, Edge, Gradients, Node, Pass, Source};
 use crate::device::{Array, WeakArray};
 use crate::error::ensure;
+#[cfg(feature = "faults")]
 use crate::fault::Fault;
 use crate::layout::Form;
 use crate::{Result, Tensor};
@@ -65,11 +66,13 @@ impl Group {
         drop(loan);
 
         let context = &self.mesh.rank.0;
+        #[cfg(feature = "faults")]
         if context.faults.has(Fault::ForwardListLeak) {
-            self.hoard.borrow_mut().push(output.detach());
+            self.kept_by_fault.borrow_mut().push(output.detach());
         }
+        #[cfg(feature = "faults")]
         if context.faults.has(Fault::GatheredNotReleased) {
-            self.hoard.replace(
+            self.kept_by_fault.replace(
                 buffers.iter().map(|buffer| Tensor::plain(input.rank(), buffer.clone())).collect(),
             );
             buffers.clear();

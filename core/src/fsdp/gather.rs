@@ -3,7 +3,6 @@
 use super::group::{Group, Member, columns, pack};
 use crate::comm::Pending;
 use crate::device::{Array, Stream};
-use crate::fault::Fault;
 use crate::{CollectiveKind, DType, Result};
 
 /// An all-gather that has been started.
@@ -21,13 +20,9 @@ impl Group {
     }
 
     pub fn start_gather(&self) -> Result<Gather> {
-        let (rank, mut members) = (&self.mesh.rank, self.members()?);
-        if rank.0.faults.has(Fault::StaleParameters) {
-            let first_seen = &mut *self.hoard.borrow_mut();
-            first_seen
-                .extend(members.iter().skip(first_seen.len()).map(|member| member.shard.detach()));
-            members.iter_mut().zip(first_seen).for_each(|(member, old)| member.shard = old.clone());
-        }
+        let (rank, members) = (&self.mesh.rank, self.members()?);
+        #[cfg(feature = "faults")]
+        let members = self.stale_if_injected(members);
         if self.uses_shards_directly() {
             return Ok(Gather { members, version: self.version(), pending: None });
         }
@@ -45,6 +40,18 @@ impl Group {
             &self.owner(&[]),
         )?;
         Ok(Gather { members, version: self.version(), pending: Some(pending) })
+    }
+
+    /// The members with the shards that they had at the first gather, if that fault is on.
+    #[cfg(feature = "faults")]
+    fn stale_if_injected(&self, mut members: Vec<Member>) -> Vec<Member> {
+        if self.mesh.rank.0.faults.has(crate::Fault::StaleParameters) {
+            let first_seen = &mut *self.kept_by_fault.borrow_mut();
+            first_seen
+                .extend(members.iter().skip(first_seen.len()).map(|member| member.shard.detach()));
+            members.iter_mut().zip(first_seen).for_each(|(member, old)| member.shard = old.clone());
+        }
+        members
     }
 }
 

@@ -22,8 +22,9 @@ pub(super) struct Group {
     pub replicate_axis: Option<usize>,
     pub param_dtype: Option<DType>,
     pub prefetched: RefCell<Option<Gather>>,
-    /// Only an injected fault puts anything here.
-    pub hoard: RefCell<Vec<Tensor>>,
+    /// The tensors that an injected fault keeps alive.
+    #[cfg(feature = "faults")]
+    pub kept_by_fault: RefCell<Vec<Tensor>>,
     name: Arc<str>,
     serial: u64,
     reshard_after_forward: Option<bool>,
@@ -113,7 +114,8 @@ impl Group {
             replicate_axis,
             param_dtype,
             prefetched: RefCell::default(),
-            hoard: RefCell::default(),
+            #[cfg(feature = "faults")]
+            kept_by_fault: RefCell::default(),
             name: name.unwrap_or_else(|| format!("{kind} #{serial}")).into(),
             serial,
             reshard_after_forward,

@@ -20,8 +20,9 @@ impl Backward for Reduce {
     ) -> Result<Gradients> {
         let group = self.0;
         let (context, members) = (&group.mesh.rank.0, group.members()?);
+        #[cfg(feature = "faults")]
         if context.faults.has(Fault::ForwardListLeak) {
-            group.hoard.take();
+            group.kept_by_fault.take();
         }
         for (member, grad) in members.iter().zip(outputs) {
             let Some(grad) = grad else { continue };
