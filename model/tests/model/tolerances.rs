@@ -1,6 +1,6 @@
 //! What the comparison accepts and what it refuses.
 
-use shardcheck_model::{Evaluator, Mismatch, Subject};
+use shardcheck_model::{Allowances, Evaluator, Mismatch, Subject};
 
 use crate::{evaluate, program};
 
@@ -115,6 +115,25 @@ fn what_leaves_the_range_is_counted_as_unchecked() {
         assert_eq!((model.counts().checked, model.counts().unchecked), (1, 1), "{text}");
     }
     assert!(observe(&mut evaluate(&program("y = tensor(1.0)")), &y(), |_| f64::NAN).is_err());
+}
+
+#[test]
+fn each_allowance_admits_only_its_own_case() {
+    let clamp = "x = tensor(1.0, requires_grad=True); y = clamp(x, max=1); backward(y)";
+    let norm = "x = full([64], 1.0, dtype=bfloat16, at=[Shard(0)]); y = vector_norm(x)";
+    let admits = |allowances, text, subject: &Subject, seen: f64| {
+        let program = program(text);
+        let mut model = Evaluator::new(&program.mesh);
+        model.allow(allowances);
+        program.instructions(0).for_each(|each| drop(model.apply(&each.unwrap()).unwrap()));
+        observe(&mut model, subject, |_| seen).is_ok()
+    };
+    for (slope, parts) in [(false, false), (true, false), (false, true)] {
+        let mut allowances = Allowances::default();
+        (allowances.either_slope_at_clamp_bound, allowances.rounded_norm_parts) = (slope, parts);
+        assert_eq!(admits(allowances, clamp, &Subject::LeafGradient("x".into()), 0.0), slope);
+        assert_eq!(admits(allowances, norm, &y(), 8.0625), parts);
+    }
 }
 
 /// Each figure is what PyTorch 2.10 gives on the CPU.
