@@ -41,7 +41,7 @@ impl Statement {
     /// Evaluates, names and defaults the arguments. A `seed=` left out comes from `seed` and the target.
     pub fn bind(&self, step: Option<Step<'_>>, seed: u64) -> Result<Instruction> {
         let index = step.map(|step| step.index);
-        let locate = |error: Diagnostic| error.at(self.position).within(self.op.name(), index);
+        let locate = |error: Diagnostic| error.at(self.position).within(self.written_op(), index);
         if step.is_some_and(|step| self.target.as_deref() == Some(step.variable)) {
             return Err(locate(problem!(Name, "the loop variable cannot be assigned")));
         }
@@ -81,7 +81,7 @@ fn default_seed(seed: u64, name: &str) -> i64 {
 }
 
 /// One value for each parameter. Positional arguments start at parameter `next`.
-fn arguments(
+pub(crate) fn arguments(
     params: &[Param],
     mut next: usize,
     mut given: &[Argument],

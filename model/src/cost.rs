@@ -38,7 +38,7 @@ impl Cost {
         } else {
             return Ok(());
         };
-        Err(error.at(instruction.position).within(instruction.op.name(), instruction.step))
+        Err(instruction.locate(error))
     }
 }
 
@@ -97,5 +97,5 @@ pub(crate) fn check_mesh_elements(checker: &Checker, instruction: &Instruction) 
         Limit,
         "the ranks would hold {held} elements, over the limit of {MAX_MESH_ELEMENTS}"
     );
-    Err(error.at(instruction.position).within(instruction.op.name(), instruction.step))
+    Err(instruction.locate(error))
 }

@@ -54,7 +54,7 @@ pub use layer::{Layer, LayerKind, ParameterSpec};
 pub use layout::{Layout, LayoutError, Observed};
 pub use mesh::{Axis, Mesh, Placement, Reduction};
 pub use numeric::Allowances;
-pub use ops::{Absent, Family, Kind, Op, OpSpec, Param};
+pub use ops::{Absent, DerivedOp, Family, Kind, Op, OpSpec, Param};
 pub use period::Repetition;
 pub use random::LocalData;
 pub use syntax::{Argument, BinaryOp, Expr, Loop, Name, Program, RuntimeLimits, Statement};

@@ -209,9 +209,7 @@ impl Checker {
                 _ => training::plan(&call).map(Plan::Training),
             }
         });
-        plan.map_err(|error| {
-            error.at(instruction.position).within(instruction.op.name(), instruction.step)
-        })
+        plan.map_err(|error| instruction.locate(error))
     }
 
     fn check_names(&self, instruction: &Instruction) -> Result<()> {

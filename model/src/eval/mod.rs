@@ -13,7 +13,7 @@ pub use compare::{Counts, Mismatch};
 pub use subjects::Subject;
 
 use crate::check::graph::NodeId;
-use crate::diagnostic::{Diagnostic, Result};
+use crate::diagnostic::Result;
 use crate::meaning::{Inputs, Recording, Tape, layers};
 use crate::numeric::{Machine, Tensor};
 use crate::ops::Rule;
@@ -115,9 +115,7 @@ impl Evaluator {
 
     /// Goes on by one instruction, and says what to observe after it. After an error, nothing has changed.
     pub fn apply(&mut self, instruction: &Instruction) -> Result<Vec<Subject>> {
-        let locate = |error: Diagnostic| {
-            error.at(instruction.position).within(instruction.op.name(), instruction.step)
-        };
+        let locate = |error| instruction.locate(error);
         let plan = self.checker.plan(instruction)?;
         let node = plan.result().and_then(|info| info.node);
         let computed = plan

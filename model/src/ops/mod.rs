@@ -1,9 +1,11 @@
 //! The op table: for each op its parameters, what it gives, and what it means.
 
+mod derived;
 pub(crate) mod infer;
 mod param;
 mod table;
 
+pub use derived::DerivedOp;
 pub use param::{Absent, Kind, Param};
 pub(crate) use table::APPROXIMATE;
 pub use table::Op;

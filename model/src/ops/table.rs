@@ -15,7 +15,7 @@ const fn optional(name: &'static str, kind: Kind) -> Param {
     Param::optional(name, kind)
 }
 
-const fn tensor(name: &'static str) -> Param {
+pub(super) const fn tensor(name: &'static str) -> Param {
     required(name, Kind::Tensor)
 }
 
@@ -23,7 +23,7 @@ const fn positions(name: &'static str) -> Param {
     required(name, Kind::Positions).or(Absent::Empty).by_keyword()
 }
 
-const INPUT: Param = tensor("input");
+pub(super) const INPUT: Param = tensor("input");
 const LEFT: Param = required("input", Kind::Operand);
 const OTHER: Param = required("other", Kind::Operand);
 const ALPHA: Param = required("alpha", Kind::Number).or_int(1).by_keyword();
@@ -40,9 +40,9 @@ const ANY_DIM: Param = optional("dim", Kind::Dim);
 const ANY_DIMS: Param = optional("dim", Kind::Dims);
 const KEEPDIM: Param = Param::flag("keepdim", false);
 const TENSORS: Param = required("tensors", Kind::Tensors);
-const WEIGHT: Param = optional("weight", Kind::Tensor);
+pub(super) const WEIGHT: Param = optional("weight", Kind::Tensor);
 const BIAS: Param = optional("bias", Kind::Tensor);
-const REDUCTION: Param = required("reduction", Kind::Choice(&["mean", "sum", "none"]))
+pub(super) const REDUCTION: Param = required("reduction", Kind::Choice(&["mean", "sum", "none"]))
     .or(Absent::Str("mean"))
     .by_keyword();
 const NET: Param = required("net", Kind::Net);

@@ -5,7 +5,7 @@ use super::parse::Parser;
 use super::{Argument, BinaryOp, Expr};
 use crate::diagnostic::{Result, problem, require, suggestion};
 use crate::limits::MAX_NESTING;
-use crate::{DType, LayerKind, Number, Op, Placement, Reduction};
+use crate::{DType, DerivedOp, LayerKind, Number, Op, Placement, Reduction};
 
 const PLACEMENTS: [&str; 3] = ["Shard", "Replicate", "Partial"];
 
@@ -193,7 +193,7 @@ fn constructor(word: &str, arguments: Vec<Argument>) -> Result<Expr> {
         "float" if only("") == Some(&Expr::string("-inf")) => return Ok(f64::NEG_INFINITY.into()),
         _ => {
             require!(
-                Op::from_name(word).is_none(),
+                Op::from_name(word).is_none() && DerivedOp::from_name(word).is_none(),
                 Syntax,
                 "ops do not nest: give `{word}` a line of its own"
             );

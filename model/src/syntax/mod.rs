@@ -5,6 +5,7 @@
 mod decode;
 mod expression;
 mod lex;
+mod lower;
 mod parse;
 mod print;
 
@@ -157,7 +158,9 @@ impl Program {
         }
     }
 
-    /// Parses text. Whether the statements make sense is for [`validate`](Self::validate) to say.
+    /// Parses text, and replaces each [`DerivedOp`](crate::DerivedOp) by its definition.
+    ///
+    /// Whether the statements make sense is for [`validate`](Self::validate) to say.
     pub fn parse(text: &str) -> Result<Self> {
         Self::parse_bytes(text.as_bytes())
     }

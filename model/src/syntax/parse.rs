@@ -2,9 +2,10 @@
 
 use super::expression::reserved;
 use super::lex::{self, Token};
+use super::lower::{Site, free_suffix};
 use super::{Argument, Expr, Loop, Name, Program, RuntimeLimits, Statement};
 use crate::diagnostic::{Diagnostic, Position, Result, problem, require, suggestion};
-use crate::{Axis, Mesh, Number, Op};
+use crate::{Axis, DerivedOp, Mesh, Number, Op, Step};
 
 /// Module names that may stand before an op, a layer or a dtype, and mean nothing.
 const MODULES: [&str; 10] =
@@ -15,14 +16,33 @@ pub(super) struct Parser<'a> {
     next: usize,
     /// Brackets and signs around the expression being parsed.
     pub(super) nesting: usize,
+    /// What ends the names of the temporaries of derived ops.
+    suffix: String,
 }
 
 pub(super) fn program(text: &str) -> Result<Program> {
-    let mut parser = Parser { tokens: lex::tokens(text)?, next: 0, nesting: 0 };
+    let mut parser = Parser::new(text)?;
     parser.program().map_err(|error| error.at(parser.position()))
 }
 
+/// The lines that define a derived op.
+pub(super) fn definition(text: &str) -> Result<Vec<Statement>> {
+    let (mut parser, mut statements) = (Parser::new(text)?, Vec::new());
+    while parser.peek() != Token::FileEnd {
+        parser.line(&mut statements, None)?;
+    }
+    Ok(statements)
+}
+
 impl<'a> Parser<'a> {
+    fn new(text: &'a str) -> Result<Self> {
+        let tokens = lex::tokens(text)?;
+        let words = tokens.iter().filter_map(|(token, _)| {
+            if let Token::Word(word) = token { Some(*word) } else { None }
+        });
+        Ok(Self { suffix: free_suffix(words), tokens, next: 0, nesting: 0 })
+    }
+
     pub(super) fn peek_at(&self, ahead: usize) -> Token<'a> {
         self.tokens.get(self.next + ahead).map_or(Token::FileEnd, |&(token, _)| token)
     }
@@ -104,9 +124,9 @@ impl<'a> Parser<'a> {
                 require!(program.repeat.is_none(), Syntax, "a program has at most one loop");
                 program.repeat = Some(self.for_loop()?);
             } else if program.repeat.is_none() {
-                self.line(&mut program.before)?;
+                self.line(&mut program.before, None)?;
             } else {
-                self.line(&mut program.after)?;
+                self.line(&mut program.after, None)?;
             }
         }
         Ok(program)
@@ -162,12 +182,12 @@ impl<'a> Parser<'a> {
         let mut body = Vec::new();
         while indented(self) {
             require!(self.peek() != Token::Word("for"), Syntax, "loops do not nest");
-            self.line(&mut body)?;
+            self.line(&mut body, Some(Step { variable: &variable, index: 0 }))?;
         }
         Ok(Loop { variable, count, body })
     }
 
-    fn line(&mut self, statements: &mut Vec<Statement>) -> Result<()> {
+    fn line(&mut self, statements: &mut Vec<Statement>, step: Option<Step<'_>>) -> Result<()> {
         if self.eat(Token::Word("del")) {
             loop {
                 let position = self.position();
@@ -178,12 +198,12 @@ impl<'a> Parser<'a> {
                 }
             }
         } else if !self.eat(Token::Word("pass")) {
-            statements.push(self.call()?);
+            statements.extend(self.call(step)?);
         }
         self.expect(Token::LineEnd)
     }
 
-    fn call(&mut self) -> Result<Statement> {
+    fn call(&mut self, step: Option<Step<'_>>) -> Result<Vec<Statement>> {
         let mut target = None;
         if self.peek_at(1) == Token::Symbol("=") {
             target = Some(self.name()?);
@@ -191,22 +211,24 @@ impl<'a> Parser<'a> {
         }
         let position = self.position();
         let word = self.path("an op")?;
+        if let Some(op) = DerivedOp::from_name(word) {
+            let arguments = self.arguments()?;
+            let site = Site { position, step, suffix: &self.suffix };
+            return op.lower_at(target.as_ref(), &arguments, site);
+        }
         let op = Op::from_name(word)
             .filter(|&op| op != Op::Del)
             .ok_or_else(|| unknown_op(word).at(position))?;
-        Ok(Statement { target, op, arguments: self.arguments()?, position })
+        Ok(vec![Statement { target, op, arguments: self.arguments()?, position }])
     }
 }
 
 fn unknown_op(word: &str) -> Diagnostic {
+    let known = Op::ALL.iter().map(|op| op.name()).chain(DerivedOp::ALL.iter().map(|op| op.name));
     match word {
         "mesh" => problem!(Syntax, "`mesh` must be the first statement, and there is only one"),
         "limits" => problem!(Syntax, "`limits` must come right after `mesh`"),
-        _ => problem!(
-            Syntax,
-            "unknown op `{word}`{}",
-            suggestion(word, Op::ALL.iter().map(|op| op.name()))
-        ),
+        _ => problem!(Syntax, "unknown op `{word}`{}", suggestion(word, known)),
     }
 }
 

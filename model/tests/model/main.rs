@@ -2,6 +2,7 @@
 
 mod accounting;
 mod checker;
+mod derived;
 mod layouts;
 mod reference;
 mod shipped;

@@ -3,15 +3,16 @@
 use std::path::Path;
 use std::{env, fs};
 
-use shardcheck_model::{Absent, LayerKind, Op, Param};
+use shardcheck_model::{Absent, DerivedOp, LayerKind, Op, Param};
 
 const INTRODUCTION: &str = "# Ops
 
 Every op and layer of [the language](language.md). Arguments after `*` need their keyword, and
 `*name` takes a list or its items one by one.
 
-This page is made from `model/src/ops/table.rs` by `UPDATE_DOCS=1 cargo test -p shardcheck-model`.
+This page is made from the tables in `model/src/ops/` by `UPDATE_DOCS=1 cargo test -p shardcheck-model`.
 ";
+const DERIVED: &str = "These [stand for several of the ops above](language.md#derived-ops).";
 const COLUMNS: &str = "| Call | Meaning |\n| --- | --- |\n";
 
 fn row(name: &str, params: &[Param], doc: &str) -> String {
@@ -43,6 +44,8 @@ fn page() -> String {
             &format!("\n## {:?}\n\n{COLUMNS}", family[0].family()).replace("InPlace", "In place");
         page.extend(family.iter().map(|op| row(op.name(), op.spec().params, op.spec().doc)));
     }
+    page += &format!("\n## Derived\n\n{DERIVED}\n\n{COLUMNS}");
+    page.extend(DerivedOp::ALL.iter().map(|op| row(op.name, op.params, op.doc)));
     page += &format!("\n## Layers\n\n{COLUMNS}");
     page.extend(LayerKind::ALL.iter().map(|kind| row(kind.name(), kind.params(), kind.doc())));
     page

@@ -1,0 +1,166 @@
+//! From a call of a derived op to plain statements, and from their mistakes back to the call.
+//!
+//! The temporary `tail` of `softplus` is called `softplus__tail`. That name is all that ties a
+//! statement to the call, so the tie survives printing and parsing.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{Argument, Expr, Name, Statement, parse};
+use crate::diagnostic::{Diagnostic, Position, Result};
+use crate::{Absent, DerivedOp, Instruction, Op, Param, Step, bind};
+
+const SEPARATOR: &str = "__";
+const RESULT: &str = "result";
+
+/// Where a call stands.
+#[derive(Clone, Copy)]
+pub(super) struct Site<'a> {
+    pub position: Position,
+    /// Any step of the loop that it is in.
+    pub step: Option<Step<'a>>,
+    /// The [`free_suffix`] of its program.
+    pub suffix: &'a str,
+}
+
+/// An ending for the temporaries' names that keeps them apart from all these words.
+pub(super) fn free_suffix<'a>(words: impl Iterator<Item = &'a str>) -> String {
+    let taken: BTreeSet<_> =
+        words.filter(|word| word.contains(SEPARATOR)).map(|word| split_number(word).1).collect();
+    let (mut suffix, mut number) = (String::new(), 1);
+    while taken.contains(&*suffix) {
+        number += 1;
+        suffix = number.to_string();
+    }
+    suffix
+}
+
+fn split_number(word: &str) -> (&str, &str) {
+    word.split_at(word.trim_end_matches(|last: char| last.is_ascii_digit()).len())
+}
+
+impl DerivedOp {
+    /// The statements that `target = op(arguments)` stands for. In a loop, give any of its steps.
+    ///
+    /// They assign names that start with the op's name and `__`, and release them at the end.
+    pub fn lower(
+        &self,
+        target: Option<&Name>,
+        arguments: &[Argument],
+        step: Option<Step<'_>>,
+    ) -> Result<Vec<Statement>> {
+        self.lower_at(target, arguments, Site { position: Position::default(), step, suffix: "" })
+    }
+
+    pub(super) fn lower_at(
+        &self,
+        target: Option<&Name>,
+        arguments: &[Argument],
+        Site { position, step, suffix }: Site<'_>,
+    ) -> Result<Vec<Statement>> {
+        let bound = bind::arguments(self.params, 0, arguments, step)
+            .map_err(|error| error.at(position).within(self.name, None))?;
+        let values: Vec<_> = bound.into_iter().map(|(value, _)| value).collect();
+        let mut statements = parse::definition(&(self.definition)(&values))
+            .expect("the definitions in the table are valid text");
+
+        // What each name of the definition stands for, and where the user wrote that.
+        let mut scope: BTreeMap<Name, _> = self
+            .params
+            .iter()
+            .map(|param| (param.name.into(), (default(param), position)))
+            .collect();
+        for (argument, in_order) in arguments.iter().zip(self.params) {
+            let name = argument.keyword.clone().unwrap_or_else(|| in_order.name.into());
+            scope.insert(name, (argument.value.clone(), argument.position));
+        }
+        let mut temporaries = BTreeSet::new();
+        for statement in &mut statements {
+            statement.position = position;
+            for argument in &mut statement.arguments {
+                argument.position = substitute(&mut argument.value, &scope).unwrap_or(position);
+            }
+            let Some(local) = statement.target.take() else { continue };
+            let name = target.filter(|_| &*local == RESULT).cloned().unwrap_or_else(|| {
+                let name = Name::from(format!("{}{SEPARATOR}{local}{suffix}", self.name));
+                temporaries.insert(name.clone());
+                name
+            });
+            scope.insert(local, (Expr::from(&name), position));
+            statement.target = Some(name);
+        }
+        let release = |name| Statement { position, ..Statement::new(Op::Del).arg(name) };
+        statements.extend(temporaries.into_iter().map(release));
+        Ok(statements)
+    }
+
+    /// The op that has this temporary, and the name in its definition.
+    fn of_temporary(name: &str) -> Option<(&'static Self, &str)> {
+        let (op, local) = name.split_once(SEPARATOR)?;
+        Some((Self::from_name(op)?, split_number(local).0))
+    }
+}
+
+fn default(param: &Param) -> Expr {
+    match param.absent {
+        Absent::Required | Absent::None => Expr::None,
+        Absent::Number(number) => number.into(),
+        Absent::Str(text) => Expr::string(text),
+        Absent::DType(dtype) => dtype.into(),
+        Absent::Pair(first, second) => Expr::list([first, second]),
+        Absent::Empty => Expr::List(Vec::new()),
+    }
+}
+
+/// Replaces the names in `expr`. If it is one name, gives where its replacement was written.
+fn substitute(expr: &mut Expr, scope: &BTreeMap<Name, (Expr, Position)>) -> Option<Position> {
+    let parts = match expr {
+        Expr::Name(name) => {
+            let (value, position) = scope.get(name)?;
+            *expr = value.clone();
+            return Some(*position);
+        }
+        Expr::List(items) => items.iter_mut().collect(),
+        Expr::Neg(operand) => vec![&mut **operand],
+        Expr::Binary(left, _, right) => vec![&mut **left, right],
+        _ => Vec::new(),
+    };
+    parts.into_iter().for_each(|part| _ = substitute(part, scope));
+    None
+}
+
+impl Statement {
+    /// The name of the op that the user wrote.
+    pub(crate) fn written_op(&self) -> &'static str {
+        let read = self.arguments.iter().filter_map(|argument| {
+            if let Expr::Name(name) = &argument.value { Some(name) } else { None }
+        });
+        let owner = self.target.iter().chain(read).find_map(|name| DerivedOp::of_temporary(name));
+        owner.map_or(self.op.name(), |(op, _)| op.name)
+    }
+}
+
+impl Instruction {
+    /// Gives a mistake in this instruction its position, and puts it in terms of the op that the user wrote.
+    pub(crate) fn locate(&self, mut error: Diagnostic) -> Diagnostic {
+        let mut owner = None;
+        for name in self.target.iter().chain(self.names_read()) {
+            let Some((op, local)) = DerivedOp::of_temporary(name) else { continue };
+            error.message = error.message.replace(&format!("`{name}`"), &format!("`{local}`"));
+            owner = Some(op);
+        }
+        let Some(op) = owner else {
+            return error.at(self.position).within(self.op.name(), self.step);
+        };
+        for (param, (_, position)) in self.op.spec().params.iter().zip(&self.values) {
+            let is_shared = op.params.iter().any(|own| own.name == param.name);
+            if let Some(rest) = error.message.strip_prefix(&format!("`{}` ", param.name))
+                && !is_shared
+                && !rest.starts_with("is not defined")
+            {
+                error.message = format!("this argument {rest}");
+                error = error.at(*position);
+            }
+        }
+        error.at(self.position).within(op.name, self.step)
+    }
+}
