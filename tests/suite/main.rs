@@ -15,6 +15,7 @@ mod own_runtime;
 mod programs;
 mod pytorch;
 mod random;
+mod released;
 mod reports;
 mod scripts;
 

@@ -156,26 +156,3 @@ fn known_causes_are_reported_and_only_new_ones_fail() {
     assert_eq!(desk.json(&format!("{check} --known known"), 1)["findings"][0]["known"], false);
     assert!(desk.run(&format!("{check} --known missing"), 2).1.contains("missing"));
 }
-
-#[test]
-fn reports_of_the_first_released_format_open() {
-    for name in ["leak", "campaign"] {
-        let path = format!("{}/tests/data/report-v1-{name}.json", env!("CARGO_MANIFEST_DIR"));
-        let stored: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
-        let opened = serde_json::to_value(Report::open(path.as_ref()).unwrap()).unwrap();
-        assert_has(&opened, &stored);
-    }
-}
-
-/// Later releases may add fields.
-fn assert_has(opened: &Value, stored: &Value) {
-    match stored {
-        Value::Object(fields) => {
-            fields.iter().for_each(|(key, each)| assert_has(&opened[key], each))
-        }
-        Value::Array(items) => {
-            items.iter().enumerate().for_each(|(at, each)| assert_has(&opened[at], each))
-        }
-        _ => assert_eq!(opened, stored),
-    }
-}

@@ -134,6 +134,25 @@ fn the_first_released_format_loads() {
     assert_eq!(load(&folder, 5), Ok(counting(5, 0.0)));
 }
 
+/// The checkpoint is from after one step, with a gradient of `[[1, 2], [2, 4], [3, 6]]`.
+#[test]
+fn the_first_released_format_loads_with_its_optimizer() {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/checkpoint-v1-adamw");
+    let state = on(&[("dp", 3)], |mesh| {
+        let layers = Sequential::new().push(Linear::new(2, 3).without_bias());
+        let net = fully_shard(layers, mesh, FsdpOptions::default())?;
+        let mut adamw = AdamW::new(net.parameters(), 0.1);
+        checkpoint::load(&folder, mesh, &net, Some(&mut adamw))?;
+        let state = adamw.state(&net.parameters()[0]).into_iter();
+        state.map(|(slot, tensor)| Ok((slot, tensor.values::<f32>()?))).collect::<Result<Vec<_>>>()
+    });
+    let gradient = [1.0, 2.0, 2.0, 4.0, 3.0, 6.0f32];
+    assert_eq!(state.len(), 3);
+    assert!(state.contains(&("step", vec![1.0])), "{state:?}");
+    assert!(state.contains(&("exp_avg", gradient.map(|g| 0.1 * g).into())), "{state:?}");
+    assert!(state.contains(&("exp_avg_sq", gradient.map(|g| 0.001 * (g * g)).into())), "{state:?}");
+}
+
 #[test]
 #[ignore = "it is the child process of the tests below"]
 fn saving_for_ever() {
