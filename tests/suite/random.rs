@@ -10,7 +10,7 @@ use shardcheck::generate::{self, Kind, well_formed};
 use shardcheck::shrink::shrink;
 use shardcheck::strategy::programs;
 use shardcheck::{Options, Search, Verifier};
-use shardcheck_model::{Expr, LayerKind, Op, Program};
+use shardcheck_model::{DerivedOp, Expr, LayerKind, Op, Program};
 
 fn config(cases: u32) -> Config {
     Config {
@@ -143,6 +143,22 @@ fn every_op_keyword_and_layer_is_written_and_every_seed_is_printed() {
         }
     }
     assert_eq!(layers.len(), LayerKind::ALL.len());
+}
+
+#[test]
+fn a_derived_op_is_written_only_where_the_language_has_all_its_parts() {
+    let calls = |options: &generate::Options, op: &str| {
+        let temporary = format!("{op}__");
+        (0..2000).filter(|&case| options.seeded(1, case).to_string().contains(&temporary)).count()
+    };
+    let mut options = generate::Options::default();
+    for op in DerivedOp::ALL {
+        assert!(calls(&options, op.name) >= 10, "{}", op.name);
+    }
+    // It is the last op in the definition of masked_fill, and none of l1_loss.
+    options.language.ops.retain(|&op| op != Op::Where);
+    assert_eq!(calls(&options, "masked_fill"), 0);
+    assert!(calls(&options, "l1_loss") >= 10);
 }
 
 #[test]

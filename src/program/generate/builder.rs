@@ -10,7 +10,7 @@ use super::repair;
 use super::style::{self, Style};
 use crate::contract::Language;
 
-const VARIABLE: &str = "i";
+pub(super) const VARIABLE: &str = "i";
 /// While a loop's body is written, this size stands for the one that changes with the step. It is a
 /// prime above every value of that size, and no drawn size is a multiple of it.
 pub(super) const STAND_IN: usize = 13;

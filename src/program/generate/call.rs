@@ -79,7 +79,7 @@ impl Builder<'_, '_> {
         Some(self.call(op, param.name, subject))
     }
 
-    fn call(&mut self, op: Op, subject_param: &'static str, subject: Held) -> Call {
+    pub fn call(&mut self, op: Op, subject_param: &'static str, subject: Held) -> Call {
         let dim = self.draw.below(subject.shape.len());
         Call {
             op,

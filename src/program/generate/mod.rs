@@ -18,6 +18,7 @@ mod builder;
 mod call;
 mod choices;
 mod create;
+mod derived;
 mod mistake;
 mod net;
 mod operands;

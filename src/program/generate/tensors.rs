@@ -48,6 +48,7 @@ impl Builder<'_, '_> {
             // A proposal may be refused, and one more try is nearly always enough.
             let result = self.operate().or_else(|| self.operate());
             match (self.draw.below(32), result) {
+                (26, _) if !self.style.tiny => drop(self.operate_derived()),
                 (27..=29, Some(result)) => drop(self.operate_on(Op::Redistribute, result)),
                 (30, _) => self.release_one(),
                 (31, _) if !self.style.tiny => drop(self.expectation()),
