@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use clap::builder::{PathBufValueParser, PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
+use shardcheck::audit::DEFAULT_STEPS;
 use shardcheck::watch::DEFAULT_THRESHOLD_MIB;
 use shardcheck::{Fault, Known, TargetKind, Torch};
 
@@ -40,13 +41,15 @@ pub enum Command {
     Leak(Looping),
     /// Time one loop, without the model or the profiler
     Bench(Looping),
+    /// Tell whether a PyTorch job trains the model that one device would, without a change to its script
+    Audit(Audit),
     /// Tell why a PyTorch job's memory grows, without a change to its script
     Watch(Watch),
-    /// Compare two reports, as Markdown for a pull request
+    /// Find where two audited runs part, or compare two reports as Markdown for a pull request
     Compare(Compare),
     /// Fuzz for hours, or go on doing so; ci/campaign builds the fuzz targets and calls this
     Campaign(Campaign),
-    /// Join the folders of a campaign's shards, or of a watched job's machines
+    /// Join the folders of a campaign's shards, or of an audited or watched job's machines
     Merge {
         /// The --out of each
         #[arg(required = true, value_name = "DIR")]
@@ -99,6 +102,19 @@ pub struct Looping {
 }
 
 #[derive(Args)]
+pub struct Audit {
+    /// End the job after this many optimizer steps
+    #[arg(long, value_name = "N", default_value_t = DEFAULT_STEPS, value_parser = value_parser!(u64).range(1..))]
+    pub steps: u64,
+    /// A Python function that returns the model without sharding, where none can be derived from the job's
+    #[arg(long, value_name = "MODULE:FUNCTION", value_parser = function)]
+    pub twin: Option<String>,
+    /// Such as: torchrun --nproc-per-node 2 train.py
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Args)]
 pub struct Watch {
     /// Stop the job after this many optimizer steps
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
@@ -113,7 +129,7 @@ pub struct Watch {
 
 #[derive(Args)]
 pub struct Compare {
-    /// The report from before the change, or its folder
+    /// The report from before the change or its folder, or the --out of an audit
     pub base: PathBuf,
     /// The report from after it
     pub head: PathBuf,
@@ -204,15 +220,26 @@ impl PyTorch {
     }
 }
 
+impl Compare {
+    pub fn is_of_audits(&self) -> bool {
+        [&self.base, &self.head].into_iter().all(|it| shardcheck::audit::has_records(it))
+    }
+}
+
 impl Command {
+    pub fn merges_audits(&self) -> bool {
+        matches!(self, Self::Merge { folders } if folders.iter().any(|it| shardcheck::audit::has_records(it)))
+    }
+
     pub fn merges_samples(&self) -> bool {
         matches!(self, Self::Merge { folders } if folders.iter().any(|it| shardcheck::watch::has_samples(it)))
     }
 
     /// A campaign has a folder of its own, so that replaying its findings leaves its report alone.
     pub fn default_out(&self) -> PathBuf {
-        let is_campaign =
-            matches!(self, Self::Campaign(_) | Self::Merge { .. }) && !self.merges_samples();
+        let is_campaign = matches!(self, Self::Campaign(_) | Self::Merge { .. })
+            && !self.merges_samples()
+            && !self.merges_audits();
         if is_campaign { "shardcheck-campaign" } else { "shardcheck-out" }.into()
     }
 }
@@ -225,6 +252,17 @@ pub fn jobs(asked: Option<u16>) -> usize {
 fn known(path: PathBuf) -> Result<Known, String> {
     let bytes = std::fs::read(path).map_err(|error| error.to_string())?;
     Known::parse(&bytes).map_err(|mistake| mistake.message)
+}
+
+fn function(text: &str) -> Result<String, &'static str> {
+    let is_name =
+        |name: &str| !name.is_empty() && name.chars().all(|it| it.is_alphanumeric() || it == '_');
+    let parts = text.split_once(':').filter(|(module, _)| !module.ends_with(".py"));
+    let is_valid =
+        parts.is_some_and(|(module, name)| module.split('.').all(is_name) && is_name(name));
+    is_valid
+        .then(|| text.to_owned())
+        .ok_or("expected a module and a function in it, such as model:build")
 }
 
 fn percent(text: &str) -> Result<f64, &'static str> {

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
 
+use shardcheck::audit::AuditError;
 use shardcheck::campaign::CampaignError;
 use shardcheck::contract::Target;
 use shardcheck::report::{Filed, Replay, Report, ReportError, Status};
@@ -28,6 +29,8 @@ pub enum Refusal {
     #[error(transparent)]
     Campaign(#[from] CampaignError),
     #[error(transparent)]
+    Audit(#[from] AuditError),
+    #[error(transparent)]
     Watch(#[from] WatchError),
     #[error("{0} has no loop with statements to repeat")]
     NoLoop(String),
@@ -41,6 +44,7 @@ impl Refusal {
     pub fn status(&self) -> Status {
         match self {
             Self::Unavailable(_)
+            | Self::Audit(AuditError::Unrunnable { .. })
             | Self::Watch(WatchError::Unrunnable { .. })
             | Self::Campaign(CampaignError::Unrunnable { .. } | CampaignError::Unusable(_)) => {
                 Status::Unchecked

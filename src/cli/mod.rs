@@ -1,6 +1,7 @@
 //! From arguments to an exit status.
 
 mod args;
+mod audit;
 mod campaign;
 mod commands;
 mod compare;
@@ -39,8 +40,8 @@ pub fn main() -> ExitCode {
             Err(error) => return without_job(&error).into(),
         }
     }
-    // A watched job gets the signals instead.
-    if !matches!(command, Command::Watch(_)) {
+    // An audited or watched job gets the signals instead.
+    if !matches!(command, Command::Audit(_) | Command::Watch(_)) {
         stop_on_interrupt(options.interrupt.clone());
     }
     shardcheck::quiet_runtime_panics();
@@ -73,11 +74,14 @@ fn execute(command: Command, common: Common, pytorch: &PyTorch, options: Options
     let result = match &command {
         Command::Faults => return exit(Status::Pass, list_faults(json)),
         Command::Completions { shell } => return exit(Status::Pass, print_completions(*shell)),
+        Command::Compare(compare) if compare.is_of_audits() => context.compare_audits(compare),
         Command::Compare(compare) => match compare::compare(compare, json) {
             Ok((status, printed)) => return exit(status, printed),
             Err(error) => Err(error.into()),
         },
         Command::Campaign(campaign) => context.campaign(campaign, pytorch.python.is_some()),
+        Command::Audit(audit) => context.audit(audit),
+        Command::Merge { folders } if command.merges_audits() => context.merge_audits(folders),
         Command::Watch(watch) => context.watch(watch),
         Command::Merge { folders } if command.merges_samples() => context.merge_samples(folders),
         Command::Merge { folders } => context.merge(folders),
@@ -97,7 +101,10 @@ fn execute(command: Command, common: Common, pytorch: &PyTorch, options: Options
     if let versions @ [_, ..] = &shardcheck_core::gpu_versions()[..] {
         context.report.target = Some(versions.join(", "));
     }
-    if context.report.campaign.is_none() && context.report.watched.is_empty() {
+    if context.report.campaign.is_none()
+        && context.report.watched.is_empty()
+        && context.report.audit.is_none()
+    {
         context.report.seconds = start.elapsed().as_secs_f64();
     }
     if matches!(command, Command::Check(_) | Command::Run { .. } | Command::Leak(_)) {

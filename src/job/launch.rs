@@ -1,5 +1,6 @@
-//! The watched command as a child that keeps its terminal, its output and its signals.
+//! The job as a child that keeps its terminal, its output and its signals.
 
+use std::ffi::OsString;
 use std::path::Path;
 use std::process::{Command, ExitStatus};
 use std::time::{Duration, Instant};
@@ -9,7 +10,6 @@ use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
-use super::watch::Plan;
 use crate::base::process::tie_to_this_thread;
 
 const FORWARDED: [Signal; 6] =
@@ -22,53 +22,89 @@ pub fn host() -> String {
     Some(name.trim().replace('/', "-")).filter(|name| !name.is_empty()).unwrap_or("host".to_owned())
 }
 
-/// `probe` is the unpacked Python, within the folder for the samples.
-pub fn run(plan: &Plan, probe: &Path, mut now_and_then: impl FnMut()) -> io::Result<ExitStatus> {
-    let mut signals = SignalsInfo::<WithRawSiginfo>::new(FORWARDED.map(Signal::as_raw))?;
-    // Ranks whose launcher is killed then come to this process, rather than to init.
-    #[cfg(target_os = "linux")]
-    rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
-    let mut child = command(plan, probe)?.spawn()?;
-    let mut last = None::<Instant>;
-    let status = loop {
-        if let Some(status) = child.try_wait()? {
-            break status;
-        }
-        // One that the kernel sent came from the terminal, which has told the job as well.
-        for signal in signals.pending().filter(|signal| signal.si_code <= 0) {
-            _ = Signal::from_named_raw(signal.si_signo)
-                .map(|it| kill_process(Pid::from_child(&child), it));
-        }
-        if last.is_none_or(|last| last.elapsed() > BETWEEN_SAVES) {
-            now_and_then();
-            last = Some(Instant::now());
-        }
-        std::thread::sleep(NAP);
-    };
-    if !status.success() {
-        kill_orphans();
-    }
-    Ok(status)
+/// As a shell would take it.
+pub fn quoted(command: &[OsString]) -> String {
+    let words: Vec<_> = command.iter().map(|word| word.to_string_lossy()).collect();
+    shlex::try_join(words.iter().map(AsRef::as_ref)).unwrap_or_default()
 }
 
-fn command(plan: &Plan, probe: &Path) -> io::Result<Command> {
-    let (program, arguments) = plan.command.split_first().ok_or(io::ErrorKind::InvalidInput)?;
-    let theirs = env::var_os("PYTHONPATH").filter(|path| !path.is_empty());
-    let path = [probe.to_owned()].into_iter().chain(theirs.iter().flat_map(env::split_paths));
-    let mut command = Command::new(program);
-    command.args(arguments).env("PYTHONPATH", env::join_paths(path).map_err(io::Error::other)?);
-    command.env("SHARDCHECK_WATCH", probe.parent().unwrap_or(probe));
-    command.env("SHARDCHECK_WATCH_STEPS", plan.steps.unwrap_or(0).to_string());
-    command.env("SHARDCHECK_WATCH_PROCESS", format!("{}:{}", host(), std::process::id()));
-    if plan.diverts_output {
-        command.stdout(io::stderr());
+/// How a job failed, to follow "the job".
+pub fn failure(exit_status: Option<i32>, signal: Option<i32>) -> Option<String> {
+    match (exit_status, signal) {
+        (None, None) => Some("had not ended when this report was written".to_owned()),
+        (Some(0), _) => None,
+        (Some(status), _) => Some(format!("failed with exit status {status}")),
+        (_, Some(signal)) => Some(format!("was killed by signal {signal}")),
     }
-    tie_to_this_thread(&mut command, Signal::TERM);
-    Ok(command)
 }
 
-/// Each that dies hands its own children over.
-fn kill_orphans() {
+/// A job and how to start it.
+pub struct Launch<'a> {
+    pub command: &'a [OsString],
+    /// The unpacked Python.
+    pub probe: &'a Path,
+    /// What tells the probe its task.
+    pub variables: Vec<(&'static str, OsString)>,
+    /// Send the job's standard output to standard error.
+    pub diverts_output: bool,
+}
+
+/// What is to become of a running job.
+#[derive(PartialEq, Eq)]
+pub enum Wish {
+    GoOn,
+    End,
+}
+
+impl Launch<'_> {
+    pub fn run(&self, mut now_and_then: impl FnMut() -> Wish) -> io::Result<ExitStatus> {
+        let mut signals = SignalsInfo::<WithRawSiginfo>::new(FORWARDED.map(Signal::as_raw))?;
+        // Ranks whose launcher is killed then come to this process, rather than to init.
+        #[cfg(target_os = "linux")]
+        rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
+        let mut child = self.command()?.spawn()?;
+        let mut last = None::<Instant>;
+        let status = loop {
+            if let Some(status) = child.try_wait()? {
+                break status;
+            }
+            // One that the kernel sent came from the terminal, which has told the job as well.
+            for signal in signals.pending().filter(|signal| signal.si_code <= 0) {
+                _ = Signal::from_named_raw(signal.si_signo)
+                    .map(|it| kill_process(Pid::from_child(&child), it));
+            }
+            if last.is_none_or(|last| last.elapsed() > BETWEEN_SAVES) {
+                if now_and_then() == Wish::End {
+                    child.kill()?;
+                }
+                last = Some(Instant::now());
+            }
+            std::thread::sleep(NAP);
+        };
+        if !status.success() {
+            kill_orphans();
+        }
+        Ok(status)
+    }
+
+    fn command(&self) -> io::Result<Command> {
+        let (program, arguments) = self.command.split_first().ok_or(io::ErrorKind::InvalidInput)?;
+        let theirs = env::var_os("PYTHONPATH").filter(|path| !path.is_empty());
+        let path =
+            [self.probe.to_owned()].into_iter().chain(theirs.iter().flat_map(env::split_paths));
+        let mut command = Command::new(program);
+        command.args(arguments).env("PYTHONPATH", env::join_paths(path).map_err(io::Error::other)?);
+        command.envs(self.variables.iter().cloned());
+        if self.diverts_output {
+            command.stdout(io::stderr());
+        }
+        tie_to_this_thread(&mut command, Signal::TERM);
+        Ok(command)
+    }
+}
+
+/// Kills what the job has left. Each that dies hands its own children over.
+pub fn kill_orphans() {
     loop {
         let orphans = children();
         if orphans.is_empty() {

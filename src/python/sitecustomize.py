@@ -1,4 +1,4 @@
-"""`shardcheck watch` puts this first on PYTHONPATH, so that every Python of the job runs it."""
+"""`audit` and `watch` put this first on PYTHONPATH, so that every Python of the job runs it."""
 
 import os
 import sys
@@ -6,9 +6,9 @@ import sys
 
 def start() -> None:
     if sys.version_info >= (3, 9):  # noqa: UP036
-        from _shardcheck.job import hooks
+        from _shardcheck.job import audit, hooks
 
-        hooks.install()
+        audit.install() if "SHARDCHECK_AUDIT" in os.environ else hooks.install()
     folder = os.path.dirname(__file__)
     sys.path[:] = [entry for entry in sys.path if entry != folder]
     own = sys.modules.pop(__name__)

@@ -57,6 +57,7 @@ pub(super) fn page(report: &Report) -> String {
                     (findings(report))
                     (programs)
                 }
+                @if let Some(audit) = &report.audit { (audit.section()) }
                 @if !report.refusals.is_empty() {
                     section {
                         h2 { "Refused" }

@@ -31,7 +31,12 @@ fn cases(report: &Report) -> Vec<TestCase<'_>> {
     let files = report.files.iter().map(|each| ("programs", &*each.name, each.verdict));
     let random = report.random.iter().filter(|random| random.failed == 0 && random.programs > 0);
     let random = random.map(|_| ("random", "random programs", Status::Pass));
-    let passed = loops.chain(files).chain(random).filter(|(.., verdict)| *verdict == Status::Pass);
+    let audit = report.audit.iter().map(|_| ("audit", "audit", report.verdict));
+    let passed = loops
+        .chain(files)
+        .chain(random)
+        .chain(audit)
+        .filter(|(.., verdict)| *verdict == Status::Pass);
     let passed = passed.map(|(class, name, _)| TestCase { class, name, flaw: None });
     findings.chain(problems).chain(passed).collect()
 }

@@ -111,6 +111,7 @@ pub(super) fn page(report: &Report) -> String {
             code(&finding.replay)
         ));
     }
+    report.audit.iter().for_each(|audit| audit.add_to(&mut page));
     if let Some(campaign) = &report.campaign {
         page.start("### Campaign");
         page.start(summary::progress(report, campaign));

@@ -1,6 +1,7 @@
 //! What a command found, as plain data, and the forms in which it is shown and stored.
 
 pub(crate) mod accounts;
+pub(crate) mod audit;
 pub(crate) mod campaign;
 mod chart;
 mod compare;
@@ -29,6 +30,7 @@ use crate::api::Searched;
 use crate::finding::{Kind, Repro, Timing};
 use crate::growth::{Growth, Measured, SteadyState};
 use crate::program::coverage::Summary;
+use audit::Audit;
 use campaign::Campaign;
 use watched::Watched;
 
@@ -115,6 +117,9 @@ pub struct Report {
     /// From `watch` and `merge`: one for each machine. Its processes are the workloads and the programs.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub watched: Vec<Watched>,
+    /// From `audit`, and from `merge` and `compare` on its folders. Its steps are the programs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub audit: Option<Audit>,
 }
 
 /// A finding as it is reported. It displays as a compiler's error does.

@@ -14,7 +14,11 @@ pub(super) enum Phrase {
 
 /// Such as `3 programs`.
 pub(super) fn checked(report: &Report) -> Count {
-    Count(report.programs, if report.watched.is_empty() { "program" } else { "watched loop" })
+    match (&report.audit, &report.watched[..]) {
+        (Some(_), _) => Count(report.programs, "step"),
+        (None, []) => Count(report.programs, "program"),
+        (None, _) => Count(report.programs, "watched loop"),
+    }
 }
 
 pub(super) fn oracles_not_applied(report: &Report) -> Option<String> {

@@ -146,6 +146,7 @@ impl Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.target.iter().try_for_each(|target| writeln!(f, "{}", printable(target)))?;
         summary::oracles_not_applied(self).iter().try_for_each(|line| writeln!(f, "{line}"))?;
+        self.audit.iter().try_for_each(|audit| write!(f, "{audit}"))?;
         self.workloads.iter().try_for_each(|workload| writeln!(f, "{workload}"))?;
         self.files.iter().try_for_each(|file| writeln!(f, "{file}"))?;
         self.random.iter().try_for_each(|random| writeln!(f, "{random}"))?;

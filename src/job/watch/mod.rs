@@ -7,18 +7,17 @@ mod samples;
 mod verdict;
 
 use std::ffi::OsString;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
-use std::{fs, io};
 
-use super::launch;
-use crate::base::files::replace;
+use super::folder::{self, JOB_FILE};
+use super::launch::{self, Launch, Wish};
 use crate::finding::Known;
 pub use crate::report::watched::Watched;
 use crate::report::{Report, ReportError};
 
 const SAMPLES: &str = "samples";
-const JOB_FILE: &str = "job.json";
 /// The default of [`Plan::threshold_bytes`]. A list of one float for each step stays well below it,
 /// and a list of tensors does not.
 pub const DEFAULT_THRESHOLD_MIB: u32 = 16;
@@ -75,9 +74,8 @@ pub enum WatchError {
 /// Runs the job to its end, and saves the report now and then. It is meant for a process that does
 /// nothing else: it passes signals on to the job, and after a failure kills all its own children.
 pub fn run(plan: &Plan) -> Result<Report, WatchError> {
-    let words: Vec<_> = plan.command.iter().map(|word| word.to_string_lossy()).collect();
     let mut watched = Watched {
-        command: shlex::try_join(words.iter().map(AsRef::as_ref)).unwrap_or_default(),
+        command: launch::quoted(&plan.command),
         host: launch::host(),
         steps: plan.steps,
         threshold_bytes: plan.threshold_bytes,
@@ -87,30 +85,27 @@ pub fn run(plan: &Plan) -> Result<Report, WatchError> {
     };
     // Machines may share `out`, so each has a folder of its own in it.
     let folder = plan.out.join(SAMPLES).join(&watched.host);
-    let prepared = || {
-        _ = fs::remove_dir_all(&folder);
-        fs::create_dir_all(&folder)?;
-        let probe =
-            tempfile::Builder::new().prefix("probe").tempdir_in(std::path::absolute(&folder)?)?;
-        crate::python::unpack(probe.path()).map(|()| probe)
-    };
-    let (probe, start) = (prepared().map_err(ReportError::writing(&folder))?, Instant::now());
+    let (probe, start) = (folder::prepare(&folder)?, Instant::now());
     let save = |watched: &mut Watched| {
         watched.seconds = start.elapsed().as_secs_f64();
-        let bytes = serde_json::to_vec(watched).map_err(io::Error::from);
-        bytes
-            .and_then(|it| replace(&folder.join(JOB_FILE), &it))
-            .map_err(ReportError::writing(&folder))?;
+        folder::write_json(&folder.join(JOB_FILE), watched)?;
         let report = verdict::judge(&[samples::read(&folder)?], &plan.known);
         report.save(&plan.out).map(|()| report)
     };
     let mut saved = None;
-    let status = launch::run(plan, probe.path(), || {
-        let size = Some(samples::size(&folder));
+    let variables = vec![
+        ("SHARDCHECK_WATCH", probe.path().parent().unwrap_or(&folder).into()),
+        ("SHARDCHECK_WATCH_STEPS", plan.steps.unwrap_or(0).to_string().into()),
+        ("SHARDCHECK_WATCH_PROCESS", format!("{}:{}", watched.host, std::process::id()).into()),
+    ];
+    let (command, diverts_output) = (&plan.command[..], plan.diverts_output);
+    let status = Launch { command, probe: probe.path(), variables, diverts_output }.run(|| {
+        let size = Some(folder::size(&folder));
         // A full disk must not end the job. The last save reports it.
         if std::mem::replace(&mut saved, size) != size {
             _ = save(&mut watched);
         }
+        Wish::GoOn
     });
     let status = status
         .map_err(|error| WatchError::Unrunnable { command: watched.command.clone(), error })?;
@@ -128,7 +123,7 @@ pub fn has_samples(folder: &Path) -> bool {
 pub fn merge(folders: &[PathBuf], out: &Path, known: &Known) -> Result<Report, WatchError> {
     let mut machines = Vec::new();
     for folder in folders {
-        for machine in samples::entries(&folder.join(SAMPLES))? {
+        for machine in folder::entries(&folder.join(SAMPLES))? {
             machines.push(samples::read(&machine)?);
         }
     }

@@ -1,12 +1,12 @@
 //! A machine's folder of samples: `job.json`, and a file of JSON lines for each process.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-use super::{JOB_FILE, Watched};
+use super::Watched;
 use crate::growth::{Counts, Explanation};
+use crate::job::folder::{self, JOB_FILE, unreadable};
 use crate::report::ReportError;
 
 const VERSION: u32 = 1;
@@ -58,46 +58,15 @@ enum Record {
     Problem(String),
 }
 
-fn unreadable(path: &Path, reason: impl ToString) -> ReportError {
-    ReportError::Unreadable { path: path.to_owned(), reason: reason.to_string() }
-}
-
-/// In order of name.
-pub fn entries(folder: &Path) -> Result<Vec<PathBuf>, ReportError> {
-    let entries = fs::read_dir(folder).map_err(|error| unreadable(folder, error))?;
-    let mut paths: Vec<_> = entries.flatten().map(|entry| entry.path()).collect();
-    paths.sort();
-    Ok(paths)
-}
-
-fn sample_files(folder: &Path) -> Result<impl Iterator<Item = PathBuf>, ReportError> {
-    Ok(entries(folder)?.into_iter().filter(|path| path.extension().is_some_and(|it| it == "jsonl")))
-}
-
-/// It changes whenever a sample is added.
-pub fn size(folder: &Path) -> u64 {
-    sample_files(folder)
-        .into_iter()
-        .flatten()
-        .filter_map(|path| Some(path.metadata().ok()?.len()))
-        .sum()
-}
-
 pub fn read(folder: &Path) -> Result<Machine, ReportError> {
-    let path = folder.join(JOB_FILE);
-    let bytes = fs::read(&path).map_err(|error| unreadable(&path, error))?;
-    let job = serde_json::from_slice(&bytes).map_err(|error| unreadable(&path, error))?;
-    let processes = sample_files(folder)?.filter_map(|path| process(path).transpose());
+    let job = folder::read_json(&folder.join(JOB_FILE))?;
+    let processes = folder::journals(folder)?.filter_map(|path| process(path).transpose());
     Ok(Machine { job, processes: processes.collect::<Result<_, _>>()? })
 }
 
-/// A kill may have cut the last line short, or even the first.
 fn process(path: PathBuf) -> Result<Option<Process>, ReportError> {
-    let bytes = fs::read(&path).map_err(|error| unreadable(&path, error))?;
-    let lines = bytes.split_inclusive(|&byte| byte == b'\n').filter(|line| line.ends_with(b"\n"));
-    let mut records =
-        lines.map(|line| serde_json::from_slice(line).map_err(|error| unreadable(&path, error)));
-    let identity = match records.next().transpose()? {
+    let mut records = folder::read_lines(&path)?.into_iter();
+    let identity = match records.next() {
         None => return Ok(None),
         Some(Record::Process(identity)) if identity.version == VERSION => identity,
         Some(_) => {
@@ -107,7 +76,7 @@ fn process(path: PathBuf) -> Result<Option<Process>, ReportError> {
     let (samples, traced, held, problem) = Default::default();
     let mut process = Process { path: path.clone(), identity, samples, traced, held, problem };
     for record in records {
-        match record? {
+        match record {
             Record::Counts(step, counts)
                 if process.samples.last().is_none_or(|last| last.0 < step) =>
             {

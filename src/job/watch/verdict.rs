@@ -5,6 +5,7 @@ use super::samples::{Identity, Machine, Process, Unit};
 use crate::base::figures::bytes;
 use crate::finding::{Finding, Kind, Known};
 use crate::growth::{Account, Balance, Measured, PythonMemory, visible_period};
+use crate::job::launch;
 use crate::report::accounts::PROJECTED_STEPS;
 use crate::report::{Filed, Report, Status, Workload};
 
@@ -87,13 +88,8 @@ fn failure(Machine { job, processes }: &Machine) -> Option<String> {
         |it: &Process| job.steps.is_some() && it.samples.last().map(|last| last.0) >= job.steps;
     // A job that is stopped has no chance to shut its process group down.
     let was_stopped = stepping.peek().is_some() && stepping.all(is_stopped);
-    match (job.exit_status, job.signal) {
-        (None, None) => Some("had not ended when this report was written".to_owned()),
-        (Some(0), _) => None,
-        _ if was_stopped => None,
-        (Some(status), _) => Some(format!("failed with exit status {status}")),
-        (_, Some(signal)) => Some(format!("was killed by signal {signal}")),
-    }
+    let has_ended = job.exit_status.or(job.signal).is_some();
+    launch::failure(job.exit_status, job.signal).filter(|_| !(was_stopped && has_ended))
 }
 
 fn add_process(report: &mut Report, job: &Watched, process: &Process, name: String, known: &Known) {

@@ -13,6 +13,8 @@ import time
 import weakref
 from typing import TYPE_CHECKING, Any, Callable
 
+from .imports import after_import
+
 if TYPE_CHECKING:
     from .sampler import Sampler
 
@@ -112,31 +114,6 @@ def preceded(function: Callable[..., Any], first: Callable[[], None]) -> Callabl
     return both
 
 
-class AfterImport:
-    """A finder that finds nothing itself, and calls a function once a module has been run."""
-
-    def __init__(self, waiting: dict[str, Callable[[Any], None]]) -> None:
-        self.waiting = waiting
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in self.waiting:
-            return None
-        others = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
-        spec: Any = next(
-            filter(None, (each.find_spec(name, path, target) for each in others)), None
-        )
-        if spec:
-            run = spec.loader.exec_module
-
-            def run_and_patch(module: Any) -> None:
-                run(module)
-                if module.__name__ in self.waiting:
-                    self.waiting.pop(module.__name__)(module)
-
-            spec.loader.exec_module = run_and_patch
-        return spec
-
-
 def install() -> None:
     watcher = Watcher()
 
@@ -156,6 +133,6 @@ def install() -> None:
         "torch.utils.data._utils.fetch": patch_fetchers,
         "tracemalloc": patch_tracemalloc,
     }
-    sys.meta_path.insert(0, AfterImport(waiting))
+    after_import(waiting)
     os.register_at_fork(after_in_child=watcher.reset)
     _thread.start_new_thread(watcher.keep_time, ())

@@ -1,0 +1,81 @@
+//! What the checks have found, and what they could not compare.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use super::words;
+use crate::base::figures::Count;
+use crate::finding::{Finding, Known};
+use crate::report::audit::{Audit, Check, Tally};
+use crate::report::{Filed, Report, Status};
+
+#[derive(Default)]
+pub struct Ledger {
+    pub audit: Audit,
+    /// The step being judged.
+    pub step: u64,
+    findings: Vec<Finding>,
+    tallies: BTreeMap<Check, Tally>,
+    /// For each reason, the tensors that it kept from each check.
+    unchecked: BTreeMap<String, BTreeMap<Check, Vec<String>>>,
+}
+
+impl Ledger {
+    fn tally(&mut self, check: Check) -> &mut Tally {
+        self.tallies.entry(check).or_insert(Tally::new(check))
+    }
+
+    pub fn count(&mut self, check: Check, agrees: bool) {
+        let tally = self.tally(check);
+        *(if agrees { &mut tally.agree } else { &mut tally.differ }) += 1;
+    }
+
+    /// Counts a tensor that a finding has made it pointless to compare.
+    pub fn skip(&mut self, check: Check) {
+        self.tally(check).not_compared += 1;
+    }
+
+    /// Counts a tensor that could not be compared, which leaves the audit incomplete.
+    pub fn cannot_compare(&mut self, check: Check, name: &str, reason: &str) {
+        self.skip(check);
+        let checks = self.unchecked.entry(reason.to_owned()).or_default();
+        checks.entry(check).or_default().push(name.to_owned());
+    }
+
+    /// Keeps the first finding of each cause.
+    pub fn find(&mut self, finding: Box<Finding>) {
+        if self.findings.iter().all(|earlier| earlier.cause != finding.cause) {
+            self.findings.push(Finding { step: Some(self.step), ..*finding });
+        }
+    }
+
+    pub fn has_findings(&self) -> bool {
+        !self.findings.is_empty()
+    }
+
+    pub fn warn(&mut self, warning: String) {
+        if !self.audit.warnings.contains(&warning) {
+            self.audit.warnings.push(warning);
+        }
+    }
+
+    /// `path` is where the records lie, and `replay` the command that shows a finding again.
+    pub fn close(mut self, report: &mut Report, path: &Path, replay: &str, known: &Known) {
+        self.findings.sort_by_key(|finding| finding.step);
+        for finding in &self.findings {
+            let filed = Filed::of_job(finding, path, String::new(), replay.to_owned());
+            let known = known.contains(&filed.cause);
+            report.add_finding(Filed { known, step: finding.step, found_in: Vec::new(), ..filed });
+        }
+        for (reason, checks) in &self.unchecked {
+            let each = checks.iter().map(|(check, names)| {
+                let tensors = Count(names.len() as u64, "tensor");
+                format!("\n  {check} of {} ({tensors})", words::names(names.iter().map(|it| &**it)))
+            });
+            let problem = format!("not compared, because {reason}{}", each.collect::<String>());
+            report.add_problem(Status::Unchecked, problem);
+        }
+        self.audit.checks = self.tallies.into_values().collect();
+        report.audit = Some(self.audit);
+    }
+}

@@ -1,0 +1,192 @@
+//! Each forward's results against the twin's, and the first module at which they part.
+//!
+//! Only what a model returns can fail. Within it a rank may rightly hold a part of a sum, so inner
+//! outputs only locate a failure.
+
+use super::joined::{Across, Joined};
+use super::ledger::Ledger;
+use super::records::{Call, Model, Output};
+use super::sketch::{self, Sketch};
+use super::words;
+use crate::finding::{Finding, Kind};
+use crate::report::audit::Check;
+
+const GUESSED: &str = "the outputs differ, and so may the order in which plain shards were put \
+    together; confirm it with --twin MODULE:FUNCTION";
+
+/// One rank's forward.
+struct Forward<'a> {
+    model: &'a Model,
+    rank: u32,
+    call: &'a Call,
+    /// The same forward on each rank that was given the same arguments, this one included.
+    peers: Vec<&'a Call>,
+    amplitude: f64,
+}
+
+/// Gives whether the model's outputs differ, which makes its gradients differ too.
+pub fn judge(step: &Joined, model: &Across<Model>, ledger: &mut Ledger) -> bool {
+    if let Some(reason) = model.no_twin() {
+        ledger.cannot_compare(Check::Outputs, &model.first().name, &reason);
+        return false;
+    }
+    let (mut differs, mut finding) = (false, None);
+    for forward in forwards(model) {
+        let is_result = |it: &&Output| it.module == forward.call.module && it.twin.is_some();
+        for result in forward.call.outputs.iter().filter(is_result) {
+            let is_part = result.is_slab || forward.adds_up(result);
+            if forward.agrees(result) {
+                ledger.count(Check::Outputs, true);
+                continue;
+            } else if is_part && !result.is_reached {
+                continue;
+            }
+            let cause = forward.first_to_part().unwrap_or(result);
+            let is_guess = forward.model.has_guessed_layout && !forward.adds_up(cause);
+            let doubt = forward.model.doubt.as_deref().or(is_guess.then_some(GUESSED));
+            differs = true;
+            match doubt {
+                Some(doubt) => ledger.cannot_compare(Check::Outputs, &forward.name(result), doubt),
+                None => {
+                    ledger.count(Check::Outputs, false);
+                    finding.get_or_insert_with(|| forward.finding(step, model, cause, result));
+                }
+            }
+        }
+    }
+    if let Some(finding) = finding {
+        ledger.find(differing_masks(step, model).unwrap_or(finding));
+    }
+    differs
+}
+
+fn forwards<'a>(model: &Across<'a, Model>) -> Vec<Forward<'a>> {
+    let mut forwards = Vec::new();
+    for &(rank, own) in &model.0 {
+        for (index, call) in own.calls.iter().enumerate() {
+            let peers = model.0.iter().filter_map(|(_, other)| other.calls.get(index));
+            let peers = peers.filter(|other| other.batch == call.batch).collect();
+            forwards.push(Forward { model: own, rank, call, peers, amplitude: model.amplitude() });
+        }
+    }
+    forwards
+}
+
+/// It explains outputs or gradients that differ. By itself it may be harmless.
+pub fn differing_masks(step: &Joined, model: &Across<Model>) -> Option<Box<Finding>> {
+    let (module, _) = forwards(model)
+        .into_iter()
+        .find_map(|Forward { call, peers, .. }| {
+            peers.iter().find_map(|peer| call.masks.iter().zip(&peer.masks).find(|(a, b)| a != b))
+        })?
+        .0;
+    let message = format!(
+        "ranks that hold the same activation drop different elements of it in {module}, at step {}",
+        step.number()
+    );
+    let finding = Finding::new(Kind::Divergence, message);
+    let finding = finding.note("ranks that share a batch need one seed for what each holds whole");
+    Some(finding.about(&words::topic("dropout", [module.as_str()])))
+}
+
+impl<'a> Forward<'a> {
+    fn tolerance(&self, output: &Output, twin: Sketch) -> f64 {
+        sketch::tolerance(output.noise, self.amplitude, twin.norm(), output.elements)
+    }
+
+    fn fits(&self, output: &Output, job: Sketch) -> bool {
+        output.twin.is_some_and(|twin| job.distance(twin) <= self.tolerance(output, twin))
+    }
+
+    fn agrees(&self, output: &Output) -> bool {
+        self.fits(output, output.job)
+    }
+
+    fn on_peers(&self, output: &Output) -> Vec<Sketch> {
+        let key = |it: &Output| (it.module.clone(), it.call, it.path.clone());
+        let same =
+            |call: &&Call| call.outputs.iter().find(|it| key(it) == key(output)).map(|it| it.job);
+        self.peers.iter().filter_map(same).collect()
+    }
+
+    fn adds_up(&self, output: &Output) -> bool {
+        self.peers.len() > 1 && self.fits(output, self.on_peers(output).into_iter().sum())
+    }
+
+    /// The outputs of the modules around the one that returned `outputs[at]`, from the inside out.
+    fn enclosing(&self, at: usize) -> impl Iterator<Item = &'a Output> {
+        let mut inner = self.call.outputs[at].module.as_str();
+        self.call.outputs[at..].iter().filter(move |later| {
+            let rest = inner.strip_prefix(&later.module);
+            let encloses = rest.is_some_and(|rest| {
+                rest.starts_with('.') || (later.module.is_empty() && !rest.is_empty())
+            });
+            let is_comparable = encloses && later.twin.is_some();
+            inner = if is_comparable { &later.module } else { inner };
+            is_comparable
+        })
+    }
+
+    /// The first output that differs and that no module around it puts right.
+    fn first_to_part(&self) -> Option<&'a Output> {
+        let has_parted = |&(at, output): &(usize, &Output)| {
+            if output.twin.is_none() || output.is_slab || self.agrees(output) {
+                return false;
+            }
+            let is_reduced =
+                |outer: &Output| self.on_peers(outer).iter().all(|it| it.is_same(outer.job));
+            let is_reduced =
+                self.adds_up(output) && self.enclosing(at).next().is_some_and(is_reduced);
+            let is_inner = |outer: &&Output| outer.module != self.call.module;
+            !is_reduced && !self.enclosing(at).filter(is_inner).any(|outer| self.agrees(outer))
+        };
+        self.call.outputs.iter().enumerate().find(has_parted).map(|(_, output)| output)
+    }
+
+    fn module(&self, output: &'a Output) -> &'a str {
+        if output.module.is_empty() { &self.model.name } else { &output.module }
+    }
+
+    fn name(&self, output: &'a Output) -> String {
+        format!("{}(){}", self.module(output), output.path)
+    }
+
+    fn difference(&self, output: &Output) -> String {
+        let twin = output.twin.unwrap_or_default();
+        let [error, tolerance] = [output.job.distance(twin), self.tolerance(output, twin)]
+            .map(|each| words::percent(each, twin.norm()));
+        format!("differs by about {error}, where rounding explains {tolerance}")
+    }
+
+    fn finding(
+        &self,
+        step: &Joined,
+        model: &Across<Model>,
+        cause: &'a Output,
+        result: &'a Output,
+    ) -> Box<Finding> {
+        let message = format!(
+            "the output of {} is the first to part from the twin's, at step {} on rank {}",
+            self.name(cause),
+            step.number(),
+            self.rank
+        );
+        let mut finding = Finding::new(Kind::Value, message);
+        let factor = cause.job.factor(cause.twin.unwrap_or_default());
+        if self.adds_up(cause) {
+            finding = finding.note(super::patterns::UNREDUCED);
+        } else if self.fits(cause, cause.job * factor.recip())
+            && let Some(words) = words::group_factor(factor, &step.group_sizes(), 0.02)
+        {
+            finding = finding.note(format!("it is {words}"));
+        }
+        if model.distinct_batches() > self.model.data_parallel as usize {
+            finding = finding.note("ranks that divide one forward were given different batches");
+        }
+        finding = finding.note(format!("it {}", self.difference(cause)));
+        if !std::ptr::eq(cause, result) {
+            finding = finding.note(format!("{} {}", self.name(result), self.difference(result)));
+        }
+        finding.about(&words::topic("output", [self.module(cause)]))
+    }
+}

@@ -1,0 +1,174 @@
+//! How a wrong gradient differs from the right one, which says what the mistake is.
+
+use super::gradients::{EDITED, Gradient};
+use super::joined::{Joined, are_same, error};
+use super::records::Parameter;
+use super::sketch::Sketch;
+use super::words;
+use crate::finding::{Finding, Kind};
+
+pub const UNREDUCED: &str =
+    "each rank holds a part, and the parts add up to the right value: an all-reduce is missing";
+
+#[derive(Clone, PartialEq)]
+pub enum Pattern {
+    Missing,
+    NotCleared,
+    /// Replicas add up to the right value.
+    Unreduced,
+    /// Replicas average to the right value.
+    NotAveraged,
+    /// With the words for the factor.
+    Factor(String),
+    /// With the words for the ranks' factors.
+    FactorByRank(String),
+    Differs,
+}
+
+/// An error is the reason why the gradient may be as the job means it.
+pub fn of(step: &Joined, gradient: &Gradient) -> Result<Pattern, String> {
+    let Gradient { job, right, .. } = gradient;
+    let is_right = |sketch: Sketch| sketch.distance(right.sketch) <= right.tolerance;
+    let mean = Sketch::mean(job.iter().map(|replica| replica.sketch));
+    let (sizes, factor) = (step.group_sizes(), gradient.factor());
+    let share = 0.01 + right.tolerance / right.sketch.norm();
+    let is_multiple = gradient.is_significant() && gradient.fits(factor);
+    let with_previous = |it: Sketch| {
+        let rounding = 2.0 * step.amplitude(gradient.parameter) * it.norm();
+        error(job, right.sketch + it) <= right.tolerance + rounding
+    };
+    Ok(if job.iter().all(|replica| replica.squares == 0.0) {
+        Pattern::Missing
+    } else if gradient.previous.is_some_and(with_previous) {
+        Pattern::NotCleared
+    } else if let Some(words) = factors_by_rank(gradient) {
+        Pattern::FactorByRank(words)
+    } else if !are_same(job) && is_right(mean) {
+        Pattern::NotAveraged
+    } else if !are_same(job) && sizes.keys().any(|&size| is_right(mean * size.into())) {
+        Pattern::Unreduced
+    } else if is_multiple && let Some(words) = words::group_factor(factor, &sizes, share) {
+        Pattern::Factor(words)
+    } else if gradient.was_right {
+        return Err(EDITED.to_owned());
+    } else {
+        Pattern::Differs
+    })
+}
+
+/// If each rank multiplied its right piece by a factor of its own.
+fn factors_by_rank(gradient: &Gradient) -> Option<String> {
+    let share = (2.0 * gradient.parameter.first().own.epsilon).max(1e-5);
+    let mut factors = Vec::new();
+    for (rank, own) in gradient.parameter.0.iter().filter(|_| gradient.was_right) {
+        let (before, after) = (own.after_backward.as_ref()?, Parameter::unclipped(own)?.sketch);
+        if before.squares > 0.0 {
+            let factor = after.factor(before.sketch);
+            (after.distance(before.sketch * factor) <= share * after.norm()).then_some(())?;
+            factors.push((rank, factor));
+        }
+    }
+    let &(rank, factor) = factors.first()?;
+    let &(other, theirs) = factors.iter().find(|it| !words::is_near(it.1, factor, share))?;
+    let [factor, theirs] = [factor, theirs].map(words::number);
+    Some(format!("by {factor} on rank {rank} and by {theirs} on rank {other}"))
+}
+
+impl Pattern {
+    fn topic(&self) -> &'static str {
+        match self {
+            Self::Missing => "missing",
+            Self::NotCleared => "not-cleared",
+            Self::Unreduced => "unreduced",
+            Self::NotAveraged => "not-averaged",
+            Self::Factor(_) => "factor",
+            Self::FactorByRank(_) => "factor-by-rank",
+            Self::Differs => "differs",
+        }
+    }
+
+    fn explanation(&self) -> Option<String> {
+        Some(match self {
+            Self::Missing => "the job has no gradient there, or only zeros".to_owned(),
+            Self::NotCleared => {
+                "it still holds the step before's: `zero_grad` is missing".to_owned()
+            }
+            Self::Unreduced => UNREDUCED.to_owned(),
+            Self::NotAveraged => {
+                "each rank has the gradient of its own batch, and their mean is the \
+                right value: nothing averages them"
+                    .to_owned()
+            }
+            Self::Factor(words) => format!("it is {words}"),
+            Self::FactorByRank(words) => format!(
+                "it was right after the backward and was then multiplied {words}, as by clipping to \
+                 each rank's own norm"
+            ),
+            Self::Differs => return None,
+        })
+    }
+
+    fn is_like(&self, other: &Self) -> bool {
+        self == other || matches!((self, other), (Self::FactorByRank(_), Self::FactorByRank(_)))
+    }
+}
+
+/// One finding for each pattern. `wrong` is in the model's order, and a mistake spoils the gradients
+/// of all that lies before it, so the pattern nearest to the loss leads.
+pub fn findings<'a>(
+    step: &Joined,
+    wrong: &[(Pattern, &'a Gradient<'a>)],
+    compared: usize,
+) -> impl Iterator<Item = Box<Finding>> {
+    let mut groups: Vec<(&Pattern, Vec<&Gradient>)> = Vec::new();
+    for (pattern, gradient) in wrong.iter().rev() {
+        match groups.iter_mut().find(|(known, _)| known.is_like(pattern)) {
+            Some((_, members)) => members.push(gradient),
+            None => groups.push((pattern, vec![gradient])),
+        }
+    }
+    let upstream = groups.iter().skip(1).position(|(pattern, _)| **pattern == Pattern::Differs);
+    let mut upstream = upstream.map(|at| groups.remove(at + 1).1);
+    let findings = groups.into_iter().map(|(pattern, mut members)| {
+        if *pattern != Pattern::Differs {
+            members.reverse();
+        }
+        let mut finding = finding(step, pattern, &members, compared);
+        if let Some(others) = upstream.take() {
+            let names = words::names(others.iter().map(|it| it.name()));
+            finding = finding.note(format!("earlier in the model, these differ too: {names}"));
+        }
+        finding
+    });
+    findings.collect::<Vec<_>>().into_iter()
+}
+
+fn finding(
+    step: &Joined,
+    pattern: &Pattern,
+    members: &[&Gradient],
+    compared: usize,
+) -> Box<Finding> {
+    let names = || members.iter().map(|it| it.name());
+    let message = format!(
+        "the gradient of {} differs from the twin's at step {}",
+        words::names(names()),
+        step.number()
+    );
+    let mut finding = Finding::new(Kind::Gradient, message);
+    finding.notes.extend(pattern.explanation());
+    let excess = |it: &&&Gradient| it.error() / it.right.tolerance;
+    if let Some(worst) = members.iter().max_by(|a, b| excess(a).total_cmp(&excess(b))) {
+        let norm = worst.right.sketch.norm();
+        let [error, tolerance] =
+            [worst.error(), worst.right.tolerance].map(|it| words::percent(it, norm));
+        finding = finding.note(match worst.name() {
+            name if norm == 0.0 => format!("the twin has no gradient for {name}"),
+            name if !worst.error().is_finite() => format!("that of {name} is not finite"),
+            name => format!("{name} is off by about {error}, where rounding explains {tolerance}"),
+        });
+    }
+    let finding =
+        finding.note(format!("{} of {compared} gradients differ in this way", members.len()));
+    finding.about(&words::topic(pattern.topic(), names()))
+}

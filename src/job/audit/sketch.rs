@@ -1,0 +1,94 @@
+//! A few numbers that stand for a tensor. `sketch.py` makes them, and they add as tensors do.
+
+use std::iter::Sum;
+use std::ops::{Add, Mul, Sub};
+
+use serde::Deserialize;
+
+const WIDTH: usize = 32;
+
+/// A tensor's products with fixed patterns of signs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(from = "[Option<f64>; WIDTH]")]
+pub struct Sketch([f64; WIDTH]);
+
+impl From<[Option<f64>; WIDTH]> for Sketch {
+    fn from(values: [Option<f64>; WIDTH]) -> Self {
+        Self(values.map(|value| value.unwrap_or(f64::NAN)))
+    }
+}
+
+impl Sketch {
+    fn dot(self, other: Self) -> f64 {
+        self.0.iter().zip(other.0).map(|(a, b)| a * b).sum::<f64>() / WIDTH as f64
+    }
+
+    /// An estimate of the tensor's norm.
+    pub fn norm(self) -> f64 {
+        self.dot(self).sqrt()
+    }
+
+    pub fn is_finite(self) -> bool {
+        self.norm().is_finite()
+    }
+
+    /// It is infinite, and never NaN, if either is not finite.
+    pub fn distance(self, other: Self) -> f64 {
+        Some((self - other).norm()).filter(|it| !it.is_nan()).unwrap_or(f64::INFINITY)
+    }
+
+    /// Whether the tensors are the same but for the rounding of the sketches themselves.
+    pub fn is_same(self, other: Self) -> bool {
+        self.distance(other) <= 1e-12 * self.norm()
+    }
+
+    /// The multiple of `other` that is nearest to this one.
+    pub fn factor(self, other: Self) -> f64 {
+        self.dot(other) / other.dot(other)
+    }
+
+    pub fn mean(all: impl ExactSizeIterator<Item = Self>) -> Self {
+        let count = all.len().max(1);
+        all.sum::<Self>() * (1.0 / count as f64)
+    }
+}
+
+impl Add for Sketch {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self(std::array::from_fn(|at| self.0[at] + other.0[at]))
+    }
+}
+
+impl Sub for Sketch {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        Self(std::array::from_fn(|at| self.0[at] - other.0[at]))
+    }
+}
+
+impl Mul<f64> for Sketch {
+    type Output = Self;
+
+    fn mul(self, factor: f64) -> Self {
+        Self(self.0.map(|value| value * factor))
+    }
+}
+
+impl Sum for Sketch {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        all.fold(Self::default(), Add::add)
+    }
+}
+
+/// How far a tensor may be from its twin's.
+///
+/// `noise` is how far the twin's own moved when each number that went into it was perturbed by up to
+/// `amplitude` of itself. `magnitude` is the size of the terms that the job rounds as it adds them.
+pub fn tolerance(noise: f64, amplitude: f64, magnitude: f64, elements: f64) -> f64 {
+    // The noise of a few elements may be small by chance.
+    let margin = 4.0 * (1.0 + 4.0 / elements.max(1.0));
+    margin * noise + 2.0 * amplitude * magnitude
+}

@@ -1,0 +1,43 @@
+"""Whether there is room for a twin."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+import torch
+
+from . import Unsupported
+
+
+def require(needed: int, device: torch.device) -> None:
+    """`needed` bytes on each rank. The ranks of a machine share its host memory."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        free, place = torch.cuda.mem_get_info(device)[0] + cached, f"on {device}"
+    else:
+        ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+        free = free_host_bytes() // (max(int(ranks), 1) if ranks.isdecimal() else 1)
+        place = "of host memory"
+    if needed > free:
+        raise Unsupported(
+            f"a twin needs {needed / 2**30:.1f} GiB {place} for each rank, besides activations, and"
+            f" {free / 2**30:.1f} GiB are free; audit the same plan with fewer or narrower layers"
+        )
+
+
+def free_host_bytes() -> int:
+    free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with contextlib.suppress(OSError, IndexError):
+        free = 1024 * field(Path("/proc/meminfo"), "MemAvailable:")
+    # A container's limit, which is "max" if it has none. Cached files give way to the twin.
+    with contextlib.suppress(OSError, ValueError, IndexError):
+        group = Path("/sys/fs/cgroup")
+        free = min(free, int((group / "memory.max").read_text()) - field(group / "memory.stat", "anon"))
+    return free
+
+
+def field(path: Path, name: str) -> int:
+    return int(re.findall(rf"^{name}\s+(\d+)", path.read_text(), re.MULTILINE)[0])

@@ -1,0 +1,177 @@
+"""Finds the gradients that enter each recorded forward, without adding to the job's graph.
+
+Autograd numbers its nodes as it makes them, so a forward's nodes are a range of numbers. A gradient
+enters a forward along an edge from a node outside that range. A hook on the output would not do: it
+would also get what flows within, as from a returned loss to the returned logits.
+"""
+
+from __future__ import annotations
+
+import bisect
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Callable
+
+import torch
+
+from .calls import Call, Pass
+from .layout import is_dtensor, local_of
+from .models import Model
+from .parameters import Parameter
+
+TAG = "shardcheck"
+UNSEEN_EXIT = "the loss uses a tensor from within a forward that the forward did not return"
+REENTRANT = "a reentrant checkpoint around the model hides its forward"
+# Nodes that hand a loss on without changing its size.
+NEUTRAL = ("View", "ToCopy", "Clone", "Alias", "Squeeze", "_DDPSink", "RegisterP", "_ToTorch")
+MEAN, SUM = 1, 2
+
+
+@dataclass
+class Exit:
+    call: Call
+    path: str
+    shape: torch.Size
+
+
+class Graph:
+    def __init__(self) -> None:
+        self.starts: list[int] = []
+        self.spans: list[tuple[int, Model]] = []
+        # Gradients that reach a parameter from outside its model, with the numbers of their passes.
+        self.direct: dict[int, list[tuple[int, torch.Tensor]]] = {}
+
+    def add(self, call: Call, start: int, end: int, exits: dict[str, torch.Tensor]) -> None:
+        """Only the graph refers to the call, so one that no backward reaches is freed with it."""
+        self.starts.append(start)
+        self.spans.append((end, call.model))
+        for path, tensor in exits.items():
+            # Changing a view in place puts its base into the graph instead.
+            base = tensor._base if tensor._is_view() else None
+            is_reshape = base is not None and base.numel() == tensor.numel()
+            is_alike = is_reshape and tensor.is_contiguous() and tensor._base.is_contiguous()
+            for each in [tensor, tensor._base] if is_alike else [tensor]:
+                if each.grad_fn is not None and start <= each.grad_fn._sequence_nr() < end:
+                    tags = each.grad_fn.metadata.setdefault(TAG, {})
+                    tags.setdefault(each.output_nr, Exit(call, path, tensor.shape))
+
+    def span(self, node: Any) -> int | None:
+        number = node._sequence_nr()
+        index = bisect.bisect_right(self.starts, number) - 1
+        return index if index >= 0 and number < self.spans[index][0] else None
+
+
+class Backward:
+    """The hooks of one backward pass."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        number: int,
+        inputs: set[int] | None,
+        owner: Callable[[torch.Tensor], torch.Tensor],
+    ) -> None:
+        """`owner` gives the parameter that a leaf of the graph stands for."""
+        self.graph, self.number, self.inputs, self.owner = graph, number, inputs, owner
+        self.handles: list[Any] = []
+        self.held: dict[str, set[int]] = {}
+        self.doubt: str | None = None
+
+    def watch(self, roots: Sequence[torch.Tensor], gradients: Sequence[Any]) -> None:
+        nodes = []
+        for root, gradient in zip(roots, gradients):
+            if root.grad_fn is not None:
+                nodes.append(root.grad_fn)
+                receive = self.receiver(None, root.grad_fn, root.output_nr)
+                if receive:
+                    receive(torch.ones_like(root) if gradient is None else gradient)
+        seen = set(nodes)
+        while nodes:
+            node = nodes.pop()
+            span = self.graph.span(node)
+            if span is None and node.name() == "CheckpointFunctionBackward":
+                self.doubt = REENTRANT
+            for index, (following, slot) in enumerate(node.next_functions):
+                if following is None:
+                    continue
+                receive = self.receiver(span, following, slot)
+                if receive:
+                    self.handles.append(node.register_hook(hook(receive, index)))
+                if following not in seen:
+                    seen.add(following)
+                    nodes.append(following)
+
+    def receiver(self, source: int | None, node: Any, slot: int) -> Callable[[Any], None] | None:
+        """What to do with the gradient that flows to `node` from a node of the span `source`."""
+        if hasattr(node, "variable"):
+            leaf = self.owner(node.variable)
+            if source is not None and self.holds(self.graph.spans[source][1], leaf):
+                return None
+            is_wanted = self.inputs is None or id(leaf) in self.inputs
+            is_trained = isinstance(leaf, torch.nn.Parameter) or source is None
+            return functools.partial(self.receive_direct, leaf) if is_wanted and is_trained else None
+        target = self.graph.span(node)
+        if target is None or target == source:
+            return None
+        exit = node.metadata.get(TAG, {}).get(slot)
+        if exit is not None:
+            return functools.partial(self.receive_exit, exit)
+        model = self.graph.spans[target][1]
+        # Autocast casts a weight once for all the forwards under it.
+        is_shared_cast = source is not None and self.graph.spans[source][1] is model
+        if not (is_shared_cast and is_cast_of_leaf(node)):
+            for parameter in model.parameters:
+                parameter.doubt = UNSEEN_EXIT
+        return None
+
+    def holds(self, model: Model, leaf: torch.Tensor) -> bool:
+        if model.name not in self.held:
+            self.held[model.name] = {id(each.tensor) for each in model.parameters}
+        return id(leaf) in self.held[model.name]
+
+    def receive_direct(self, leaf: torch.Tensor, gradient: torch.Tensor) -> None:
+        self.graph.direct.setdefault(id(leaf), []).append((self.number, copied(gradient)))
+
+    def receive_exit(self, exit: Exit, gradient: torch.Tensor) -> None:
+        call = exit.call
+        if not call.passes:
+            call.model.pending.append(call)
+        gradients = call.passes.setdefault(self.number, Pass(self.number, self.inputs)).gradients
+        gradient = copied(gradient)
+        gradient = gradient if gradient.shape == exit.shape else gradient.reshape(exit.shape)
+        earlier = gradients.get(exit.path)
+        gradients[exit.path] = gradient if earlier is None else earlier + gradient
+
+    def close(self, parameters: list[Parameter]) -> None:
+        for handle in self.handles:
+            handle.remove()
+        for parameter in parameters:
+            parameter.doubt = parameter.doubt or self.doubt
+
+
+def hook(receive: Callable[[Any], None], index: int) -> Callable[[Any, Any], None]:
+    def after_node(gradients: Any, _: Any) -> None:
+        if gradients[index] is not None:
+            receive(gradients[index])
+
+    return after_node
+
+
+def copied(gradient: torch.Tensor) -> torch.Tensor:
+    return (gradient.detach() if is_dtensor(gradient) else local_of(gradient)).clone()
+
+
+def is_cast_of_leaf(node: Any) -> bool:
+    return bool(node.name() == "ToCopyBackward0" and hasattr(node.next_functions[0][0], "variable"))
+
+
+def loss_reduction(loss: torch.Tensor) -> str:
+    """Whether a loss is plainly a mean or a sum over its batch, which tells how ranks combine it."""
+    node = loss.grad_fn
+    while node is not None and any(each in node.name() for each in NEUTRAL):
+        node = node.next_functions[0][0] if len(node.next_functions) == 1 else None
+    name, reduction = node.name() if node else "", getattr(node, "_saved_reduction", None)
+    if name.startswith("Mean") or reduction == MEAN:
+        return "mean"
+    return "sum" if name.startswith("Sum") or reduction == SUM else "other"

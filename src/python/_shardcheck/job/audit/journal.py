@@ -1,0 +1,40 @@
+"""A rank's file of records, one line of JSON each."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from typing import Any
+
+import torch
+
+from . import peers
+
+VERSION = 1
+
+
+class Journal:
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.path: str | None = None
+
+    def write(self, kind: str, record: Any) -> None:
+        """The file begins with the first record, by when the process knows its rank."""
+        lines = [{kind: record}]
+        if self.path is None:
+            name = f"rank-{peers.rank()}-{os.uname().nodename}-{os.getpid()}.jsonl"
+            self.path = os.path.join(self.folder, name)
+            process = {"version": VERSION, "rank": peers.rank(), "ranks": peers.world_size()}
+            lines.insert(0, {"process": {**process, "torch": torch.__version__}})
+        with open(self.path, "a") as file:
+            file.writelines(json.dumps(finite(line)) + "\n" for line in lines)
+
+
+def finite(value: Any) -> Any:
+    """JSON has no NaN and no infinity, so they become null."""
+    if isinstance(value, dict):
+        return {key: finite(each) for key, each in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [finite(each) for each in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,206 @@
+"""A model of the job: its modules and parameters, under the names that they have unwrapped."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+
+from . import Unsupported, peers, wrappers
+from .layout import cut_dimension, is_dtensor
+from .origins import origin
+from .parameters import Parameter, find_slabs
+
+if TYPE_CHECKING:
+    from .calls import Call
+
+Slot = tuple[str, str]
+
+
+def joined(module: str, attribute: str) -> str:
+    return f"{module}.{attribute}" if module else attribute
+
+
+def named_modules(root: torch.nn.Module) -> dict[str, list[torch.nn.Module]]:
+    """Each module after its wrappers. One that is held twice goes by its first name."""
+    found: dict[str, list[torch.nn.Module]] = {}
+    seen: set[int] = set()
+
+    def visit(name: str, module: torch.nn.Module) -> None:
+        layers = wrappers.layers(module)
+        if id(layers[-1]) not in seen:
+            seen.add(id(layers[-1]))
+            found[name] = layers
+            for key, child in layers[-1]._modules.items():
+                if child is not None:
+                    visit(joined(name, key), child)
+
+    visit("", root)
+    return found
+
+
+class Model:
+    def __init__(self, name: str, root: torch.nn.Module) -> None:
+        self.name = name
+        self.layers = named_modules(root)
+        self.modules = {name: layers[-1] for name, layers in self.layers.items()}
+        self.names = {id(module): name for name, module in self.modules.items()}
+        everything = [layer for layers in self.layers.values() for layer in layers]
+        self.is_compiled = any(map(wrappers.is_compiled, everything))
+        self.ddp = next((it for it in everything if wrappers.is_a(it, "DistributedDataParallel")), None)
+        self.fsdp = [group for layer in everything for group in wrappers.fsdp_groups(layer)]
+        self.slots: dict[Slot, Parameter] = {}
+        self.parameters: list[Parameter] = []
+        # The modules that the twin is copied from.
+        self.template = self.modules
+        # Whether ranks divide a forward between them, as tensor parallelism does and FSDP does not.
+        self.is_split = False
+        self.no_twin: str | None = None
+        if any(wrappers.is_a(layer, "FullyShardedDataParallel") for layer in everything):
+            self.no_twin = "it uses the first FSDP, whose flat parameters are not understood"
+        # The share of each number by which its twin was last perturbed.
+        self.amplitude = 0.0
+        # The calls that a backward pass has reached since the last replay.
+        self.pending: list[Call] = []
+
+    def adopt_parameters(self, known: dict[int, Parameter], prefix: str) -> None:
+        """`known` has the parameters of all models, since two models may share one."""
+        in_fsdp = {
+            (id(module), key): (group, each)
+            for group in self.fsdp
+            for each in group.fsdp_params
+            for module, key in wrappers.fsdp_slots(each)
+        }
+        for name, module in self.modules.items():
+            for key, tensor in module._parameters.items():
+                if tensor is None:
+                    continue
+                group, managed = in_fsdp.get((id(module), key), (None, None))
+                tensor = managed.sharded_param if managed else tensor
+                self.is_split |= managed.is_dtensor if managed else is_dtensor(tensor)
+                fresh = Parameter(prefix + joined(name, key), tensor, self.name)
+                parameter = self.slots[name, key] = known.setdefault(id(tensor), fresh)
+                if parameter.model is None:
+                    parameter.name, parameter.model = fresh.name, fresh.model
+                if managed:
+                    parameter.managed = managed
+                    divisor = group.gradient_divide_factor
+                    parameter.asked_factor = group.mesh_info.mesh.size() / divisor if divisor else 1
+                elif self.ddp is not None and not self.is_ignored_by_ddp(joined(name, key)):
+                    parameter.sharers = dist.get_process_group_ranks(self.ddp.process_group)
+        self.parameters = list(dict.fromkeys(self.slots.values()))
+
+    def is_ignored_by_ddp(self, name: str) -> bool:
+        return name in getattr(self.ddp, "parameters_to_ignore", ())
+
+    def use_template(self, supplied: torch.nn.Module) -> None:
+        """The twin is to be copied from the user's own unsharded model."""
+        template = {name: layers[-1] for name, layers in named_modules(supplied).items()}
+        theirs = {
+            (name, key)
+            for name, module in template.items()
+            for key, tensor in module._parameters.items()
+            if tensor is not None
+        }
+        for slot in sorted(theirs ^ set(self.slots)):
+            owner = "the twin" if slot in theirs else "the job"
+            raise Unsupported(f"only {owner} has the parameter {joined(*slot)}")
+        self.template = template
+
+    def find_layouts(self) -> None:
+        """Finds the plain parameters that are slabs of larger ones."""
+        wholes = {parameter: self.whole_shape(slot) for slot, parameter in self.slots.items()}
+        cut = [
+            (parameter, whole)
+            for parameter, whole in wholes.items()
+            if not is_dtensor(parameter.tensor)
+            and cut_dimension(parameter.tensor.shape, whole) is not None
+        ]
+        if cut and peers.world_size() > 1:
+            find_slabs(cut)
+        self.is_split |= any(parameter.slabs for parameter in self.parameters)
+        for parameter, whole in wholes.items():
+            if self.has_supplied_twin and parameter.shape != whole:
+                raise Unsupported(
+                    f"{parameter.name} is {list(whole)} in the twin, and the job's"
+                    f" {list(parameter.shape)} are no slabs of that"
+                )
+
+    def whole_shape(self, slot: Slot) -> tuple[int, ...]:
+        name, key = slot
+        if self.has_supplied_twin:
+            return tuple(self.template[name]._parameters[key].shape)
+        return origin(self.modules[name]).shapes.get(key, self.slots[slot].shape)
+
+    @property
+    def has_supplied_twin(self) -> bool:
+        return self.template is not self.modules
+
+    @property
+    def device(self) -> torch.device:
+        """Where its forward computes."""
+        return self.device_of(self.parameters[0])
+
+    def device_of(self, parameter: Parameter) -> torch.device:
+        tensor = parameter.tensor
+        if is_dtensor(tensor) and tensor.device.type != tensor.device_mesh.device_type:
+            return torch.empty(0, device=tensor.device_mesh.device_type).device
+        return tensor.device
+
+    def gathered_leaves(self) -> dict[int, torch.Tensor]:
+        """FSDP's sharded parameters, by the id of the gathered ones that autograd sees."""
+        managed = (each for group in self.fsdp for each in group.fsdp_params)
+        return {
+            id(each._unsharded_param): each.sharded_param
+            for each in managed
+            if hasattr(each, "_unsharded_param")
+        }
+
+    def reduction_dtypes(self) -> set[torch.dtype]:
+        dtypes = {group.mp_policy.reduce_dtype for group in self.fsdp} - {None}
+        is_compressed = self.ddp is not None and wrappers.compresses_gradients(self.ddp)
+        return dtypes | {torch.bfloat16} if is_compressed else dtypes
+
+    def broken_ties(self) -> list[list[str]]:
+        """The names of trained parameters that were built as one, and are several now."""
+        built: dict[int, dict[Parameter, None]] = {}
+        for (name, key), parameter in self.slots.items():
+            if self.has_supplied_twin:
+                tie = self.template[name]._parameters[key]
+            else:
+                tie = origin(self.modules[name]).ties.get(key, parameter)
+            if parameter.tensor.requires_grad:
+                built.setdefault(id(tie), {})[parameter] = None
+        return [[each.name for each in group] for group in built.values() if len(group) > 1]
+
+    def axes(self) -> dict[str, int]:
+        """The sizes of its meshes' axes and of its other groups of ranks, by name."""
+        axes: dict[str, int] = {}
+        for parameter in self.parameters:
+            if parameter.slabs:
+                axes["tp"] = len(parameter.slabs.sizes)
+            elif is_dtensor(parameter.tensor):
+                mesh = parameter.tensor.device_mesh
+                axes.update(zip(mesh.mesh_dim_names or (), mesh.shape))
+        return axes
+
+    def data_parallel_size(self) -> int:
+        if self.fsdp:
+            return max(int(group.mesh_info.mesh.size()) for group in self.fsdp)
+        sizes = [it.tensor.device_mesh.size() for it in self.parameters if is_dtensor(it.tensor)]
+        sizes += [len(it.slabs.sizes) for it in self.parameters if it.slabs]
+        return peers.world_size() // int(max(sizes, default=1))
+
+    def twin_bytes(self) -> int:
+        """Its gathered weights, a perturbed copy, and the largest gradient in passing."""
+        sizes = [
+            math.prod(it.shape) * it.dtype.itemsize for it in self.parameters
+        ]
+        return int(2 * sum(sizes) + 2 * max(sizes))
+
+    def has_batch_statistics(self) -> bool:
+        kind: Any = torch.nn.modules.batchnorm._BatchNorm
+        local = (it for it in self.modules.values() if not isinstance(it, torch.nn.SyncBatchNorm))
+        return any(isinstance(module, kind) and module.training for module in local)

@@ -1,0 +1,203 @@
+"""Ties the auditor into PyTorch, once that has been imported."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import weakref
+from collections.abc import Iterator
+from typing import Any, Callable
+
+import torch
+import torch.distributed as dist
+from torch.nn.modules import module as modules
+from torch.optim import optimizer as optimizers
+
+from . import origins, wrappers
+from .auditor import Auditor
+
+Module = torch.nn.Module
+Function = Callable[..., Any]
+# `torch.compile` must neither compile these functions nor trace the probe through them.
+untraced: list[Function] = []
+is_in_compiled_code = torch._C._dynamo.eval_frame.get_eval_frame_callback
+
+
+def install() -> None:
+    auditor = Auditor()
+    note_origins(auditor)
+    follow_forwards(auditor)
+    follow_backwards(auditor)
+    follow_clipping(auditor)
+    follow_scalers(auditor)
+    follow_steps(auditor)
+    follow_sends(auditor)
+
+
+def hide_from_compiler(eval_frame: Any) -> None:
+    for function in untraced:
+        eval_frame.skip_code(function.__code__)
+
+
+def around(owner: Any, name: str, auditor: Auditor, follow: Function) -> Function:
+    """Replaces a function by `follow(original, ...)`, outside compiled code and the probe's own."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def followed(*arguments: Any, **keywords: Any) -> Any:
+        if torch.compiler.is_compiling() or is_in_compiled_code() or not auditor.is_listening:
+            return original(*arguments, **keywords)
+        return follow(original, *arguments, **keywords)
+
+    untraced.append(followed)
+    setattr(owner, name, followed)
+    return followed
+
+
+def note_origins(auditor: Auditor) -> None:
+    def set_attribute(original: Function, module: Module, name: str, value: Any) -> None:
+        old = vars(module).get(name)
+        if type(old) is int and type(value) is int and value != old:
+            origins.note_size(module, name, old)
+        original(module, name, value)
+
+    def register_hook(original: Function, module: Module, *rest: Any, **keywords: Any) -> Any:
+        handle = original(module, *rest, **keywords)
+        origins.note_hook(module, handle)
+        return handle
+
+    modules.register_module_parameter_registration_hook(origins.note_parameter)
+    modules.register_module_module_registration_hook(origins.note_child)
+    around(Module, "__setattr__", auditor, set_attribute)
+    for kind in "forward_pre", "forward", "full_backward_pre", "full_backward":
+        around(Module, f"register_{kind}_hook", auditor, register_hook)
+
+
+def follow_forwards(auditor: Auditor) -> None:
+    def call(original: Function, module: Module, /, *arguments: Any, **keywords: Any) -> Any:
+        run = functools.partial(original, module, *arguments, **keywords)
+        return auditor.forward(run, module, (arguments, keywords))
+
+    around(Module, "__call__", auditor, call)
+
+
+def follow_backwards(auditor: Auditor) -> None:
+    def listed(value: Any) -> list[Any]:
+        values = value.values() if isinstance(value, dict) else value
+        return [value] if isinstance(value, torch.Tensor) else list(values)
+
+    def backward(original: Function, *arguments: Any, **keywords: Any) -> None:
+        bound = inspect.signature(original).bind(*arguments, **keywords)
+        given = bound.arguments
+        # Any of these may be an iterator, which can be read only once.
+        for name in "tensors", "grad_tensors", "inputs":
+            if isinstance(given.get(name), Iterator):
+                given[name] = list(given[name])
+        run = functools.partial(original, *bound.args, **bound.kwargs)
+        roots, gradients = listed(given["tensors"]), given.get("grad_tensors")
+        if not roots or not all(isinstance(root, torch.Tensor) for root in roots):
+            return run()
+        inputs = None if given.get("inputs") is None else set(map(id, listed(given["inputs"])))
+        gradients = [None] * len(roots) if gradients is None else listed(gradients)
+        auditor.backward(run, roots, gradients, inputs)
+
+    around(torch.autograd, "backward", auditor, backward)
+
+
+def follow_clipping(auditor: Auditor) -> None:
+    # The order of the last norm that `get_total_norm` took, for `clip_grads_with_norm_`.
+    orders = [2.0]
+
+    def total_norm(original: Function, *arguments: Any, **keywords: Any) -> Any:
+        given = inspect.signature(original).bind(*arguments, **keywords).arguments
+        orders[0] = float(given.get("norm_type", 2.0))
+        return original(*arguments, **keywords)
+
+    def clip(original: Function, *arguments: Any, **keywords: Any) -> Any:
+        bound = inspect.signature(original).bind(*arguments, **keywords)
+        given = bound.arguments
+        tensors = given["parameters"]
+        tensors = given["parameters"] = [tensors] if torch.is_tensor(tensors) else list(tensors)
+        run = functools.partial(original, *bound.args, **bound.kwargs)
+        if "clip_value" in given:
+            return auditor.clip(run, tensors, float(given["clip_value"]), None)
+        order = orders[0] if "total_norm" in given else float(given.get("norm_type", 2.0))
+        return auditor.clip(run, tensors, float(given["max_norm"]), order)
+
+    utilities = torch.nn.utils
+    around(utilities, "get_total_norm", auditor, total_norm)
+    around(utilities, "clip_grads_with_norm_", auditor, clip)
+    for name in "clip_grad_norm_", "clip_grad_value_":
+        setattr(utilities.clip_grad, name, around(utilities, name, auditor, clip))
+
+
+def follow_scalers(auditor: Auditor) -> None:
+    def scale(original: Function, scaler: Any, *arguments: Any, **keywords: Any) -> Any:
+        result = original(scaler, *arguments, **keywords)
+        auditor.loss_scale = float(scaler.get_scale())
+        return result
+
+    def unscale(original: Function, scaler: Any, optimizer: Any) -> None:
+        original(scaler, optimizer)
+        auditor.note_unscaled(optimizer)
+
+    around(torch.amp.GradScaler, "scale", auditor, scale)
+    around(torch.amp.GradScaler, "unscale_", auditor, unscale)
+
+
+def follow_steps(auditor: Auditor) -> None:
+    """An optimizer's step may call another's, or its own in a base class. The outermost counts."""
+    depth = 0
+
+    def initialize(original: Function, optimizer: Any, *arguments: Any, **keywords: Any) -> None:
+        original(optimizer, *arguments, **keywords)
+        auditor.optimizers.append(weakref.ref(optimizer))
+
+    def before(optimizer: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        nonlocal depth
+        if auditor.is_busy:
+            return None
+        depth += 1
+        if depth > 1 or auditor.has_given_up:
+            return None
+        if callable(keywords.get("closure")):
+            return arguments, {**keywords, "closure": audited(optimizer, keywords["closure"])}
+        if len(arguments) > 1 and callable(arguments[1]):
+            return (arguments[0], audited(optimizer, arguments[1]), *arguments[2:]), keywords
+        auditor.before_step(optimizer)
+        return None
+
+    def audited(optimizer: Any, closure: Function) -> Function:
+        """With a closure, the gradients exist only once the step has called it."""
+        calls = 0
+
+        def evaluate() -> Any:
+            nonlocal calls
+            loss, calls = closure(), calls + 1
+            if calls == 1 and auditor.is_listening:
+                auditor.before_step(optimizer)
+            elif auditor.step is not None:
+                auditor.step.no_update = "the optimizer evaluates its closure several times"
+            return loss
+
+        return evaluate
+
+    def after(optimizer: Any, *_: Any) -> None:
+        nonlocal depth
+        if not auditor.is_busy:
+            depth -= 1
+            if depth == 0:
+                auditor.after_step(optimizer)
+
+    around(optimizers.Optimizer, "__init__", auditor, initialize)
+    optimizers.register_optimizer_step_pre_hook(torch._disable_dynamo(before))
+    optimizers.register_optimizer_step_post_hook(torch._disable_dynamo(after))
+
+
+def follow_sends(auditor: Auditor) -> None:
+    def transfer(original: Function, *arguments: Any, **keywords: Any) -> Any:
+        auditor.has_sent |= auditor.call is None and not wrappers.is_in_backward()
+        return original(*arguments, **keywords)
+
+    for name in ("send", "recv") if dist.is_available() else ():
+        around(dist.ProcessGroup, name, auditor, transfer)

@@ -1,0 +1,252 @@
+"""Runs a model's recorded calls on its twin: once as they were, and then perturbed."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import hashlib
+import math
+from typing import Any
+
+import torch
+
+from . import Unsupported, nested, peers, precision, sketch
+from .calls import Call, Output, exits, floats, measured
+from .isolation import Alone, check_leaves, without_recomputation
+from .layout import Region, chunk_sizes, cut_dimension, is_dtensor, settled, whole_of
+from .models import Model
+from .parameters import Parameter
+from .randomness import RandomState, preserved, replaying_masks
+from .twin import Twin
+
+# With fewer elements a twin costs little, and one perturbation says little about its noise.
+SMALL_MODEL = 1 << 22
+
+
+class Replay:
+    """`gather` has all the collectives, so a twin that fails on one rank holds up no other."""
+
+    def __init__(self, model: Model, calls: list[Call]) -> None:
+        self.model, self.calls = model, calls
+        self.gathered: dict[Parameter, torch.Tensor] = {}
+        self.weights: dict[Parameter, torch.Tensor] = {}
+        self.batches: list[str] = []
+        # For each rank, the batch and the dropout masks of each of its calls.
+        self.masks: list[list[tuple[str, list[torch.Tensor]]]] = []
+        self.amplitude = 0.0
+        self.run = self.pass_number = 0
+        self.alone = Alone("its forward or backward")
+
+    def gather(self, has_masks: bool) -> None:
+        for parameter in self.model.parameters:
+            self.gathered[parameter] = parameter.whole(parameter.tensor).to(parameter.dtype)
+        for call in self.calls:
+            gather_call(call)
+            inputs = [sketch.sketch(tensor.detach()) for _, tensor in nested.tensors(call.arguments)]
+            self.batches.append(digest(inputs))
+        if has_masks:
+            own = [[mask.kept.cpu() for mask in call.masks] for call in self.calls]
+            self.masks = peers.exchange_tensors(list(zip(self.batches, own)), self.model.device)
+
+    def run_all(self) -> None:
+        for parameter, whole in self.gathered.items():
+            is_trained = parameter.tensor.requires_grad
+            empty = torch.empty_like(whole, memory_format=torch.contiguous_format)
+            weight = self.weights[parameter] = torch.nn.Parameter(empty, is_trained)
+            if is_trained:
+                weight.register_post_accumulate_grad_hook(functools.partial(self.take, parameter))
+        with preserved(self.model.device), without_recomputation():
+            self.run_once()
+            self.amplitude = self.choose_amplitude()
+            is_small = sum(each.numel() for each in self.weights.values()) < SMALL_MODEL
+            pairs = 3 if self.alone.makes_choices() else 2 if is_small else 1
+            for self.run in range(1, 1 + 2 * pairs):  # noqa: B020
+                self.run_once()
+
+    def choose_amplitude(self) -> float:
+        amplitude = precision.amplitude(self.alone.dtypes | self.model.reduction_dtypes())
+        has_convolution = "convolution" in self.alone.operators
+        is_tf32 = self.model.device.type == "cuda" and precision.rounds_to_tf32(has_convolution)
+        return max(amplitude, precision.TF32) if is_tf32 else amplitude
+
+    def run_once(self) -> None:
+        for salt, (parameter, weight) in enumerate(self.weights.items()):
+            data = weight.detach().copy_(self.gathered[parameter])
+            precision.perturb(data, self.amplitude, self.run, salt)
+        for index, call in enumerate(self.calls):
+            self.backward(call, self.forward(call, index))
+
+    def forward(self, call: Call, index: int) -> dict[str, torch.Tensor]:
+        twin = Twin(call, self.weights)
+        counts: collections.Counter[str] = collections.Counter()
+        for name, module in twin.modules.items():
+            module.register_forward_hook(functools.partial(self.observe, call, name, counts))
+        device = self.model.device
+        autocast = torch.autocast(device.type, call.autocast, enabled=call.autocast is not None)
+        call.random_before.restore()
+        with torch.enable_grad(), autocast, self.dropout(call, index):
+            arguments, keywords = nested.mapped(call.arguments, self.placed)
+            with self.alone:
+                result = twin.modules[call.name](*arguments, **keywords)
+        if self.run == 0:
+            call.doubt = call.doubt or doubt(call, twin, RandomState(device))
+        return exits(twin.modules, result)
+
+    def placed(self, argument: torch.Tensor) -> torch.Tensor:
+        """DDP and FSDP move a forward's arguments to their device."""
+        moves = self.model.fsdp or (self.model.ddp is not None and self.model.ddp.device_ids)
+        return argument.to(self.model.device if moves else argument.device, copy=True)
+
+    def dropout(self, call: Call, index: int) -> Any:
+        if not call.masks:
+            return contextlib.nullcontext()
+        batch = self.batches[index]
+        ranks = [
+            rank
+            for rank, calls in enumerate(self.masks)
+            if index < len(calls) and calls[index][0] == batch
+        ]
+        masks = [self.masks[rank][index][1] for rank in ranks]
+        return replaying_masks(call.masks, masks, ranks.index(peers.rank()))
+
+    def observe(self, call: Call, name: str, counts: Any, _: Any, __: Any, result: Any) -> None:
+        number = counts[name]
+        counts[name] += 1
+        with unobserved():
+            for path, tensor in floats(result):
+                if (name, number, path) in call.outputs:
+                    self.compare(call.outputs[name, number, path], tensor.detach())
+
+    def compare(self, output: Output, tensor: torch.Tensor) -> None:
+        def values(slab: Region | None) -> sketch.Sketch:
+            if slab is not None:
+                return sketch.finite_sketch(slab.select(tensor))
+            return sketch.finite_sketch(output.region.select(tensor), output.region)
+
+        if self.run == 0 and tuple(tensor.shape) == output.region.shape:
+            output.twin = values(None)
+        elif self.run == 0 and not output.is_dtensor:
+            options = [(values(slab), slab) for slab in slabs(output.region.shape, tensor.shape)]
+            if options:
+                nearest = min(options, key=lambda option: sketch.distance(option[0], output.job))
+                output.twin, output.slab = nearest
+        elif output.twin is not None and tuple(tensor.shape) == (output.slab or output.region).shape:
+            output.noise = max(output.noise, sketch.distance(values(output.slab), output.twin))
+
+    def backward(self, call: Call, found: dict[str, torch.Tensor]) -> None:
+        if self.run == 0:
+            check_leaves(list(found.values()), {id(each) for each in self.weights.values()})
+        for position, each in enumerate(call.passes.values(), 1):
+            wanted = [
+                weight
+                for parameter, weight in self.weights.items()
+                if weight.requires_grad
+                and each.number >= parameter.first_pass
+                and (each.inputs is None or id(parameter.tensor) in each.inputs)
+            ]
+            # A result that only an argument leads to has no graph in the twin, and no weight in it.
+            paths = [path for path in each.gradients if path in found]
+            if self.run == 0 and len(paths) < len(each.gradients):
+                call.doubt = call.doubt or "the twin lacks a result that the loss uses"
+            gradients = [self.incoming(call, it, each.gradients[it], found[it]) for it in paths]
+            self.pass_number = each.number
+            if wanted and paths:
+                outputs, is_last = [found[path] for path in paths], position == len(call.passes)
+                with self.alone:
+                    torch.autograd.backward(outputs, gradients, not is_last, inputs=wanted)
+
+    def incoming(
+        self, call: Call, path: str, gradient: torch.Tensor, output: torch.Tensor
+    ) -> torch.Tensor:
+        if gradient.shape != output.shape:
+            recorded = call.outputs.get((call.name, 0, path))
+            if recorded is None or recorded.slab is None:
+                shapes = f"{list(gradient.shape)} in the job and {list(output.shape)} in the twin"
+                raise Unsupported(f"its result{path} is {shapes}")
+            # The ranks' slabs add up to the whole gradient, and the command takes their mean.
+            gradient = recorded.slab.embed(gradient) * recorded.slab.parts
+        copy = gradient.to(output.device, copy=self.run > 0).contiguous()
+        return precision.perturb(copy, self.amplitude, self.run, -1).to(output.dtype)
+
+    def take(self, parameter: Parameter, weight: torch.Tensor) -> None:
+        """Each gradient is sketched and freed as it arrives."""
+        with unobserved():
+            parameter.expect(self.pass_number, self.run, sketch.sketch(weight.grad))
+        weight.grad = None
+
+    def records(self) -> list[dict[str, Any]]:
+        return [call_record(call, batch) for call, batch in zip(self.calls, self.batches)]
+
+
+def unobserved() -> Any:
+    return torch.utils._python_dispatch._disable_current_modes()
+
+
+def gather_call(call: Call) -> None:
+    def whole(tensor: torch.Tensor) -> torch.Tensor:
+        is_leaf = tensor.requires_grad
+        return whole_of(tensor).requires_grad_(is_leaf) if is_dtensor(tensor) else tensor
+
+    call.arguments = nested.mapped(call.arguments, whole)
+    for state in call.attributes.values():
+        state["_buffers"] = nested.mapped(state["_buffers"], whole)
+    for each in call.passes.values():
+        each.gradients = nested.mapped(each.gradients, whole)
+    for mask in call.masks:
+        mask.kept = whole(mask.kept)
+    while call.unsettled:
+        key, tensor = call.unsettled.popitem()
+        call.outputs[key] = measured(settled(tensor))
+
+
+def slabs(local: tuple[int, ...], whole: torch.Size) -> list[Region]:
+    """The ways in which ranks could have cut a tensor of shape `whole` to leave one of `local`."""
+    dim = cut_dimension(local, whole)
+    if dim is None:
+        return []
+    counts = [each for each in range(2, peers.world_size() + 1) if peers.world_size() % each == 0]
+    return [
+        Region.slab(whole, dim, sizes, index)
+        for sizes in (chunk_sizes(whole[dim], count) for count in counts)
+        for index, size in enumerate(sizes)
+        if size == local[dim]
+    ]
+
+
+def doubt(call: Call, twin: Twin, after: RandomState) -> str | None:
+    model = call.model
+    has_drawn = not after.has_same_draws(call.random_before)
+    is_alike = after.has_same_draws(call.random_after) and not model.is_split
+    if has_drawn and not (is_alike and not model.is_compiled):
+        return "its forward draws random numbers that cannot be replayed; try it without dropout"
+    if twin.altered and not model.is_split:
+        name = twin.altered[0] or model.name
+        return f"the twin lacks a hook or a replaced forward of {name}; supply one with --twin"
+    if call.name and model.is_split:
+        return f"{call.name} is called outside its model's forward, perhaps on a shard"
+    return None
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+
+
+def call_record(call: Call, batch: str) -> dict[str, Any]:
+    reached = {path for each in call.passes.values() for path in each.gradients}
+    outputs = [
+        {
+            "module": name,
+            "call": number,
+            "path": path,
+            "is_reached": name == call.name and path in reached,
+            "is_slab": output.slab is not None,
+            "elements": math.prod(output.region.shape),
+            "job": output.job,
+            "twin": output.twin,
+            "noise": output.noise,
+        }
+        for (name, number, path), output in call.outputs.items()
+    ]
+    masks = [(it.module, digest(sketch.sketch(it.kept))) for it in call.masks if it.is_whole]
+    return {"module": call.name, "batch": batch, "outputs": outputs, "masks": masks}

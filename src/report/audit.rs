@@ -1,0 +1,268 @@
+//! What `audit` compared, as data and as it is shown.
+
+use std::fmt::{self, Display};
+
+use maud::{Markup, html};
+use serde::{Deserialize, Serialize};
+
+use super::markdown::{Page, block};
+use crate::base::figures::{Count, amount};
+use crate::base::text::printable;
+
+const TITLES: [&str; 3] = ["Agree", "Differ", "Not compared"];
+/// The picture's axis spans these powers of ten of a gradient's norm.
+const DECADES: std::ops::RangeInclusive<i32> = -8..=1;
+/// Further rows that are within their tolerance are folded away.
+const MOST_ROWS: usize = 48;
+
+/// What an audit, or a comparison of two, has compared.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Audit {
+    /// One for each machine. A comparison has none.
+    pub jobs: Vec<Audited>,
+    /// The ranks of the job.
+    pub ranks: u32,
+    /// The counts of tensors, over all steps.
+    pub checks: Vec<Tally>,
+    /// Each parameter's gradient, at the step at which it came nearest to its tolerance.
+    pub gradients: Vec<GradientError>,
+    /// What is no finding, and may yet not be meant.
+    pub warnings: Vec<String>,
+}
+
+/// An audited command on one machine.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Audited {
+    /// As a shell would take it.
+    pub command: String,
+    /// The machine's name.
+    pub host: String,
+    /// The steps that were asked for.
+    pub steps: u64,
+    /// The value of `--twin`.
+    pub twin: Option<String>,
+    /// How long it ran.
+    pub seconds: f64,
+    /// Its exit status, once it has exited.
+    pub exit_status: Option<i32>,
+    /// The signal that killed it.
+    pub signal: Option<i32>,
+}
+
+/// A kind of comparison.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Check {
+    /// What a model returns, with the twin's.
+    Outputs,
+    /// Parameters and constant buffers, between two runs.
+    Weights,
+    /// Gradients, with the twin's or between two runs.
+    Gradients,
+    /// Clipped gradients, with what the whole norm asks for.
+    Clipping,
+    /// Weights and states after a step, with those of a plain copy of the optimizer.
+    Updates,
+    /// An optimizer's states, between two runs.
+    States,
+    /// What several ranks hold, between them.
+    Replicas,
+}
+
+/// The tensors of one check.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Tally {
+    /// Which it is.
+    pub check: Check,
+    /// Those within their tolerance.
+    pub agree: u64,
+    /// Those beyond it.
+    pub differ: u64,
+    /// Those that a problem names, or that follow from a finding.
+    pub not_compared: u64,
+}
+
+/// How far a gradient is from the twin's. The figures are norms, estimated from sketches.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct GradientError {
+    /// The parameter.
+    pub name: String,
+    /// The step.
+    pub step: u64,
+    /// Of the twin's gradient.
+    pub norm: f64,
+    /// Of the difference.
+    pub error: f64,
+    /// What rounding explains.
+    pub tolerance: f64,
+}
+
+impl Audited {
+    pub(crate) fn replay(&self) -> String {
+        let twin = self.twin.as_deref().and_then(|twin| shlex::try_quote(twin).ok());
+        let twin = twin.map(|twin| format!(" --twin {twin}")).unwrap_or_default();
+        format!("shardcheck audit --steps {}{twin} -- {}", self.steps, self.command)
+    }
+}
+
+impl Tally {
+    pub(crate) fn new(check: Check) -> Self {
+        Self { check, agree: 0, differ: 0, not_compared: 0 }
+    }
+
+    fn cells(&self) -> [String; 3] {
+        [self.agree, self.differ, self.not_compared].map(|count| amount(count as f64))
+    }
+}
+
+impl Display for Check {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+impl GradientError {
+    fn excess(&self) -> f64 {
+        if self.error == 0.0 { 0.0 } else { self.error / self.tolerance }
+    }
+
+    /// Whether the gradient is zero for all that rounding lets one tell.
+    fn is_noise(&self) -> bool {
+        self.norm <= 2.0 * self.tolerance
+    }
+
+    /// Where a norm lies on the axis, in percent.
+    fn position(&self, norm: f64) -> f64 {
+        let (low, high) = (f64::from(*DECADES.start()), f64::from(*DECADES.end()));
+        let decade = if norm == 0.0 { low } else { (norm / self.norm).log10().clamp(low, high) };
+        100.0 * (decade - low) / (high - low)
+    }
+
+    fn row(&self) -> Markup {
+        let share = |norm: f64| match 100.0 * norm / self.norm {
+            _ if norm == 0.0 => "0".to_owned(),
+            percent @ ..1e4 => format!("{}%", amount(percent)),
+            _ => "over 10,000%".to_owned(),
+        };
+        let figures = format!("{} of {}", share(self.error), share(self.tolerance));
+        html! {
+            li class=(if self.excess() > 1.0 { "fail" } else { "pass" }) {
+                code { (self.name) }
+                span.track role="img" aria-label={ "error " (figures) " allowed" } {
+                    span.allowed style=(format!("width:{:.1}%", self.position(self.tolerance))) {}
+                    span.dot style=(format!("left:{:.1}%", self.position(self.error))) {}
+                }
+                small { (figures) }
+            }
+        }
+    }
+}
+
+impl Audit {
+    /// Keeps the step at which each parameter came nearest to its tolerance.
+    pub(crate) fn note_gradient(&mut self, gradient: GradientError) {
+        match self.gradients.iter_mut().find(|earlier| earlier.name == gradient.name) {
+            Some(earlier) if gradient.excess() > earlier.excess() => *earlier = gradient,
+            Some(_) => {}
+            None => self.gradients.push(gradient),
+        }
+    }
+
+    /// How sharp the check of gradients was.
+    fn sharpness(&self) -> Option<String> {
+        let (noise, others): (Vec<_>, Vec<_>) = self.gradients.iter().partition(|it| it.is_noise());
+        let mut shares: Vec<_> = others.iter().map(|it| 100.0 * it.tolerance / it.norm).collect();
+        shares.sort_by(f64::total_cmp);
+        let [median, most] = [shares.get(shares.len() / 2)?, shares.last()?].map(|it| amount(*it));
+        let mut text =
+            format!("a gradient's tolerance is typically {median}% of it, and at most {most}%");
+        if !noise.is_empty() {
+            text += &format!(
+                ", but for {} within rounding of zero",
+                Count(noise.len() as u64, "gradient")
+            );
+        }
+        Some(text)
+    }
+
+    pub(super) fn section(&self) -> Markup {
+        let mut nearest: Vec<_> = self.gradients.iter().map(GradientError::excess).collect();
+        nearest.sort_by(|a, b| b.total_cmp(a));
+        let least = nearest.get(MOST_ROWS).map_or(-1.0, |excess| excess.min(1.0));
+        let (shown, folded): (Vec<_>, Vec<_>) =
+            self.gradients.iter().partition(|it| it.excess() > least);
+        html! {
+            @for warning in &self.warnings { pre.problem { "Warning: " (warning) } }
+            @if !self.checks.is_empty() {
+                section {
+                    h2 { "Tensors compared, on " (Count(self.ranks.into(), "rank")) }
+                    table {
+                        tr { th { "Check" } @for title in TITLES { th { (title) } } }
+                        @for tally in &self.checks {
+                            tr { td { (tally.check) } @for cell in tally.cells() { td { (cell) } } }
+                        }
+                    }
+                }
+            }
+            @if !self.gradients.is_empty() {
+                section {
+                    h2 { "Gradients against the twin's" }
+                    p {
+                        "The dot is a gradient's error as a share of its norm, at its worst step. The bar is what rounding explains"
+                        @if let Some(sharpness) = self.sharpness() { ": " (sharpness) } "."
+                    }
+                    (picture(&shown))
+                    @if !folded.is_empty() {
+                        details {
+                            summary { (Count(folded.len() as u64, "more gradient")) " within their tolerance" }
+                            (picture(&folded))
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    pub(super) fn add_to(&self, page: &mut Page) {
+        self.warnings.iter().for_each(|warning| page.start(block(&format!("warning: {warning}"))));
+        if !self.checks.is_empty() {
+            page.start("### Tensors compared");
+            page.table("Check", &TITLES);
+            self.checks.iter().for_each(|tally| page.row(&tally.check.to_string(), tally.cells()));
+        }
+    }
+}
+
+fn picture(gradients: &[&GradientError]) -> Markup {
+    let ticks = [(-6, "0.0001%"), (-4, "0.01%"), (-2, "1%"), (0, "100%")];
+    let left = |decade: i32| 100 * (decade - DECADES.start()) / (DECADES.end() - DECADES.start());
+    html! {
+        ul.errors {
+            li aria-hidden="true" {
+                span {}
+                span.axis { @for (decade, label) in ticks { small style={ "left:" (left(decade)) "%" } { (label) } } }
+                small { "error of tolerance" }
+            }
+            @for gradient in gradients { (gradient.row()) }
+        }
+    }
+}
+
+/// Each line ends with a line break.
+impl Display for Audit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.warnings.iter().try_for_each(|it| writeln!(f, "warning: {}", printable(it)))?;
+        let titles = (!self.checks.is_empty())
+            .then(|| ("tensors".to_owned(), TITLES.map(str::to_lowercase)));
+        let rows = self.checks.iter().map(|tally| (format!("  {}", tally.check), tally.cells()));
+        for (name, [agree, differ, not_compared]) in titles.into_iter().chain(rows) {
+            writeln!(f, "{name:12}{agree:>8}{differ:>8}{not_compared:>14}")?;
+        }
+        self.sharpness().iter().try_for_each(|sharpness| writeln!(f, "{sharpness}"))
+    }
+}

@@ -1,0 +1,165 @@
+"""Plans that use plain tensors and collectives of their own, and pipelines."""
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from job import Job, cannot_tell, finds
+from net import HIDDEN, VOCABULARY, WIDTH, Net, cross_entropy
+from torch import nn
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
+
+class Reduce(torch.autograd.Function):
+    """An all-reduce in the forward, in the backward, in both or in neither."""
+
+    @staticmethod
+    def forward(context, x, in_forward, in_backward):
+        context.in_backward = in_backward
+        return reduced(x) if in_forward else x.view_as(x)
+
+    @staticmethod
+    def backward(context, gradient):
+        return reduced(gradient) if context.in_backward else gradient, None, None
+
+
+def reduced(x):
+    x = x.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(x)
+    return x
+
+
+def own_slab(parameter, dim):
+    return nn.Parameter(parameter.detach().chunk(dist.get_world_size(), dim)[dist.get_rank()].clone())
+
+
+class LocalTp(Job):
+    mesh_shape = (("tp", 2),)
+    reduces_input_gradient, reduces_output_gradient = True, False
+
+    def parallelize(self, model):
+        for block in model.blocks:
+            up, down = block.mlp.up, block.mlp.down
+            up.weight, up.bias = own_slab(up.weight, 0), own_slab(up.bias, 0)
+            down.weight = own_slab(down.weight, 1)
+            up.register_forward_pre_hook(
+                lambda _, inputs: Reduce.apply(inputs[0], False, self.reduces_input_gradient)
+            )
+            down.forward = lambda x, down=down: self.row_parallel(down, x)
+        return model
+
+    def row_parallel(self, layer, x):
+        part = F.linear(x, layer.weight)
+        return Reduce.apply(part, True, self.reduces_output_gradient) + layer.bias
+
+
+class LocalTpInputGradientUnreduced(LocalTp):
+    expected = finds("gradient-unreduced", "blocks.1.norm2.weight")
+    reduces_input_gradient = False
+
+
+class LocalTpReducedInBackwardToo(LocalTp):
+    """`torch.distributed.nn.all_reduce` does this."""
+
+    expected = finds("gradient-factor", "blocks.1.mlp", "2 times the right value")
+    reduces_output_gradient = True
+
+
+class ShardedMlp(nn.Module):
+    adds_bias_on_each_rank = False
+
+    def __init__(self, _):
+        super().__init__()
+        up, down = nn.Linear(WIDTH, HIDDEN), nn.Linear(HIDDEN, WIDTH)
+        self.up, self.down = nn.Linear(WIDTH, HIDDEN // 2), nn.Linear(HIDDEN // 2, WIDTH)
+        self.up.weight, self.up.bias = own_slab(up.weight, 0), own_slab(up.bias, 0)
+        self.down.weight, self.down.bias = own_slab(down.weight, 1), down.bias
+
+    def forward(self, x):
+        hidden = F.gelu(self.up(Reduce.apply(x, False, True)))
+        if self.adds_bias_on_each_rank:
+            return Reduce.apply(self.down(hidden), True, False)
+        return Reduce.apply(F.linear(hidden, self.down.weight), True, False) + self.down.bias
+
+
+class BiasedMlp(ShardedMlp):
+    adds_bias_on_each_rank = True
+
+
+def whole_net():
+    return Net()
+
+
+class ShardedByHand(Job):
+    expected = cannot_tell("collectives of its own", "--twin")
+    mesh_shape = (("tp", 2),)
+    net = (("mlp", ShardedMlp),)
+
+
+class ShardedByHandWithTwin(Job):
+    mesh_shape = ShardedByHand.mesh_shape
+    net = ShardedByHand.net
+    flags = ("--twin", "local_tensors:whole_net")
+
+
+class ShardedByHandBiasOnEachRank(ShardedByHandWithTwin):
+    expected = finds("value-output", "blocks.0.mlp")
+    net = (("mlp", BiasedMlp),)
+
+
+class WrongTwin(ShardedByHandWithTwin):
+    expected = cannot_tell("local_tensors:absent", "AttributeError")
+    flags = ("--twin", "local_tensors:absent")
+
+
+class Stages(nn.Module):
+    """A model from which each stage of a pipeline deletes the other's layers."""
+
+    def __init__(self):
+        super().__init__()
+        net = Net()
+        self.embed, self.norm, self.head = net.embed, net.norm, net.head
+        self.blocks = nn.ModuleDict({str(index): it for index, it in enumerate(net.blocks)})
+
+    def forward(self, x):
+        x = self.embed(x) if self.embed else x
+        for block in self.blocks.values():
+            x = block(x)
+        return self.head(self.norm(x)) if self.head else x
+
+
+class Pipeline(Job):
+    expected = cannot_tell("pipeline", "--twin")
+    mesh_shape = (("pp", 2),)
+
+    def build(self):
+        self.dp_rank, self.dp_size = 0, 1
+        model = Stages().to(self.device, self.dtype)
+        del model.blocks[str(1 - self.rank)]
+        if self.rank == 0:
+            model.norm = model.head = None
+        else:
+            model.embed = None
+        return model
+
+    def parallelize(self, model):
+        stage = PipelineStage(model, self.rank, 2, self.device)
+        self.schedule = ScheduleGPipe(stage, 2, loss_fn=cross_entropy, scale_grads=True)
+        return model
+
+    def backward(self, tokens, labels, is_last):
+        self.schedule.step(tokens) if self.rank == 0 else self.schedule.step(target=labels)
+
+
+class TooLarge(Job):
+    expected = cannot_tell("a twin needs", "GiB")
+    mesh_shape = ()
+
+    def build(self):
+        model = super().build()
+        vast = torch.zeros((), device=self.device).expand(VOCABULARY, 1 << 36)
+        model.vast = nn.Parameter(vast, requires_grad=False)
+        return model
+
+    def run(self):
+        self.set_up()
+        self.train()
