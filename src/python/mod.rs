@@ -26,6 +26,7 @@ const FILES: &[(&str, &str)] = files![
     "_shardcheck/job/audit/parameters.py",
     "_shardcheck/job/audit/patches.py",
     "_shardcheck/job/audit/peers.py",
+    "_shardcheck/job/audit/pipeline.py",
     "_shardcheck/job/audit/precision.py",
     "_shardcheck/job/audit/randomness.py",
     "_shardcheck/job/audit/replay.py",

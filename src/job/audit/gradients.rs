@@ -183,7 +183,7 @@ fn meaning(step: &Joined, gradients: &[Gradient], factor: f64) -> Factor {
     let of_group = words::group_factor(factor, &step.group_sizes(), share);
     let averages_passes = is(1.0 / f64::from(passes));
     let is_clipped = factor < 1.0 && is_round(norm, share);
-    match (step.first.loss, of_group) {
+    match (step.loss, of_group) {
         _ if is_edited && (is_clipped || is(step.first.loss_scale.recip())) => Factor::Meant,
         (Reduction::Mean | Reduction::Sum, _) | (_, None) if is_edited && averages_passes => {
             Factor::Meant

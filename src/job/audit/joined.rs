@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::records::{Model, Parameter, Piece, Rank, Step, Weight};
+use super::records::{Model, Parameter, Piece, Rank, Reduction, Step, Weight};
 use super::sketch::{self, Sketch};
 
 /// The amplitude of float32, for a parameter that no twin was perturbed for.
@@ -13,6 +13,8 @@ pub struct Joined<'a> {
     /// The lowest rank's record, for what all ranks share.
     pub first: &'a Step,
     pub ranks: u32,
+    /// In a pipeline only the last stage knows it.
+    pub loss: Reduction,
     pub models: Vec<Across<'a, Model>>,
     pub parameters: Vec<Across<'a, Parameter>>,
     /// The parameters of its models that are in no optimizer.
@@ -76,7 +78,9 @@ impl<'a> Joined<'a> {
             grouped(model.flatten(|it| &it.idle), |it| key(&it.own, model.no_twin().is_none()))
         });
         let idle = idle.collect();
-        Self { first: steps.first(), ranks: steps.0.len() as u32, models, parameters, idle }
+        let loss = steps.find(|it| Some(it.loss).filter(|&loss| loss != Reduction::Other));
+        let loss = loss.unwrap_or(Reduction::Other);
+        Self { first: steps.first(), loss, ranks: steps.0.len() as u32, models, parameters, idle }
     }
 
     /// The number under which it is reported.
@@ -101,7 +105,8 @@ impl<'a> Joined<'a> {
 
     /// Whether all ranks' parts of the parameter are known to make one tensor.
     pub fn is_shared(&self, parameter: &Across<'a, Parameter>) -> bool {
-        parameter.0.len() == self.ranks as usize
+        let has_twin = self.model_of(parameter).is_some_and(|model| model.no_twin().is_none());
+        has_twin || parameter.0.len() == self.ranks as usize
     }
 
     pub fn amplitude(&self, parameter: &Across<'a, Parameter>) -> f64 {

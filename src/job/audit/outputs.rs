@@ -30,7 +30,7 @@ pub fn judge(step: &Joined, model: &Across<Model>, ledger: &mut Ledger) -> bool 
         ledger.cannot_compare(Check::Outputs, &model.first().name, &reason);
         return false;
     }
-    let (mut differs, mut finding) = (false, None);
+    let (mut differs, mut finding, masks) = (false, None, differing_masks(step, model));
     for forward in forwards(model) {
         let is_result = |it: &&Output| it.module == forward.call.module && it.twin.is_some();
         for result in forward.call.outputs.iter().filter(is_result) {
@@ -42,8 +42,8 @@ pub fn judge(step: &Joined, model: &Across<Model>, ledger: &mut Ledger) -> bool 
                 continue;
             }
             let cause = forward.first_to_part().unwrap_or(result);
-            let is_guess = forward.model.has_guessed_layout && !forward.adds_up(cause);
-            let doubt = forward.model.doubt.as_deref().or(is_guess.then_some(GUESSED));
+            let is_guess = forward.model.has_guessed_layout && !forward.adds_up(cause) && masks.is_none();
+            let doubt = forward.call.doubt.as_deref().or(is_guess.then_some(GUESSED));
             differs = true;
             match doubt {
                 Some(doubt) => ledger.cannot_compare(Check::Outputs, &forward.name(result), doubt),
@@ -55,7 +55,7 @@ pub fn judge(step: &Joined, model: &Across<Model>, ledger: &mut Ledger) -> bool 
         }
     }
     if let Some(finding) = finding {
-        ledger.find(differing_masks(step, model).unwrap_or(finding));
+        ledger.find(masks.unwrap_or(finding));
     }
     differs
 }

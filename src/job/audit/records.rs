@@ -75,8 +75,6 @@ pub enum Reduction {
 pub struct Model {
     pub name: String,
     pub no_twin: Option<String>,
-    /// Why outputs that differ may still be right.
-    pub doubt: Option<String>,
     /// Whether plain tensors were taken for consecutive slabs, without the user's word for it.
     pub has_guessed_layout: bool,
     /// The share of each number by which the twin was perturbed.
@@ -103,6 +101,8 @@ pub struct Call {
     pub module: String,
     /// A digest of its arguments.
     pub batch: String,
+    /// Why outputs that differ may still be right.
+    pub doubt: Option<String>,
     /// In the order in which modules returned them.
     pub outputs: Vec<Output>,
     /// The module and the digest of each dropout mask that covers a whole activation.

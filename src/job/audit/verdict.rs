@@ -80,7 +80,7 @@ fn omissions(ranks: &[&Rank], steps: &[Joined]) -> Vec<String> {
     }
     if ranks.iter().any(|rank| rank.steps.len() != steps.len()) {
         problems.push("some steps were not taken by every rank, and were not compared".to_owned());
-    } else if steps
+    } else if problems.is_empty() && steps
         .iter()
         .flat_map(|it| &it.parameters)
         .all(|it| !it.any(|own| own.gradient.is_some()))

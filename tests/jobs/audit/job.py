@@ -46,6 +46,7 @@ class Job:
     net = ()
     micro_batches = 1
     steps = 4
+    devices = ("cpu", "cuda")
     dtypes = ("float32", "bfloat16")
 
     def __init_subclass__(cls):

@@ -1,10 +1,12 @@
 """Plans that use plain tensors and collectives of their own, and pipelines."""
 
+import os
+
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from job import Job, cannot_tell, finds
-from net import HIDDEN, VOCABULARY, WIDTH, Net, cross_entropy
+from job import Job, cannot_tell, finds, passes
+from net import HIDDEN, WIDTH, Net, cross_entropy
 from torch import nn
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 
@@ -150,16 +152,31 @@ class Pipeline(Job):
         self.schedule.step(tokens) if self.rank == 0 else self.schedule.step(target=labels)
 
 
-class TooLarge(Job):
-    expected = cannot_tell("a twin needs", "GiB")
-    mesh_shape = ()
+class PipelineWithTwin(Pipeline):
+    expected = passes()
+    flags = ("--twin", "local_tensors:Stages")
+
+
+class PipelineLayerOnBothStages(PipelineWithTwin):
+    """The second stage runs the first one's last layer again."""
+
+    expected = finds("value-output")
 
     def build(self):
         model = super().build()
-        vast = torch.zeros((), device=self.device).expand(VOCABULARY, 1 << 36)
-        model.vast = nn.Parameter(vast, requires_grad=False)
+        if self.rank == 1:
+            torch.manual_seed(self.seed())
+            first = Stages().blocks["0"].to(self.device, self.dtype)
+            model.blocks = nn.ModuleDict({"0": first, **model.blocks})
         return model
 
-    def run(self):
-        self.set_up()
-        self.train()
+
+class TooLarge(Job):
+    """It claims to share its machine's memory with a billion other ranks."""
+
+    expected = cannot_tell("a twin needs", "of host memory for each rank")
+    mesh_shape, devices = (), ("cpu",)
+
+    def set_up(self):
+        os.environ["LOCAL_WORLD_SIZE"] = str(10**9)
+        super().set_up()

@@ -9,7 +9,7 @@ from job import cannot_tell, finds, local, passes
 from tensor_parallel import Tp, TpHeadNorm
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
-from torch.nn.utils import clip_grad_norm_, clip_grad_value_
+from torch.nn import utils
 
 
 class DdpAccumulates(Ddp):
@@ -101,7 +101,7 @@ class Scaler(Autocast):
 
     def after_backward(self):
         self.scaler.unscale_(self.optimizers[0])
-        clip_grad_norm_(self.model.parameters(), 0.1)
+        utils.clip_grad_norm_(self.model.parameters(), 0.1)
 
     def update(self):
         self.scaler.step(self.optimizers[0])
@@ -125,7 +125,7 @@ class ClippedWhileScaled(Scaler):
     expected = finds("gradient-clipped-while-scaled", "unscale_")
 
     def after_backward(self):
-        clip_grad_norm_(self.model.parameters(), 0.1)
+        utils.clip_grad_norm_(self.model.parameters(), 0.1)
 
 
 class NeverUnscaled(Scaler):
@@ -140,25 +140,25 @@ class NeverUnscaled(Scaler):
 
 class Clipped(Fsdp):
     def after_backward(self):
-        clip_grad_norm_(self.model.parameters(), 0.1)
+        utils.clip_grad_norm_(self.model.parameters(), 0.1)
 
 
 class ClippedByLargestElement(Ddp):
     def after_backward(self):
-        clip_grad_norm_(self.model.parameters(), 0.001, "inf")
+        utils.clip_grad_norm_(self.model.parameters(), 0.001, "inf")
 
 
 class ClippedByValue(Ddp):
     def after_backward(self):
-        clip_grad_value_(self.model.parameters(), 0.001)
+        utils.clip_grad_value_(self.model.parameters(), 0.001)
 
 
 class ClippedByLocalNorm(Fsdp):
     expected = finds("gradient-clipping", "its own shards")
 
     def after_backward(self):
-        norm = torch.nn.utils.get_total_norm([local(it.grad) for it in self.model.parameters()])
-        torch.nn.utils.clip_grads_with_norm_(self.model.parameters(), 0.1, norm, foreach=False)
+        norm = utils.get_total_norm([local(it.grad) for it in self.model.parameters()])
+        utils.clip_grads_with_norm_(self.model.parameters(), 0.1, norm, foreach=False)
 
 
 class ClippedByHand(Fsdp):

@@ -49,7 +49,7 @@ class Recomputed(FsdpDropout):
 
 
 class RecomputedWithOtherMasks(Ddp):
-    expected = finds("gradient-differs", "blocks.*.mlp.up.weight")
+    expected = finds("gradient-differs", "blocks.*.mlp.down.weight")
     net = DROPOUT
 
     def build(self):

@@ -91,7 +91,9 @@ class Suite:
 
         for dtype in self.arguments.dtype or ["float32", "bfloat16"]:
             for name, case in CASES.items():
-                if dtype not in case.dtypes or case in ONLY_IN_PAIRS or not is_wanted(name):
+                if dtype not in case.dtypes or self.arguments.device not in case.devices:
+                    continue
+                if case in ONLY_IN_PAIRS or not is_wanted(name):
                     continue
                 if not self.arguments.unchanged:
                     self.job(case, dtype)

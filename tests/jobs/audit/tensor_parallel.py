@@ -3,9 +3,9 @@
 import torch
 import torch.distributed as dist
 from data_parallel import Fsdp
-from job import Job, finds, local
+from job import Job, finds, local, passes
 from net import VOCABULARY, GatedMlp, cross_entropy
-from torch.distributed.tensor import Partial, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     PrepareModuleInput,
@@ -158,9 +158,9 @@ class LossOverLocalLogits(Tp):
         return self.model(tokens, labels % (VOCABULARY // 2))["loss"]
 
 
-class LogitsGatheredByTheLoss(Tp):
-    root_plan = LossOverLocalLogits.root_plan
+class LogitsGatheredByTheLoss(LossOverLocalLogits):
+    expected = passes()
 
     def loss(self, tokens, labels):
-        logits = torch.distributed.tensor.DTensor.from_local(self.model(tokens), self.mesh, [Shard(2)])
+        logits = DTensor.from_local(self.model(tokens), self.mesh, [Shard(2)])
         return cross_entropy(logits.full_tensor(), labels)

@@ -42,6 +42,8 @@ class Pass:
     number: int
     # The ids of the only tensors that it gives gradients to, if it was told so.
     inputs: set[int] | None
+    # Otherwise it began with a given gradient, as on the earlier stages of a pipeline.
+    is_from_loss: bool
     gradients: dict[str, torch.Tensor] = field(default_factory=dict)
 
 
@@ -63,6 +65,7 @@ class Call:
         self.doubt: str | None = None
         self.counts: collections.Counter[str] = collections.Counter()
         self.stack = [self.name]
+        self.start = wrappers.sequence_number()
 
     def covers(self, name: str) -> bool:
         return not self.name or name == self.name or name.startswith(f"{self.name}.")

@@ -23,9 +23,13 @@ def require(needed: int, device: torch.device) -> None:
         place = "of host memory"
     if needed > free:
         raise Unsupported(
-            f"a twin needs {needed / 2**30:.1f} GiB {place} for each rank, besides activations, and"
-            f" {free / 2**30:.1f} GiB are free; audit the same plan with fewer or narrower layers"
+            f"a twin needs {size(needed)} {place} for each rank, besides activations, and"
+            f" {size(free)} are free; audit the same plan with fewer or narrower layers"
         )
+
+
+def size(count: int) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
 
 
 def free_host_bytes() -> int:

@@ -77,8 +77,10 @@ class Backward:
         self.handles: list[Any] = []
         self.held: dict[str, set[int]] = {}
         self.doubt: str | None = None
+        self.is_from_loss = True
 
     def watch(self, roots: Sequence[torch.Tensor], gradients: Sequence[Any]) -> None:
+        self.is_from_loss = all(gradient is None for gradient in gradients)
         nodes = []
         for root, gradient in zip(roots, gradients):
             if root.grad_fn is not None:
@@ -137,7 +139,8 @@ class Backward:
         call = exit.call
         if not call.passes:
             call.model.pending.append(call)
-        gradients = call.passes.setdefault(self.number, Pass(self.number, self.inputs)).gradients
+        fresh = Pass(self.number, self.inputs, self.is_from_loss)
+        gradients = call.passes.setdefault(self.number, fresh).gradients
         gradient = copied(gradient)
         gradient = gradient if gradient.shape == exit.shape else gradient.reshape(exit.shape)
         earlier = gradients.get(exit.path)

@@ -29,6 +29,11 @@ class Alone(TorchDispatchMode):
         self.dtypes: set[torch.dtype] = set()
         self.operators: set[str] = set()
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """A function such as flex attention works only if it stays compiled."""
+        return True
+
     def __torch_dispatch__(
         self, operator: Any, _: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:

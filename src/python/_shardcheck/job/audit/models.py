@@ -57,6 +57,9 @@ class Model:
         self.template = self.modules
         # Whether ranks divide a forward between them, as tensor parallelism does and FSDP does not.
         self.is_split = False
+        # Whether the supplied twin has parameters that other stages of a pipeline hold.
+        self.is_stage = False
+        self.stages = 1
         self.no_twin: str | None = None
         if any(wrappers.is_a(layer, "FullyShardedDataParallel") for layer in everything):
             self.no_twin = "it uses the first FSDP, whose flat parameters are not understood"
@@ -97,17 +100,19 @@ class Model:
 
     def use_template(self, supplied: torch.nn.Module) -> None:
         """The twin is to be copied from the user's own unsharded model."""
-        template = {name: layers[-1] for name, layers in named_modules(supplied).items()}
-        theirs = {
-            (name, key)
-            for name, module in template.items()
+        self.template = {name: layers[-1] for name, layers in named_modules(supplied).items()}
+        theirs = self.template_slots()
+        for slot in sorted(self.slots.keys() - theirs.keys()):
+            raise Unsupported(f"the twin lacks the job's parameter {joined(*slot)}")
+        self.is_stage = len(theirs) > len(self.slots)
+
+    def template_slots(self) -> dict[Slot, torch.Tensor]:
+        return {
+            (name, key): tensor
+            for name, module in self.template.items()
             for key, tensor in module._parameters.items()
             if tensor is not None
         }
-        for slot in sorted(theirs ^ set(self.slots)):
-            owner = "the twin" if slot in theirs else "the job"
-            raise Unsupported(f"only {owner} has the parameter {joined(*slot)}")
-        self.template = template
 
     def find_layouts(self) -> None:
         """Finds the plain parameters that are slabs of larger ones."""
@@ -167,7 +172,7 @@ class Model:
         """The names of trained parameters that were built as one, and are several now."""
         built: dict[int, dict[Parameter, None]] = {}
         for (name, key), parameter in self.slots.items():
-            if self.has_supplied_twin:
+            if self.has_supplied_twin and not self.no_twin:
                 tie = self.template[name]._parameters[key]
             else:
                 tie = origin(self.modules[name]).ties.get(key, parameter)
@@ -191,13 +196,13 @@ class Model:
             return max(int(group.mesh_info.mesh.size()) for group in self.fsdp)
         sizes = [it.tensor.device_mesh.size() for it in self.parameters if is_dtensor(it.tensor)]
         sizes += [len(it.slabs.sizes) for it in self.parameters if it.slabs]
-        return peers.world_size() // int(max(sizes, default=1))
+        return peers.world_size() // self.stages // int(max(sizes, default=1))
 
     def twin_bytes(self) -> int:
         """Its gathered weights, a perturbed copy, and the largest gradient in passing."""
-        sizes = [
-            math.prod(it.shape) * it.dtype.itemsize for it in self.parameters
-        ]
+        sizes = [math.prod(it.shape) * it.dtype.itemsize for it in self.parameters]
+        if self.is_stage:
+            sizes = [it.numel() * it.itemsize for it in self.template_slots().values()]
         return int(2 * sum(sizes) + 2 * max(sizes))
 
     def has_batch_statistics(self) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from . import Unsupported, nested, peers, precision, sketch
+from . import Unsupported, nested, peers, pipeline, precision, sketch
 from .calls import Call, Output, exits, floats, measured
 from .isolation import Alone, check_leaves, without_recomputation
 from .layout import Region, chunk_sizes, cut_dimension, is_dtensor, settled, whole_of
@@ -43,6 +43,9 @@ class Replay:
             self.gathered[parameter] = parameter.whole(parameter.tensor).to(parameter.dtype)
         for call in self.calls:
             gather_call(call)
+        if self.model.is_stage:
+            pipeline.join(self.model, self.calls, self.gathered)
+        for call in self.calls:
             inputs = [sketch.sketch(tensor.detach()) for _, tensor in nested.tensors(call.arguments)]
             self.batches.append(digest(inputs))
         if has_masks:
@@ -87,11 +90,15 @@ class Replay:
         call.random_before.restore()
         with torch.enable_grad(), autocast, self.dropout(call, index):
             arguments, keywords = nested.mapped(call.arguments, self.placed)
-            with self.alone:
+            with self.guard():
                 result = twin.modules[call.name](*arguments, **keywords)
         if self.run == 0:
             call.doubt = call.doubt or doubt(call, twin, RandomState(device))
         return exits(twin.modules, result)
+
+    def guard(self) -> Any:
+        """The perturbed runs do what the plain one did, and need not pay for being observed."""
+        return self.alone if self.run == 0 else contextlib.nullcontext()
 
     def placed(self, argument: torch.Tensor) -> torch.Tensor:
         """DDP and FSDP move a forward's arguments to their device."""
@@ -153,7 +160,7 @@ class Replay:
             self.pass_number = each.number
             if wanted and paths:
                 outputs, is_last = [found[path] for path in paths], position == len(call.passes)
-                with self.alone:
+                with self.guard():
                     torch.autograd.backward(outputs, gradients, not is_last, inputs=wanted)
 
     def incoming(
@@ -249,4 +256,4 @@ def call_record(call: Call, batch: str) -> dict[str, Any]:
         for (name, number, path), output in call.outputs.items()
     ]
     masks = [(it.module, digest(sketch.sketch(it.kept))) for it in call.masks if it.is_whole]
-    return {"module": call.name, "batch": batch, "outputs": outputs, "masks": masks}
+    return {"module": call.name, "batch": batch, "doubt": call.doubt, "outputs": outputs, "masks": masks}

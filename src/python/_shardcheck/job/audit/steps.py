@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from . import describe, peers, precision, sketch, update
+from . import Unsupported, describe, peers, precision, sketch, update
+from .calls import Call
 from .layout import local_of, region_of, settled, whole_of
 from .models import Model, joined
 from .origins import is_in_a_module
@@ -47,8 +48,10 @@ class Step:
         """Ranks first agree on what to gather, since only some may have called a model."""
         own = {}
         for model in self.models:
-            if self.auditor.has_sent and not model.no_twin:
-                model.no_twin = PIPELINE
+            if self.auditor.has_sent and not model.is_stage:
+                model.no_twin = model.no_twin or PIPELINE
+            if model.is_stage and len(self.auditor.models) > 1:
+                model.no_twin = "a rank holds several stages of the pipeline, or several models"
             has_masks = any(call.masks for call in model.pending)
             own[model.name] = (model.no_twin, bool(model.pending), has_masks)
         ranks = peers.exchange(own)
@@ -59,25 +62,30 @@ class Step:
             model.no_twin = model.no_twin or next(filter(None, reasons), None)
             replay = Replay(model, live_calls(model))
             if any(has_calls) and not model.no_twin:
-                replay.gather(any(has_masks))
-                self.run(replay)
+                self.run(replay, any(has_masks))
             records.append(self.model_record(model, replay))
             for call in model.pending:
                 call.passes = {}
             model.pending = []
         return records
 
-    def run(self, replay: Replay) -> None:
+    def run(self, replay: Replay, has_masks: bool) -> None:
         model = replay.model
+        try:
+            replay.gather(has_masks)
+        except Unsupported as refusal:
+            model.no_twin = str(refusal)
+            return
         try:
             replay.run_all()
         except Exception as error:
             model.no_twin = describe(error, "the twin")
             return
         model.amplitude = replay.amplitude or model.amplitude
-        doubt = next(filter(None, (call.doubt for call in replay.calls)), None)
-        for parameter in model.parameters:
-            parameter.doubt = parameter.doubt or doubt
+        for call in replay.calls:
+            for (module, _), parameter in model.slots.items():
+                if call.covers(module):
+                    parameter.doubt = parameter.doubt or call.doubt
 
     def model_record(self, model: Model, replay: Replay) -> dict[str, Any]:
         optimized = self.auditor.optimized()
@@ -90,7 +98,6 @@ class Step:
         return {
             "name": model.name,
             "no_twin": model.no_twin,
-            "doubt": next(filter(None, (call.doubt for call in replay.calls)), None),
             "has_guessed_layout": not model.has_supplied_twin
             and any(each.slabs for each in model.parameters),
             "amplitude": model.amplitude,
@@ -180,10 +187,11 @@ class Step:
         }
 
 
-def live_calls(model: Model) -> list[Any]:
+def live_calls(model: Model) -> list[Call]:
     """Those whose gradients have not all been cleared, as after an overflow."""
     first = min((it.first_pass for it in model.parameters if it.tensor.requires_grad), default=0)
-    return [call for call in model.pending if max(call.passes) >= first]
+    calls = [call for call in model.pending if max(call.passes) >= first]
+    return sorted(calls, key=lambda call: call.start)
 
 
 def identity(parameter: Parameter) -> dict[str, Any]:
