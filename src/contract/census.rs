@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 /// One count of a census.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[expect(missing_docs, reason = "`shardcheck_core::Census` describes them")]
+#[expect(missing_docs, reason = "each is what its name says, as a count or in bytes")]
 pub enum Measure {
     Specs,
     SpecReferences,

@@ -11,7 +11,7 @@ use rand_core::{Rng, SeedableRng};
 use serde_json::{Value, json};
 use shardcheck::{Fault, Options, Verifier, generate};
 
-use crate::desk::Desk;
+use crate::scratch::Scratch;
 
 const TARGETS: [&str; 6] =
     ["tensor", "training", "looping", "redistribution", "parser", "checkpoint"];
@@ -19,14 +19,14 @@ const TARGETS: [&str; 6] =
 const CAMPAIGN: &str = "campaign --fuzzers fuzzers --jobs 8 --time 0s";
 
 /// `mishaps` are the stand-in's files, with the input that each fails on.
-fn desk(mishaps: &[(&str, &[u8])]) -> Desk {
-    let desk = Desk::new();
-    let fuzzers = desk.path("fuzzers");
+fn scratch(mishaps: &[(&str, &[u8])]) -> Scratch {
+    let scratch = Scratch::new();
+    let fuzzers = scratch.path("fuzzers");
     fs::create_dir(&fuzzers).unwrap();
     let stand_in = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/suite/stand_in_fuzzer.sh");
     TARGETS.iter().for_each(|target| symlink(stand_in, fuzzers.join(target)).unwrap());
     mishaps.iter().for_each(|(name, input)| fs::write(fuzzers.join(name), input).unwrap());
-    desk
+    scratch
 }
 
 /// An input of the `tensor` target that shows a mean by local size.
@@ -53,24 +53,24 @@ fn with_cause<'a>(report: &'a Value, cause: &str) -> &'a Value {
     matching[0]
 }
 
-fn file_names(desk: &Desk, folder: &str) -> Vec<String> {
-    let entries = fs::read_dir(desk.path(folder)).unwrap();
+fn file_names(scratch: &Scratch, folder: &str) -> Vec<String> {
+    let entries = fs::read_dir(scratch.path(folder)).unwrap();
     entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect()
 }
 
 #[test]
 fn clean_shards_keep_a_minimal_corpus_and_merge() {
-    let desk = desk(&[]);
+    let scratch = scratch(&[]);
     let [one, two] =
-        [1, 2].map(|shard| desk.json(&format!("{CAMPAIGN} --shard {shard}/2 --out {shard}"), 0));
+        [1, 2].map(|shard| scratch.json(&format!("{CAMPAIGN} --shard {shard}/2 --out {shard}"), 0));
     for activity in one["campaign"]["activities"].as_array().unwrap() {
         assert!(activity["executions"].as_u64() > Some(0), "{activity}");
     }
-    let kept = file_names(&desk, "1/corpus/tensor");
+    let kept = file_names(&scratch, "1/corpus/tensor");
     assert!(matches!(&kept[..], [name] if name.starts_with("needed-")), "{kept:?}");
-    assert_eq!(desk.json("run 1/programs", 0)["programs"], 4);
+    assert_eq!(scratch.json("run 1/programs", 0)["programs"], 4);
 
-    let merged = desk.json("merge 1 2", 0);
+    let merged = scratch.json("merge 1 2", 0);
     assert_eq!(
         merged["programs"],
         one["programs"].as_u64().unwrap() + two["programs"].as_u64().unwrap()
@@ -81,38 +81,38 @@ fn clean_shards_keep_a_minimal_corpus_and_merge() {
         (&json!(200), &json!(2)),
         "each has its own seeds"
     );
-    assert!(desk.run("merge 1", 3).1.contains("1 of 2 shards gave no report"));
-    assert!(desk.run("merge 1 1", 2).1.contains("the same shard"));
-    assert!(desk.run("merge shardcheck-out", 2).1.contains("no campaign"));
-    desk.run(&format!("{CAMPAIGN} --shard 3/2"), 2);
+    assert!(scratch.run("merge 1", 3).1.contains("1 of 2 shards gave no report"));
+    assert!(scratch.run("merge 1 1", 2).1.contains("the same shard"));
+    assert!(scratch.run("merge shardcheck-out", 2).1.contains("no campaign"));
+    scratch.run(&format!("{CAMPAIGN} --shard 3/2"), 2);
 }
 
 #[test]
 fn a_finding_is_shrunk_and_filed_once_and_replays_after_a_merge() {
-    let desk = desk(&[("tensor.finding", &wrong_mean())]);
-    let report = desk.json(&format!("{CAMPAIGN} --inject mean-by-local-size --out night"), 1);
+    let scratch = scratch(&[("tensor.finding", &wrong_mean())]);
+    let report = scratch.json(&format!("{CAMPAIGN} --inject mean-by-local-size --out night"), 1);
     let finding = with_cause(&report, "value-mean");
     assert!(finding["statements"].as_u64() <= Some(3), "{finding}");
     assert!(finding["found_in"].as_array().unwrap().contains(&json!("tensor")), "{finding}");
 
-    fs::rename(desk.path("night"), desk.path("moved")).unwrap();
-    let merged = desk.json("merge moved", 1);
+    fs::rename(scratch.path("night"), scratch.path("moved")).unwrap();
+    let merged = scratch.json("merge moved", 1);
     let replay = with_cause(&merged, "value-mean")["replay"].as_str().unwrap();
-    desk.run(replay.strip_prefix("shardcheck ").unwrap(), 1);
+    scratch.run(replay.strip_prefix("shardcheck ").unwrap(), 1);
 
     let causes =
         report["findings"].as_array().unwrap().iter().map(|each| each["cause"].as_str().unwrap());
-    fs::write(desk.path("known"), causes.collect::<Vec<_>>().join("\n")).unwrap();
-    desk.run("merge moved --known known", 0);
+    fs::write(scratch.path("known"), causes.collect::<Vec<_>>().join("\n")).unwrap();
+    scratch.run("merge moved --known known", 0);
 }
 
 #[test]
 fn a_panic_a_timeout_and_a_blow_up_are_findings() {
     let input = wrong_mean();
-    let desk =
-        desk(&[("tensor.panic", &input), ("looping.timeout", &input), ("parser.memory", b"\xff(")]);
-    fs::write(desk.path("known"), "crash-timeout").unwrap();
-    let report = desk.json(&format!("{CAMPAIGN} --known known"), 1);
+    let scratch =
+        scratch(&[("tensor.panic", &input), ("looping.timeout", &input), ("parser.memory", b"\xff(")]);
+    fs::write(scratch.path("known"), "crash-timeout").unwrap();
+    let report = scratch.json(&format!("{CAMPAIGN} --known known"), 1);
     for (cause, is_known) in [("crash-panic-layout-plan", false), ("crash-timeout", true)] {
         let finding = with_cause(&report, cause);
         assert_eq!(
@@ -120,29 +120,29 @@ fn a_panic_a_timeout_and_a_blow_up_are_findings() {
             (&json!(1), &json!(is_known)),
             "{finding}"
         );
-        assert_eq!(finding["program"], desk.read(finding["path"].as_str().unwrap()));
+        assert_eq!(finding["program"], scratch.read(finding["path"].as_str().unwrap()));
     }
     let blow_up = with_cause(&report, "crash-out-of-memory");
-    assert_eq!(fs::read(desk.path(blow_up["path"].as_str().unwrap())).unwrap(), b"\xff(");
+    assert_eq!(fs::read(scratch.path(blow_up["path"].as_str().unwrap())).unwrap(), b"\xff(");
     assert_eq!(report["campaign"]["finished"], true);
 }
 
 #[test]
 fn a_target_that_cannot_run_is_no_pass() {
-    let desk = desk(&[("parser.broken", b"")]);
-    assert!(desk.run(CAMPAIGN, 3).1.contains("no such symbol"));
-    fs::remove_file(desk.path("fuzzers/parser")).unwrap();
-    assert!(desk.run(CAMPAIGN, 3).1.contains("ci/campaign builds"));
+    let scratch = scratch(&[("parser.broken", b"")]);
+    assert!(scratch.run(CAMPAIGN, 3).1.contains("no such symbol"));
+    fs::remove_file(scratch.path("fuzzers/parser")).unwrap();
+    assert!(scratch.run(CAMPAIGN, 3).1.contains("ci/campaign builds"));
 }
 
 #[test]
 fn a_killed_campaign_goes_on_with_all_that_it_had() {
-    let desk = desk(&[("parser.panic", b"(")]);
-    let mut command = desk.command("campaign --fuzzers fuzzers --jobs 8 --time 1h --seed 7");
+    let scratch = scratch(&[("parser.panic", b"(")]);
+    let mut command = scratch.command("campaign --fuzzers fuzzers --jobs 8 --time 1h --seed 7");
     let mut first = command.stdout(Stdio::null()).spawn().unwrap();
     let before = loop {
         assert_eq!(first.try_wait().unwrap(), None);
-        let bytes = fs::read(desk.path("shardcheck-campaign/report.json")).unwrap_or_default();
+        let bytes = fs::read(scratch.path("shardcheck-campaign/report.json")).unwrap_or_default();
         let report: Value = serde_json::from_slice(&bytes).unwrap_or_default();
         let has_fuzzed = report["campaign"]["activities"][0]["executions"].as_u64() > Some(0);
         if has_fuzzed && report["findings"][0].is_object() {
@@ -150,14 +150,14 @@ fn a_killed_campaign_goes_on_with_all_that_it_had() {
         }
         std::thread::sleep(Duration::from_millis(20));
     };
-    let busy = desk.command(CAMPAIGN).output().unwrap();
+    let busy = scratch.command(CAMPAIGN).output().unwrap();
     first.kill().unwrap();
     first.wait().unwrap();
     assert!(String::from_utf8_lossy(&busy.stderr).contains("another campaign is running"));
-    assert!(desk.run(&format!("{CAMPAIGN} --shard 1/2"), 2).1.contains("unfinished campaign"));
+    assert!(scratch.run(&format!("{CAMPAIGN} --shard 1/2"), 2).1.contains("unfinished campaign"));
 
-    fs::remove_file(desk.path("fuzzers/parser.panic")).unwrap();
-    let after = desk.json(CAMPAIGN, 1);
+    fs::remove_file(scratch.path("fuzzers/parser.panic")).unwrap();
+    let after = scratch.json(CAMPAIGN, 1);
     assert_eq!(after["findings"], before["findings"]);
     let campaign = &after["campaign"];
     assert_eq!(
@@ -166,5 +166,5 @@ fn a_killed_campaign_goes_on_with_all_that_it_had() {
     );
     let executions = |report: &Value| report["campaign"]["activities"][0]["executions"].as_u64();
     assert!(executions(&after) >= executions(&before));
-    assert!(!desk.path("shardcheck-campaign/suspects").exists());
+    assert!(!scratch.path("shardcheck-campaign/suspects").exists());
 }

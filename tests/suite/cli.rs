@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use serde_json::{Value, json};
 use shardcheck::Fault;
 
-use crate::desk::{Desk, UNEVEN_MEAN, expect_status};
+use crate::scratch::{Scratch, UNEVEN_MEAN, expect_status};
 
 const FSDP_ADAMW: &str = include_str!("../../workloads/fsdp-adamw.shard");
 
@@ -18,8 +18,8 @@ fn growth(report: &Value) -> [f64; 3] {
 
 #[test]
 fn check_runs_the_workloads_and_then_random_programs() {
-    let desk = Desk::new();
-    let (out, _) = desk.run("check --cases 100", 0);
+    let scratch = Scratch::new();
+    let (out, _) = scratch.run("check --cases 100", 0);
     for expected in [
         "fsdp-adamw: pass",
         "changing-shapes: pass",
@@ -33,18 +33,18 @@ fn check_runs_the_workloads_and_then_random_programs() {
     }
     assert_eq!(out.matches("growth per step: 0 specs, 0 references, 0 heap bytes").count(), 4);
     for file in ["report.json", "report.md", "report.html", "junit.xml", "dhat-heap.json"] {
-        assert!(desk.path("shardcheck-out").join(file).is_file(), "no {file}");
+        assert!(scratch.path("shardcheck-out").join(file).is_file(), "no {file}");
     }
 }
 
 #[test]
 fn a_number_of_cases_gives_the_same_report_with_any_jobs() {
-    let desk = Desk::new();
+    let scratch = Scratch::new();
     let [one, three] = [1, 3].map(|jobs| {
         let line = format!(
             "check --random-only --cases 2000 --seed 5 --inject kernel-error --jobs {jobs}"
         );
-        let mut report = desk.json(&line, 1);
+        let mut report = scratch.json(&line, 1);
         report["seconds"].take();
         report
     });
@@ -54,17 +54,17 @@ fn a_number_of_cases_gives_the_same_report_with_any_jobs() {
 #[test]
 fn the_workload_grows_by_nothing_on_three_ranks() {
     // The width changes the time of a step, and nothing that is counted.
-    let desk = Desk::with("three.shard", &FSDP_ADAMW.replace("dp=1", "dp=3").replace("256", "8"));
-    let report = desk.json("leak three.shard --steps 300", 0);
+    let scratch = Scratch::with("three.shard", &FSDP_ADAMW.replace("dp=1", "dp=3").replace("256", "8"));
+    let report = scratch.json("leak three.shard --steps 300", 0);
     assert_eq!((&report["verdict"], growth(&report)), (&json!("pass"), [0.0; 3]));
     assert_eq!(report["workloads"][0]["steps"], 300);
     assert_eq!(report["workloads"][0]["steady_state"]["kind"], "recurs");
-    assert!(desk.path("shardcheck-out/dhat-heap.json").is_file());
+    assert!(scratch.path("shardcheck-out/dhat-heap.json").is_file());
 }
 
 #[test]
 fn leaked_specs_are_measured_and_traced_to_a_line() {
-    let report = Desk::new().json("leak fsdp-adamw --steps 2000 --inject scalar-spec-leak", 1);
+    let report = Scratch::new().json("leak fsdp-adamw --steps 2000 --inject scalar-spec-leak", 1);
     assert_eq!((growth(&report)[0], &report["findings"][0]["kind"]), (80.0, &json!("leak")));
     let message = report["findings"][0]["message"].as_str().unwrap();
     assert!(message.contains("allocated at core/src/layout/spec.rs:"), "{message}");
@@ -72,7 +72,7 @@ fn leaked_specs_are_measured_and_traced_to_a_line() {
 
 #[test]
 fn leaked_references_fail_although_the_specs_are_flat() {
-    let report = Desk::new().json("leak fsdp-adamw --steps 2000 --inject spec-reference-leak", 1);
+    let report = Scratch::new().json("leak fsdp-adamw --steps 2000 --inject spec-reference-leak", 1);
     assert_eq!(growth(&report)[..2], [0.0, 80.0]);
 }
 
@@ -83,63 +83,63 @@ fn a_run_too_short_to_tell_is_extended_or_unchecked() {
             "mesh(dp=2)\nlimits(cache_entries=400)\nfor i in range(5):\n    x = randn([{rows}])\n    y = neg(x)\n"
         )
     };
-    let report = Desk::with("a.shard", &program("i + 1")).json("leak a.shard", 0);
+    let report = Scratch::with("a.shard", &program("i + 1")).json("leak a.shard", 0);
     assert_eq!(report["workloads"][0]["cache_entries"], json!({"live": 400, "bound": 400}));
 
-    let (_, err) = Desk::with("a.shard", &program("20 - i")).run("leak a.shard", 3);
+    let (_, err) = Scratch::with("a.shard", &program("20 - i")).run("leak a.shard", 3);
     assert!(err.contains("still filling") && err.contains("cannot be extended"), "{err}");
 }
 
 #[test]
 fn bench_gives_a_time_per_step() {
-    let report = Desk::new().json("bench fsdp-foreach-uneven --steps 5", 0);
+    let report = Scratch::new().json("bench fsdp-foreach-uneven --steps 5", 0);
     assert!(report["step_ms"].as_f64() > Some(0.0));
     assert_eq!(report["timing"]["steps"], 5);
 }
 
 #[test]
 fn a_bad_program_gets_its_place_and_cause() {
-    let desk = Desk::with("bad.shard", "mesh(dp=2)\nx = randn([2, 3])\ny = matmul(x, z)\n");
+    let scratch = Scratch::with("bad.shard", "mesh(dp=2)\nx = randn([2, 3])\ny = matmul(x, z)\n");
     for command in ["run", "leak", "bench"] {
-        let (_, err) = desk.run(&format!("{command} bad.shard"), 2);
+        let (_, err) = scratch.run(&format!("{command} bad.shard"), 2);
         assert!(err.contains("bad.shard:3:15") && err.contains("`z` is not defined"), "{err}");
     }
-    assert_eq!(desk.json("run bad.shard", 2)["verdict"], "error");
-    assert!(desk.run("run missing.shard", 2).1.contains("fsdp-adamw"));
-    desk.run("check --inject nothing", 2);
-    desk.run("check --time soon", 2);
+    assert_eq!(scratch.json("run bad.shard", 2)["verdict"], "error");
+    assert!(scratch.run("run missing.shard", 2).1.contains("fsdp-adamw"));
+    scratch.run("check --inject nothing", 2);
+    scratch.run("check --time soon", 2);
 }
 
 #[test]
 fn an_index_out_of_range_is_the_programs_mistake() {
     let program = "mesh(dp=2)\nw = randn([3, 2])\nfor i in range(9):\n    at = full([1], i)\n    y = embedding(at, w)\n";
-    let desk = Desk::with("index.shard", program);
+    let scratch = Scratch::with("index.shard", program);
     for command in ["run", "bench"] {
-        assert!(desk.run(&format!("{command} index.shard"), 2).1.contains("index.shard:5:"));
+        assert!(scratch.run(&format!("{command} index.shard"), 2).1.contains("index.shard:5:"));
     }
 }
 
 #[test]
 fn a_finding_is_shrunk_saved_and_replayed() {
-    let desk = Desk::with("mean.shard", UNEVEN_MEAN);
-    let report = desk.json("run . --inject mean-by-local-size --out \"it's $HOME\"", 1);
+    let scratch = Scratch::with("mean.shard", UNEVEN_MEAN);
+    let report = scratch.json("run . --inject mean-by-local-size --out \"it's $HOME\"", 1);
     let finding = &report["findings"][0];
     assert_eq!((&finding["cause"], &finding["statements"]), (&json!("value-mean"), &json!(2)));
     assert_eq!(finding["found_in"], json!(["./mean.shard:4"]));
 
     let replay = finding["replay"].as_str().unwrap().strip_prefix("shardcheck ").unwrap();
-    let (out, _) = desk.run(replay, 1);
+    let (out, _) = scratch.run(replay, 1);
     assert!(out.starts_with("error[value]: y differs from the model"), "{out}");
-    desk.run(&replay.replace("--inject mean-by-local-size", ""), 0);
+    scratch.run(&replay.replace("--inject mean-by-local-size", ""), 0);
 }
 
 #[test]
 fn a_saved_finding_is_never_overwritten() {
-    let desk = Desk::with("mean.shard", UNEVEN_MEAN);
-    let earlier = desk.path("shardcheck-out/value-mean/program.shard");
+    let scratch = Scratch::with("mean.shard", UNEVEN_MEAN);
+    let earlier = scratch.path("shardcheck-out/value-mean/program.shard");
     fs::create_dir_all(earlier.parent().unwrap()).unwrap();
     fs::write(&earlier, "mesh(dp=8)\n").unwrap();
-    let report = desk.json("run mean.shard --inject mean-by-local-size", 1);
+    let report = scratch.json("run mean.shard --inject mean-by-local-size", 1);
     assert_eq!(report["findings"][0]["path"], "shardcheck-out/value-mean-2/program.shard");
     assert_eq!(fs::read_to_string(earlier).unwrap(), "mesh(dp=8)\n");
 }
@@ -147,15 +147,15 @@ fn a_saved_finding_is_never_overwritten() {
 #[test]
 fn faults_are_listed_one_name_a_line() {
     let names: Vec<_> = Fault::ALL.iter().map(|fault| fault.name()).collect();
-    assert_eq!(Desk::new().run("faults", 0).0.lines().collect::<Vec<_>>(), names);
+    assert_eq!(Scratch::new().run("faults", 0).0.lines().collect::<Vec<_>>(), names);
 }
 
 #[test]
 fn an_interrupt_keeps_the_findings_so_far() {
-    let desk = Desk::new();
+    let scratch = Scratch::new();
     let line = "check --random-only --keep-going --time 5m --jobs 1 --inject mean-by-local-size";
     let mut child =
-        desk.command(line).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        scratch.command(line).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     let (mut out, mut text) = (BufReader::new(child.stdout.take().unwrap()), String::new());
     out.read_line(&mut text).unwrap();
     let kill = format!("kill -INT {}", child.id());
@@ -163,5 +163,5 @@ fn an_interrupt_keeps_the_findings_so_far() {
     out.read_to_string(&mut text).unwrap();
     let (_, err) = expect_status(child.wait_with_output().unwrap(), 1);
     assert!(err.contains("interrupted") && text.contains("\nfail: "), "{text}{err}");
-    assert!(fs::read_dir(desk.path("shardcheck-out")).unwrap().count() > 0);
+    assert!(fs::read_dir(scratch.path("shardcheck-out")).unwrap().count() > 0);
 }

@@ -9,7 +9,7 @@ use shardcheck::{Fault, Options, TargetKind, Verifier, generate};
 use shardcheck_model::Program;
 use tempfile::TempDir;
 
-use crate::desk::Desk;
+use crate::scratch::Scratch;
 
 const RANDOM_PROGRAMS: u64 = 1500;
 
@@ -36,9 +36,9 @@ fn emulated_kernels_agree_with_the_model_on_random_programs() {
 
 #[test]
 fn the_emulations_own_books_are_no_leak() {
-    let desk = Desk::new();
+    let scratch = Scratch::new();
     let program = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/regressions/emulated-clocks.shard");
-    let report = desk.json(&format!("leak '{program}' --target cuda-emulation"), 0);
+    let report = scratch.json(&format!("leak '{program}' --target cuda-emulation"), 0);
     assert_eq!(report["growth_per_step"]["heap_bytes"], 0.0);
 }
 

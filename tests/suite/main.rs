@@ -1,11 +1,11 @@
 //! The verifier applied to the runtime.
 
+mod audit;
 mod beyond_the_language;
 mod campaign;
 mod cli;
 mod compare;
 mod cuda;
-mod desk;
 mod economy;
 mod exhaustive;
 mod faults;
@@ -17,8 +17,8 @@ mod pytorch;
 mod random;
 mod released;
 mod reports;
+mod scratch;
 mod scripts;
-
 mod watch;
 
 #[global_allocator]

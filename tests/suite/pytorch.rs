@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use shardcheck::{Extras, Options, TargetKind, Torch, Verifier};
 use shardcheck_model::Program;
 
-use crate::desk::{Desk, expect_status};
+use crate::scratch::{Scratch, expect_status};
 
 const REGRESSIONS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/regressions");
 const FUSED: &str = "mesh(dp=1)
@@ -27,6 +27,12 @@ for i in range(4):
 /// The Python that has this version, such as `2_10`.
 pub fn python(version: &str) -> String {
     env::var(format!("TORCH_{version}_PYTHON")).expect("ci/pytorch sets it")
+}
+
+/// The start of a command line that runs a script on this many ranks.
+pub fn torchrun(version: &str, ranks: usize) -> String {
+    let flags = format!("--standalone --local-addr 127.0.0.1 --nproc-per-node {ranks}");
+    format!("env GLOO_SOCKET_IFNAME=lo '{}' -m torch.distributed.run {flags}", python(version))
 }
 
 fn on(version: &str) -> String {
@@ -53,25 +59,25 @@ pub fn wait_until(mut holds: impl FnMut() -> bool) {
 
 #[test]
 fn a_python_without_pytorch_leaves_the_check_unmade() {
-    let desk = Desk::new();
-    let (_, err) = desk.run("leak fsdp-adamw --target torch --python ./missing", 3);
+    let scratch = Scratch::new();
+    let (_, err) = scratch.run("leak fsdp-adamw --target torch --python ./missing", 3);
     assert!(err.contains("cannot start ./missing"), "{err}");
-    let (_, err) = desk.run("check --target torch --python /bin/sh", 3);
+    let (_, err) = scratch.run("check --target torch --python /bin/sh", 3);
     assert!(err.contains("/bin/sh is no Python"), "{err}");
 }
 
 #[test]
 fn flags_that_do_not_fit_the_target_are_refused() {
-    let desk = Desk::new();
-    assert!(desk.run("check --plain", 2).1.contains("need --target torch"));
-    assert!(desk.run("check --target torch --inject scalar-spec-leak", 2).1.contains("--inject"));
+    let scratch = Scratch::new();
+    assert!(scratch.run("check --plain", 2).1.contains("need --target torch"));
+    assert!(scratch.run("check --target torch --inject scalar-spec-leak", 2).1.contains("--inject"));
 }
 
 #[test]
 fn saved_programs_replay_and_compare_by_what_became_of_each() {
-    let desk = Desk::new();
-    desk.run("check --random-only --cases 5 --max-ranks 2 --save-programs set", 0);
-    let mut base = desk.json("run set --out base", 0);
+    let scratch = Scratch::new();
+    scratch.run("check --random-only --cases 5 --max-ranks 2 --save-programs set", 0);
+    let mut base = scratch.json("run set --out base", 0);
     let mut head = base.clone();
     let fail = |kind, cause| json!({"verdict": "fail", "kind": kind, "cause": cause});
     let refused = json!({"verdict": "unchecked", "refusal": "flip: no rule"});
@@ -80,8 +86,8 @@ fn saved_programs_replay_and_compare_by_what_became_of_each() {
         file.extend(fields.as_object().unwrap().clone());
     };
     change(&mut base, 0, fail("value", "value-old"));
-    fs::write(desk.path("base.json"), base.to_string()).unwrap();
-    let (page, _) = desk.run("compare base.json base", 0);
+    fs::write(scratch.path("base.json"), base.to_string()).unwrap();
+    let (page, _) = scratch.run("compare base.json base", 0);
     assert!(
         page.contains("no regression") && page.contains("### 1 fixed\n\n- `value-old`"),
         "{page}"
@@ -90,8 +96,8 @@ fn saved_programs_replay_and_compare_by_what_became_of_each() {
     change(&mut head, 1, fail("gradient", "gradient-new"));
     change(&mut head, 2, fail("leak", "leak-specs"));
     change(&mut head, 3, refused);
-    fs::write(desk.path("head.json"), head.to_string().replace("set/", "moved/")).unwrap();
-    let programs = &desk.json("compare base.json head.json", 1)["programs"];
+    fs::write(scratch.path("head.json"), head.to_string().replace("set/", "moved/")).unwrap();
+    let programs = &scratch.json("compare base.json head.json", 1)["programs"];
     let lists = ["fixed", "newly_wrong", "newly_leaking", "newly_refused", "unchanged"];
     for (index, list) in lists.into_iter().enumerate() {
         let [file] = &programs[list].as_array().unwrap()[..] else { panic!("{programs}") };
@@ -103,7 +109,7 @@ fn saved_programs_replay_and_compare_by_what_became_of_each() {
 #[ignore = "needs PyTorch 2.10.0; ci/pytorch runs it"]
 fn short_the_spec_leak_is_measured_and_explained() {
     let report =
-        Desk::new().json(&format!("leak fsdp-adamw --steps 64 --cutoff 64 {}", on("2_10")), 1);
+        Scratch::new().json(&format!("leak fsdp-adamw --steps 64 --cutoff 64 {}", on("2_10")), 1);
     assert_eq!(report["growth_per_step"]["specs"], 80.0);
     let message = report["findings"][0]["message"].as_str().unwrap();
     assert!(
@@ -115,8 +121,8 @@ fn short_the_spec_leak_is_measured_and_explained() {
 #[test]
 #[ignore = "needs PyTorch 2.10.0; ci/pytorch runs it"]
 fn short_references_and_caches_leak_too() {
-    let desk = Desk::new();
-    let leak = |name| desk.json(&format!("leak {name} --steps 64 --cutoff 64 {}", on("2_10")), 1);
+    let scratch = Scratch::new();
+    let leak = |name| scratch.json(&format!("leak {name} --steps 64 --cutoff 64 {}", on("2_10")), 1);
     let growth = &leak("fsdp-foreach-uneven")["growth_per_step"];
     assert!(growth["specs"] == 0.0 && growth["spec_references"].as_f64() > Some(1.0), "{growth}");
     assert_eq!(leak("changing-shapes")["findings"][0]["cause"], "leak-specs-changing-shapes");
@@ -138,10 +144,10 @@ const REPORTED: [(&str, &str, &[&str]); 12] = [
     ("sum-of-norms", "value", &["2_8", "2_10"]),
 ];
 
-fn reported_programs_fail_as_reported(version: &str) -> (Desk, Value) {
-    let desk = Desk::new();
+fn reported_programs_fail_as_reported(version: &str) -> (Scratch, Value) {
+    let scratch = Scratch::new();
     let files = REPORTED.map(|(name, ..)| format!("'{REGRESSIONS}/{name}.shard'")).join(" ");
-    let report = desk.json(&format!("run {files} {}", on(version)), 1);
+    let report = scratch.json(&format!("run {files} {}", on(version)), 1);
     for ((name, kind, versions), file) in REPORTED.iter().zip(report["files"].as_array().unwrap()) {
         let found = file["kind"].as_str().or(file["verdict"].as_str());
         assert_eq!(
@@ -150,16 +156,16 @@ fn reported_programs_fail_as_reported(version: &str) -> (Desk, Value) {
             "{name}: {file}"
         );
     }
-    (desk, report)
+    (scratch, report)
 }
 
 #[test]
 #[ignore = "needs PyTorch 2.10.0; ci/pytorch runs it"]
 fn short_reported_programs_fail_and_a_script_shows_it() {
-    let (desk, _) = reported_programs_fail_as_reported("2_10");
-    let issue = desk.read("shardcheck-out/value-add-partial-number/issue.md");
+    let (scratch, _) = reported_programs_fail_as_reported("2_10");
+    let issue = scratch.read("shardcheck-out/value-add-partial-number/issue.md");
     assert!(issue.contains("PyTorch 2.10.0") && issue.contains("expected"), "{issue}");
-    let script = desk.path("shardcheck-out/value-add-partial-number/repro.py");
+    let script = scratch.path("shardcheck-out/value-add-partial-number/repro.py");
     let output = Command::new(python("2_10")).arg(script).output().unwrap();
     let err = String::from_utf8_lossy(&output.stderr);
     assert!(!output.status.success() && err.contains("AssertionError: at []: expected"), "{err}");
@@ -168,15 +174,15 @@ fn short_reported_programs_fail_and_a_script_shows_it() {
 #[test]
 #[ignore = "needs PyTorch 2.10.0; ci/pytorch runs it"]
 fn short_the_model_agrees_with_plain_pytorch() {
-    let report = Desk::new().json(&format!("check --plain --cases 200 --jobs 1 {}", on("2_10")), 0);
+    let report = Scratch::new().json(&format!("check --plain --cases 200 --jobs 1 {}", on("2_10")), 0);
     assert_eq!((&report["programs"], &report["refused"]), (&json!(200), &json!(0)));
 }
 
 /// Runs a backward on PyTorch 2.10 that `tests/jobs/odd_backward` has changed as `manner` says.
 fn run_odd_backward(manner: &str, status: i32) -> Value {
     let program = "mesh(dp=2)\nx = randn([4], requires_grad=True)\ny = sum(x)\nbackward(y)";
-    let desk = Desk::with("p.shard", program);
-    let mut command = desk.command(&format!("run p.shard --json {}", on("2_10")));
+    let scratch = Scratch::with("p.shard", program);
+    let mut command = scratch.command(&format!("run p.shard --json {}", on("2_10")));
     command.env("PYTHONPATH", concat!(env!("CARGO_MANIFEST_DIR"), "/tests/jobs/odd_backward"));
     command.env("BACKWARD", manner).env("CUDA_VISIBLE_DEVICES", "0,1");
     serde_json::from_str(&expect_status(command.output().unwrap(), status).0).unwrap()
@@ -205,9 +211,9 @@ fn short_ranks_on_the_cpu_see_no_gpu() {
 #[test]
 #[ignore = "needs PyTorch 2.10.0; `ci/pytorch all` runs it"]
 fn a_refusal_is_counted_and_is_no_pass() {
-    let desk =
-        Desk::with("p.shard", "mesh(dp=2)\ntorch = randn([2])\nlambda = mse_loss(torch, torch)");
-    let report = desk.json(&format!("run p.shard {}", on("2_10")), 3);
+    let scratch =
+        Scratch::with("p.shard", "mesh(dp=2)\ntorch = randn([2])\nlambda = mse_loss(torch, torch)");
+    let report = scratch.json(&format!("run p.shard {}", on("2_10")), 3);
     assert_eq!((&report["refused"], &report["findings"]), (&json!(1), &json!([])));
     assert!(report["files"][0]["refusal"].as_str().unwrap().contains("sharding strategy"));
 }
@@ -216,10 +222,10 @@ fn a_refusal_is_counted_and_is_no_pass() {
 #[ignore = "needs PyTorch 2.10.0; `ci/pytorch all` runs it"]
 fn no_worker_outlives_the_command() {
     for signal in ["-INT", "-KILL"] {
-        let desk = Desk::new();
-        let mark = desk.path("mark").display().to_string();
+        let scratch = Scratch::new();
+        let mark = scratch.path("mark").display().to_string();
         let mut command =
-            desk.command(&format!("bench fsdp-foreach-uneven --steps 99999999 {}", on("2_10")));
+            scratch.command(&format!("bench fsdp-foreach-uneven --steps 99999999 {}", on("2_10")));
         let mut child = command.env("MARK", &mark).stdout(Stdio::null()).spawn().unwrap();
         // The command, its interpreter and two ranks.
         wait_until(|| processes_with(&mark) >= 4);
@@ -246,13 +252,13 @@ fn reported_programs_on_the_other_versions() {
 #[test]
 #[ignore = "needs PyTorch 2.8.0, 2.10.0 and 2.16.0; `ci/pytorch all` runs it"]
 fn the_spec_leak_comes_with_one_upgrade_and_goes_with_the_next() {
-    let desk = Desk::with("fused.shard", FUSED);
+    let scratch = Scratch::with("fused.shard", FUSED);
     for (version, status) in [("2_8", 0), ("2_10", 1), ("2_16", 0)] {
-        desk.run(&format!("run fused.shard --cutoff 200 --out {version} {}", on(version)), status);
+        scratch.run(&format!("run fused.shard --cutoff 200 --out {version} {}", on(version)), status);
     }
-    let worse = desk.json("compare 2_8 2_10", 1);
+    let worse = scratch.json("compare 2_8 2_10", 1);
     assert_eq!(worse["programs"]["newly_leaking"][0]["name"], "fused.shard");
-    assert_eq!(desk.json("compare 2_10 2_16", 0)["programs"]["fixed"][0]["kind"], "leak");
+    assert_eq!(scratch.json("compare 2_10 2_16", 0)["programs"]["fixed"][0]["kind"], "leak");
 }
 
 #[test]
@@ -278,11 +284,11 @@ fn a_fault_that_needs_an_earlier_programs_cache_comes_with_that_history() {
 #[test]
 #[ignore = "needs PyTorch 2.10.0 and 2.16.0; `ci/pytorch all` runs it"]
 fn conventions_on_which_versions_differ_are_no_findings() {
-    Desk::new().run(&format!("run '{REGRESSIONS}/norm-of-rounded-norms.shard' {}", on("2_16")), 0);
-    Desk::new()
+    Scratch::new().run(&format!("run '{REGRESSIONS}/norm-of-rounded-norms.shard' {}", on("2_16")), 0);
+    Scratch::new()
         .run(&format!("run '{REGRESSIONS}/replicas-on-a-later-axis.shard' {}", on("2_10")), 0);
     for version in ["2_10", "2_16"] {
-        Desk::new().run(
+        Scratch::new().run(
             &format!("run '{REGRESSIONS}/pytorch-conventions.shard' --plain {}", on(version)),
             0,
         );

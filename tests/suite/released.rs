@@ -8,7 +8,7 @@ use std::fs;
 use serde_json::Value;
 use shardcheck::report::Report;
 
-use crate::desk::Desk;
+use crate::scratch::Scratch;
 
 const DATA: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data");
 const LOOP: &str = "mesh(dp=2)
@@ -65,7 +65,7 @@ fn the_commands_still_write_every_field() {
         let without_indices = |pointer: String| pointer.replace(|c: char| c.is_ascii_digit(), "");
         descendants(report).into_iter().map(|(pointer, _)| without_indices(pointer)).collect()
     };
-    let desk = Desk::with("loop.shard", LOOP);
+    let scratch = Scratch::with("loop.shard", LOOP);
     let commands = [
         ("bench", "loop.shard".to_owned(), 0),
         ("check", "--random-only --cases 20".to_owned(), 0),
@@ -73,7 +73,7 @@ fn the_commands_still_write_every_field() {
         ("run", format!("loop.shard '{DATA}/finding-v1.shard' --inject mean-by-local-size"), 1),
     ];
     for (command, arguments, status) in commands {
-        let written = fields(&desk.json(&format!("{command} {arguments}"), status));
+        let written = fields(&scratch.json(&format!("{command} {arguments}"), status));
         let lost = &fields(&stored(command)) - &written;
         assert!(lost.is_empty(), "{command}: {lost:?}");
     }
@@ -81,10 +81,10 @@ fn the_commands_still_write_every_field() {
 
 #[test]
 fn a_saved_finding_recurs_under_the_cause_that_a_known_file_lists() {
-    let (desk, run) = (Desk::new(), format!("run '{DATA}/finding-v1.shard'"));
-    desk.run(&run, 0);
+    let (scratch, run) = (Scratch::new(), format!("run '{DATA}/finding-v1.shard'"));
+    scratch.run(&run, 0);
     let line = format!("{run} --inject mean-by-local-size --known '{DATA}/known-v1'");
-    let (now, then) = (desk.json(&line, 0), stored("run"));
+    let (now, then) = (scratch.json(&line, 0), stored("run"));
     for field in ["kind", "cause", "known"] {
         assert_eq!(now["findings"][0][field], then["findings"][0][field], "{field}");
     }

@@ -6,7 +6,7 @@ use pulldown_cmark::{Event, Parser, Tag};
 use serde_json::{Value, json};
 use shardcheck::report::Report;
 
-use crate::desk::Desk;
+use crate::scratch::Scratch;
 
 pub const TRAINING: &str = "mesh(dp=2)
 net = Sequential(Linear(3, 5), Linear(5, 2))
@@ -41,14 +41,14 @@ pub fn assert_is_plain(markdown: &str) {
     }
 }
 
-fn report(desk: &Desk) -> Value {
-    serde_json::from_str(&desk.read("shardcheck-out/report.json")).unwrap()
+fn report(scratch: &Scratch) -> Value {
+    serde_json::from_str(&scratch.read("shardcheck-out/report.json")).unwrap()
 }
 
 /// The names of its elements, and the value of each `name` attribute.
-fn junit(desk: &Desk) -> Vec<String> {
+fn junit(scratch: &Scratch) -> Vec<String> {
     use quick_xml::events::Event;
-    let text = desk.read("shardcheck-out/junit.xml");
+    let text = scratch.read("shardcheck-out/junit.xml");
     assert!(!text.contains(|each: char| each.is_control() && each != '\n'));
     let (mut reader, mut names) = (quick_xml::Reader::from_str(&text), Vec::new());
     loop {
@@ -66,9 +66,9 @@ fn junit(desk: &Desk) -> Vec<String> {
 
 #[test]
 fn a_loops_report_has_its_series_rates_and_sites() {
-    let desk = Desk::with("train.shard", TRAINING);
-    assert_eq!(desk.json("leak train.shard", 0), report(&desk));
-    let report = Report::open(&desk.path("shardcheck-out")).unwrap();
+    let scratch = Scratch::with("train.shard", TRAINING);
+    assert_eq!(scratch.json("leak train.shard", 0), report(&scratch));
+    let report = Report::open(&scratch.path("shardcheck-out")).unwrap();
     let measured = &report.workloads[0].measured;
     let series = &measured.series;
     assert_eq!((series.steps[0], series.steps.last(), series.ranks.len()), (1, Some(&300), 2));
@@ -78,81 +78,81 @@ fn a_loops_report_has_its_series_rates_and_sites() {
     // Each layer is gathered twice and reduced once. Padded, they have 24 and 12 floats.
     assert_eq!(measured.collective_bytes_per_step, Some(3.0 * 4.0 * (24.0 + 12.0)));
     assert!(measured.heap_sites.iter().any(|site| site.location.starts_with("core/src/optim/")));
-    let profile: Value = serde_json::from_str(&desk.read("shardcheck-out/dhat-heap.json")).unwrap();
+    let profile: Value = serde_json::from_str(&scratch.read("shardcheck-out/dhat-heap.json")).unwrap();
     let peak = profile["pps"].as_array().unwrap().iter().map(|point| point["gb"].as_u64()).sum();
     assert_eq!(measured.peak_heap_bytes, peak);
-    assert_eq!(junit(&desk), ["testsuites", "testsuite", "shardcheck", "testcase", "train.shard"]);
+    assert_eq!(junit(&scratch), ["testsuites", "testsuite", "shardcheck", "testcase", "train.shard"]);
 }
 
 #[test]
 fn a_leaks_pages_open_with_it_and_name_its_line() {
-    let desk = Desk::with("train.shard", TRAINING);
-    desk.run("leak train.shard --inject scalar-spec-leak", 1);
+    let scratch = Scratch::with("train.shard", TRAINING);
+    scratch.run("leak train.shard --inject scalar-spec-leak", 1);
     for page in ["report.md", "report.html"] {
-        let page = desk.read(&format!("shardcheck-out/{page}"));
+        let page = scratch.read(&format!("shardcheck-out/{page}"));
         assert!(
             page.contains("leaks 4 specs") && page.contains("core/src/layout/spec.rs:"),
             "{page}"
         );
     }
-    assert!(junit(&desk).contains(&"failure".to_owned()));
+    assert!(junit(&scratch).contains(&"failure".to_owned()));
 }
 
 #[test]
 fn run_and_random_leaks_leave_a_profile_too() {
-    let desk = Desk::with("flat.shard", "mesh(dp=2)\nx = randn([3])\n");
-    desk.run("run flat.shard", 0);
-    assert!(desk.read("shardcheck-out/dhat-heap.json").contains("\"pps\""));
-    desk.run("check --random-only --cases 1", 0);
-    assert!(!desk.path("shardcheck-out/dhat-heap.json").exists(), "it is the earlier run's");
-    let found = desk.json("check --random-only --cases 20000 --inject slow-heap-leak", 1);
+    let scratch = Scratch::with("flat.shard", "mesh(dp=2)\nx = randn([3])\n");
+    scratch.run("run flat.shard", 0);
+    assert!(scratch.read("shardcheck-out/dhat-heap.json").contains("\"pps\""));
+    scratch.run("check --random-only --cases 1", 0);
+    assert!(!scratch.path("shardcheck-out/dhat-heap.json").exists(), "it is the earlier run's");
+    let found = scratch.json("check --random-only --cases 20000 --inject slow-heap-leak", 1);
     assert_eq!(found["workloads"][0]["name"], "leak-heap-bytes");
-    assert!(desk.path("shardcheck-out/dhat-heap.json").exists());
+    assert!(scratch.path("shardcheck-out/dhat-heap.json").exists());
 }
 
 #[test]
 fn a_refusal_replaces_an_earlier_report_and_makes_no_folder() {
-    let desk = Desk::with("flat.shard", "mesh(dp=2)\nx = randn([3])\n");
-    desk.run("run missing.shard", 2);
-    assert!(!desk.path("shardcheck-out").exists());
-    desk.run("run flat.shard", 0);
-    desk.run("run missing.shard", 2);
-    assert_eq!(report(&desk)["verdict"], "error");
-    assert!(junit(&desk).contains(&"error".to_owned()));
+    let scratch = Scratch::with("flat.shard", "mesh(dp=2)\nx = randn([3])\n");
+    scratch.run("run missing.shard", 2);
+    assert!(!scratch.path("shardcheck-out").exists());
+    scratch.run("run flat.shard", 0);
+    scratch.run("run missing.shard", 2);
+    assert_eq!(report(&scratch)["verdict"], "error");
+    assert!(junit(&scratch).contains(&"error".to_owned()));
 }
 
 #[test]
 fn a_name_stays_text_in_every_format() {
-    let desk = Desk::with(MARKUP, TRAINING);
+    let scratch = Scratch::with(MARKUP, TRAINING);
     for (flags, status) in [("", 0), ("--inject scalar-spec-leak", 1)] {
-        desk.run(&format!("leak {} {flags}", shlex::try_quote(MARKUP).unwrap()), status);
-        let html = desk.read("shardcheck-out/report.html");
+        scratch.run(&format!("leak {} {flags}", shlex::try_quote(MARKUP).unwrap()), status);
+        let html = scratch.read("shardcheck-out/report.html");
         assert!(html.contains("&lt;img src=x&gt;") && !html.contains("<img"));
-        assert_is_plain(&desk.read("shardcheck-out/report.md"));
+        assert_is_plain(&scratch.read("shardcheck-out/report.md"));
         let shown = MARKUP.replace(char::is_control, "\u{fffd}");
-        assert_eq!(junit(&desk).contains(&shown), status == 0);
+        assert_eq!(junit(&scratch).contains(&shown), status == 0);
     }
 }
 
 #[test]
 fn known_causes_are_reported_and_only_new_ones_fail() {
-    let desk = Desk::new();
+    let scratch = Scratch::new();
     let check = "check --random-only --cases 1500 --inject mean-by-local-size";
-    let all = desk.json(&format!("{check} --keep-going"), 1);
+    let all = scratch.json(&format!("{check} --keep-going"), 1);
     let causes =
         all["findings"].as_array().unwrap().iter().map(|each| each["cause"].as_str().unwrap());
     let causes: Vec<_> = causes.collect();
 
-    fs::write(desk.path("known"), format!("\u{feff}# seen\r\n{} # ok\r\n", causes.join("\r\n")))
+    fs::write(scratch.path("known"), format!("\u{feff}# seen\r\n{} # ok\r\n", causes.join("\r\n")))
         .unwrap();
-    let passed = desk.json(&format!("{check} --known known"), 0);
+    let passed = scratch.json(&format!("{check} --known known"), 0);
     assert_eq!(
         (&passed["programs"], &passed["findings"][0]["known"]),
         (&json!(1500), &json!(true))
     );
-    assert!(junit(&desk).contains(&"skipped".to_owned()));
+    assert!(junit(&scratch).contains(&"skipped".to_owned()));
 
-    fs::write(desk.path("known"), causes[1..].join("\n")).unwrap();
-    assert_eq!(desk.json(&format!("{check} --known known"), 1)["findings"][0]["known"], false);
-    assert!(desk.run(&format!("{check} --known missing"), 2).1.contains("missing"));
+    fs::write(scratch.path("known"), causes[1..].join("\n")).unwrap();
+    assert_eq!(scratch.json(&format!("{check} --known known"), 1)["findings"][0]["known"], false);
+    assert!(scratch.run(&format!("{check} --known missing"), 2).1.contains("missing"));
 }

@@ -6,8 +6,8 @@ use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
 
-use crate::desk::{Desk, expect_status};
-use crate::pytorch::{processes_with, python, wait_until};
+use crate::scratch::{Scratch, expect_status};
+use crate::pytorch::{processes_with, python, torchrun, wait_until};
 
 const JOBS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/jobs");
 
@@ -16,15 +16,12 @@ fn train(words: &str) -> String {
 }
 
 fn fsdp(version: &str, ranks: usize, words: &str) -> String {
-    let torchrun = format!(
-        "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node {ranks}"
-    );
-    format!("env GLOO_SOCKET_IFNAME=lo '{}' {torchrun} '{JOBS}/fsdp.py' {words}", python(version))
+    format!("{} '{JOBS}/fsdp.py' {words}", torchrun(version, ranks))
 }
 
 #[track_caller]
 fn watch(flags: &str, command: &str, status: i32) -> Value {
-    serde_json::from_str(&Desk::new().run(&format!("watch --json {flags} -- {command}"), status).0)
+    serde_json::from_str(&Scratch::new().run(&format!("watch --json {flags} -- {command}"), status).0)
         .unwrap()
 }
 
@@ -41,8 +38,8 @@ fn assert_finds(report: &Value, cause: &str, words: &[&str]) {
 }
 
 /// A machine's folder in version 1 of the format, whose one rank gains `bytes` of malloc in each step.
-fn record(desk: &Desk, out: &str, rank: u32, bytes: u64) {
-    let folder = desk.path(&format!("{out}/samples/node{rank}"));
+fn record(scratch: &Scratch, out: &str, rank: u32, bytes: u64) {
+    let folder = scratch.path(&format!("{out}/samples/node{rank}"));
     let job = json!({"command": "train", "host": format!("node{rank}"), "steps": null,
         "threshold_bytes": 16 << 20, "seconds": 9.0, "exit_status": 0, "signal": null});
     let process =
@@ -58,45 +55,45 @@ fn record(desk: &Desk, out: &str, rank: u32, bytes: u64) {
 
 #[test]
 fn machines_merge_and_only_growth_beyond_the_threshold_is_a_leak() {
-    let desk = Desk::new();
-    record(&desk, "a", 0, 100);
-    record(&desk, "b", 1, 1000);
-    let (out, _) = desk.run("merge a --out one", 0);
+    let scratch = Scratch::new();
+    record(&scratch, "a", 0, 100);
+    record(&scratch, "b", 1, 1000);
+    let (out, _) = scratch.run("merge a --out one", 0);
     assert!(out.contains("growing") && out.contains("less often than every 3,000 steps"), "{out}");
-    let report = desk.json("merge a b", 1);
+    let report = scratch.json("merge a b", 1);
     assert_finds(&report, "leak-malloc-in-use", &["rank 1 on node1", "95.37 MiB in 100,000 steps"]);
     assert_eq!(report["growth_per_step"]["heap_bytes"], 1000.0);
-    assert!(desk.read("shardcheck-out/report.html").contains("malloc in use"));
-    fs::write(desk.path("a/samples/node0/7.jsonl"), "no samples\n").unwrap();
-    assert!(desk.run("merge a b", 2).1.contains("7.jsonl"));
+    assert!(scratch.read("shardcheck-out/report.html").contains("malloc in use"));
+    fs::write(scratch.path("a/samples/node0/7.jsonl"), "no samples\n").unwrap();
+    assert!(scratch.run("merge a b", 2).1.contains("7.jsonl"));
 }
 
 #[test]
 fn output_and_status_of_a_failing_job_pass_through() {
-    let desk = Desk::new();
+    let scratch = Scratch::new();
     let job = "sh -c 'echo out; echo err >&2; exit 7'";
-    let (out, err) = desk.run(&format!("watch -- {job}"), 3);
+    let (out, err) = scratch.run(&format!("watch -- {job}"), 3);
     assert!(
         out.starts_with("out\n") && err.starts_with("err\n") && err.contains("exit status 7"),
         "{out}{err}"
     );
-    let (out, err) = desk.run(&format!("watch --json -- {job}"), 3);
+    let (out, err) = scratch.run(&format!("watch --json -- {job}"), 3);
     assert!(err.starts_with("out\nerr\n"), "{err}");
     assert_eq!(serde_json::from_str::<Value>(&out).unwrap()["watched"][0]["exit_status"], 7);
-    assert!(desk.run("watch -- true", 3).1.contains("no Python process"));
-    assert!(desk.run("watch -- ./missing", 3).1.contains("cannot run ./missing"));
+    assert!(scratch.run("watch -- true", 3).1.contains("no Python process"));
+    assert!(scratch.run("watch -- ./missing", 3).1.contains("cannot run ./missing"));
 }
 
 #[test]
 #[cfg(target_os = "linux")]
 fn a_signal_reaches_the_job_and_a_failed_job_leaves_no_process() {
-    let desk = Desk::new();
-    let mark = desk.path("mark").display().to_string();
+    let scratch = Scratch::new();
+    let mark = scratch.path("mark").display().to_string();
     let job = "sh -c 'trap \"exit 9\" TERM; sleep 900 >/dev/null 2>&1 & : >ready; wait'";
-    let mut command = desk.command(&format!("watch --json -- {job}"));
+    let mut command = scratch.command(&format!("watch --json -- {job}"));
     let child =
         command.env("MARK", &mark).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-    wait_until(|| desk.path("ready").exists());
+    wait_until(|| scratch.path("ready").exists());
     assert!(Command::new("kill").arg(child.id().to_string()).status().unwrap().success());
     assert!(expect_status(child.wait_with_output().unwrap(), 3).1.contains("exit status 9"));
     assert_eq!(processes_with(&mark), 0);
@@ -167,15 +164,15 @@ fn other_versions_do_not_leak() {
 #[test]
 #[ignore = "needs PyTorch 2.10.0; `ci/pytorch all` runs it"]
 fn a_healthy_script_passes_and_nothing_about_it_changes() {
-    let desk = Desk::with("sitecustomize.py", "print('loss: none yet')");
+    let scratch = Scratch::with("sitecustomize.py", "print('loss: none yet')");
     let losses = |command: &mut Command| {
-        let (out, _) = expect_status(command.env("PYTHONPATH", desk.path("")).output().unwrap(), 0);
+        let (out, _) = expect_status(command.env("PYTHONPATH", scratch.path("")).output().unwrap(), 0);
         out.lines().filter(|line| line.starts_with("loss")).map(str::to_owned).collect::<Vec<_>>()
     };
     let alone = losses(Command::new("sh").args(["-c", &train("none --steps 200")]));
     assert_eq!(alone.len(), 11);
     assert_eq!(
-        losses(&mut desk.command(&format!("watch -- {}", train("none --steps 200")))),
+        losses(&mut scratch.command(&format!("watch -- {}", train("none --steps 200")))),
         alone
     );
 }
@@ -191,9 +188,9 @@ fn a_script_without_an_optimizer_is_sampled_by_time() {
 #[test]
 #[ignore = "needs PyTorch 2.10.0; `ci/pytorch all` runs it"]
 fn a_killed_job_leaves_a_report_and_no_process() {
-    let desk = Desk::new();
-    let mark = desk.path("mark").display().to_string();
-    let mut command = desk.command(&format!("watch -- {}", train("worker")));
+    let scratch = Scratch::new();
+    let mark = scratch.path("mark").display().to_string();
+    let mut command = scratch.command(&format!("watch -- {}", train("worker")));
     let mut child = command.env("MARK", &mark).stdout(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(child.stdout.take().unwrap()).lines().map(Result::unwrap);
     let job = lines.next().unwrap().replace("pid ", "");
@@ -201,7 +198,7 @@ fn a_killed_job_leaves_a_report_and_no_process() {
     assert!(Command::new("kill").args(["-KILL", &job]).status().unwrap().success());
     lines.for_each(drop);
     assert_eq!((child.wait().unwrap().code(), processes_with(&mark)), (Some(3), 0));
-    let report: Value = serde_json::from_str(&desk.read("shardcheck-out/report.json")).unwrap();
+    let report: Value = serde_json::from_str(&scratch.read("shardcheck-out/report.json")).unwrap();
     assert_eq!(report["watched"][0]["signal"], 9);
     assert_finds(&report, "leak-python-objects-in-worker", &[]);
 }

@@ -41,6 +41,9 @@ pub(super) trait Driver {
 
     fn record(&self, stream: Stream) -> Result<Event>;
 
+    /// Moves an event that nothing else refers to behind the work now queued, and allocates nothing.
+    fn record_again(&self, stream: Stream, event: &mut Event) -> Result<()>;
+
     fn wait(&self, stream: Stream, event: &Event) -> Result<()>;
 
     /// Blocks the host until `event` is reached.
@@ -64,6 +67,12 @@ pub(super) trait Driver {
 /// A driver's own form of `event`, unless it is empty.
 pub(super) fn inside<T: Any>(event: &Event) -> Option<&T> {
     event.0.as_ref().map(|inner| inner.downcast_ref().expect("a world has one kind of device"))
+}
+
+/// The same for an event that is neither empty nor shared.
+pub(super) fn inside_mut<T: Any>(event: &mut Event) -> &mut T {
+    let inner = event.0.as_mut().and_then(std::sync::Arc::get_mut);
+    inner.and_then(|inner| inner.downcast_mut()).expect("the event is this driver's alone")
 }
 
 /// The arguments of `cublasGemmStridedBatchedEx` for `c = op(a) · op(b)`, summed in `f32`.

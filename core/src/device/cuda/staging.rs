@@ -15,7 +15,8 @@ pub(super) struct Staging {
 }
 
 impl Staging {
-    /// Every segment starts with an event, as one that came later would look like a leak.
+    /// Every segment keeps one event for good. A heap profile that starts later would take a new
+    /// one for growth, even in place of an old one.
     pub fn new(driver: &dyn Driver) -> Result<Self> {
         let mut drained: [Event; SEGMENTS] = Default::default();
         for event in &mut drained {
@@ -31,7 +32,7 @@ impl Staging {
         for (index, piece) in from.chunks(segment_bytes).enumerate() {
             if self.used_bytes + piece.len() > segment_bytes {
                 let next = (self.segment + 1) % SEGMENTS;
-                self.drained[self.segment] = driver.record(Stream::Compute)?;
+                driver.record_again(Stream::Compute, &mut self.drained[self.segment])?;
                 driver.synchronize(&self.drained[next])?;
                 (self.segment, self.used_bytes) = (next, 0);
             }

@@ -16,7 +16,7 @@ use std::fmt::Debug;
 use std::ops::Range;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
-use super::driver::{Driver, Entry, Gemm, Region, inside};
+use super::driver::{Driver, Entry, Gemm, Region, inside, inside_mut};
 use crate::device::{Address, Event, Stream};
 use crate::{Error, Result};
 use memory::{Access, Memory, pointer};
@@ -172,6 +172,11 @@ impl Driver for EmulatedDriver {
 
     fn record(&self, stream: Stream) -> Result<Event> {
         self.work(stream, "record", |_, clock| Ok(Event(Some(Arc::new(clock.known.clone())))))
+    }
+
+    fn record_again(&self, stream: Stream, event: &mut Event) -> Result<()> {
+        *inside_mut(event) = self.work(stream, "record", |_, clock| Ok(clock.known.clone()))?;
+        Ok(())
     }
 
     fn wait(&self, stream: Stream, event: &Event) -> Result<()> {

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use cudarc::cublas::sys::{self as blas, cublasComputeType_t, cublasOperation_t, cublasStatus_t};
 use cudarc::driver::sys::{self, CUresult};
 
-use super::driver::{Driver, Entry, Gemm, GemmMatrices, Region, inside};
+use super::driver::{Driver, Entry, Gemm, GemmMatrices, Region, inside, inside_mut};
 use super::params::THREADS;
 use crate::device::{Address, Event, Stream};
 use crate::{DType, Error, Result};
@@ -170,6 +170,12 @@ impl Driver for GpuDriver {
         // SAFETY: both handles are live, and of one context.
         unsafe { cuda!(cuEventRecord(handle, stream))? };
         Ok(Event(Some(Arc::new(event))))
+    }
+
+    fn record_again(&self, stream: Stream, event: &mut Event) -> Result<()> {
+        let handle = inside_mut::<GpuEvent>(event).handle;
+        // SAFETY: both handles are live, and of one context.
+        unsafe { cuda!(cuEventRecord(handle, self.enter(stream)?)) }
     }
 
     fn wait(&self, stream: Stream, event: &Event) -> Result<()> {

@@ -145,7 +145,7 @@ class Auditor:
     def backward(
         self,
         run: Callable[[], None],
-        roots: Sequence[torch.Tensor],
+        roots: Sequence[Any],
         gradients: Sequence[Any],
         inputs: set[int] | None,
     ) -> None:

@@ -79,13 +79,13 @@ class Backward:
         self.doubt: str | None = None
         self.is_from_loss = True
 
-    def watch(self, roots: Sequence[torch.Tensor], gradients: Sequence[Any]) -> None:
+    def watch(self, roots: Sequence[Any], gradients: Sequence[Any]) -> None:
         self.is_from_loss = all(gradient is None for gradient in gradients)
         nodes = []
         for root, gradient in zip(roots, gradients):
-            if root.grad_fn is not None:
-                nodes.append(root.grad_fn)
-                receive = self.receiver(None, root.grad_fn, root.output_nr)
+            if (node := node_of(root)) is not None:
+                nodes.append(node)
+                receive = self.receiver(None, node, root.output_nr)
                 if receive:
                     receive(torch.ones_like(root) if gradient is None else gradient)
         seen = set(nodes)
@@ -153,6 +153,11 @@ class Backward:
             parameter.doubt = parameter.doubt or self.doubt
 
 
+def node_of(root: Any) -> Any:
+    """A backward starts from tensors, or from edges of the graph as a pipeline's does."""
+    return root.grad_fn if isinstance(root, torch.Tensor) else root.node
+
+
 def hook(receive: Callable[[Any], None], index: int) -> Callable[[Any, Any], None]:
     def after_node(gradients: Any, _: Any) -> None:
         if gradients[index] is not None:
@@ -169,9 +174,9 @@ def is_cast_of_leaf(node: Any) -> bool:
     return bool(node.name() == "ToCopyBackward0" and hasattr(node.next_functions[0][0], "variable"))
 
 
-def loss_reduction(loss: torch.Tensor) -> str:
+def loss_reduction(loss: Any) -> str:
     """Whether a loss is plainly a mean or a sum over its batch, which tells how ranks combine it."""
-    node = loss.grad_fn
+    node = node_of(loss)
     while node is not None and any(each in node.name() for each in NEUTRAL):
         node = node.next_functions[0][0] if len(node.next_functions) == 1 else None
     name, reduction = node.name() if node else "", getattr(node, "_saved_reduction", None)

@@ -164,7 +164,8 @@ class Model:
         }
 
     def reduction_dtypes(self) -> set[torch.dtype]:
-        dtypes = {group.mp_policy.reduce_dtype for group in self.fsdp} - {None}
+        managed = (each for group in self.fsdp for each in group.fsdp_params)
+        dtypes = {each.mp_policy.reduce_dtype for each in managed} - {None}
         is_compressed = self.ddp is not None and wrappers.compresses_gradients(self.ddp)
         return dtypes | {torch.bfloat16} if is_compressed else dtypes
 

@@ -10,6 +10,7 @@ from typing import Any, Callable
 
 import torch
 import torch.distributed as dist
+from torch.autograd.graph import GradientEdge
 from torch.nn.modules import module as modules
 from torch.optim import optimizer as optimizers
 
@@ -84,7 +85,7 @@ def follow_forwards(auditor: Auditor) -> None:
 def follow_backwards(auditor: Auditor) -> None:
     def listed(value: Any) -> list[Any]:
         values = value.values() if isinstance(value, dict) else value
-        return [value] if isinstance(value, torch.Tensor) else list(values)
+        return [value] if isinstance(value, (torch.Tensor, GradientEdge)) else list(values)
 
     def backward(original: Function, *arguments: Any, **keywords: Any) -> None:
         bound = inspect.signature(original).bind(*arguments, **keywords)
@@ -95,7 +96,7 @@ def follow_backwards(auditor: Auditor) -> None:
                 given[name] = list(given[name])
         run = functools.partial(original, *bound.args, **bound.kwargs)
         roots, gradients = listed(given["tensors"]), given.get("grad_tensors")
-        if not roots or not all(isinstance(root, torch.Tensor) for root in roots):
+        if not roots:
             return run()
         inputs = None if given.get("inputs") is None else set(map(id, listed(given["inputs"])))
         gradients = [None] * len(roots) if gradients is None else listed(gradients)

@@ -12,17 +12,17 @@ pub const UNEVEN_MEAN: &str =
     "mesh(dp=2)\nx = tensor([1.0, 2.0, 6.0], at=[Shard(0)])\nw = neg(x)\ny = mean(x)\n";
 
 /// A folder to work in.
-pub struct Desk(TempDir);
+pub struct Scratch(TempDir);
 
-impl Desk {
+impl Scratch {
     pub fn new() -> Self {
         Self(tempfile::tempdir().unwrap())
     }
 
     pub fn with(name: &str, program: &str) -> Self {
-        let desk = Self::new();
-        fs::write(desk.0.path().join(name), program).unwrap();
-        desk
+        let scratch = Self::new();
+        fs::write(scratch.0.path().join(name), program).unwrap();
+        scratch
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

@@ -1,0 +1,88 @@
+//! `shardcheck audit`. The right and wrong jobs, and their verdicts, are in `tests/jobs/audit`.
+
+use std::fs;
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::pytorch::{processes_with, python, torchrun};
+use crate::scratch::{Scratch, expect_status};
+
+const JOBS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/jobs/audit");
+
+/// Runs `suite.py`, which knows what each job must give.
+#[track_caller]
+fn suite(version: &str, arguments: &str) {
+    let mut command = Command::new(python(version));
+    command.arg(format!("{JOBS}/suite.py")).args(["--shardcheck", env!("CARGO_BIN_EXE_shardcheck")]);
+    expect_status(command.args(arguments.split(' ')).output().unwrap(), 0);
+}
+
+#[test]
+fn a_job_that_cannot_be_audited_never_passes() {
+    let scratch = Scratch::new();
+    let (out, err) = scratch.run("audit -- sh -c 'echo out; echo err >&2; exit 7'", 3);
+    assert!(out.starts_with("out\n") && err.starts_with("err\n"), "{out}{err}");
+    let report: Value = serde_json::from_str(&scratch.read("shardcheck-out/report.json")).unwrap();
+    assert_eq!(report["audit"]["jobs"][0]["exit_status"], 7);
+    assert!(scratch.run("audit -- true", 3).1.contains("no Python process"));
+    assert!(scratch.run("audit -- ./missing", 3).1.contains("cannot run ./missing"));
+    assert!(scratch.run("audit --twin model.py:build -- true", 2).1.contains("model:build"));
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_job_leaves_no_process() {
+    let scratch = Scratch::new();
+    let mark = scratch.path("mark").display().to_string();
+    let mut command = scratch.command("audit -- sh -c 'sleep 900 >/dev/null 2>&1 & exit 1'");
+    expect_status(command.env("MARK", &mark).output().unwrap(), 3);
+    assert_eq!(processes_with(&mark), 0);
+}
+
+#[test]
+#[ignore = "needs PyTorch 2.10.0; ci/pytorch runs it"]
+fn short_a_missing_all_reduce_is_named_under_torchrun_and_after_a_merge() {
+    let scratch = Scratch::new();
+    let job = format!("{} '{JOBS}/train.py' TpHeadNormUnreduced", torchrun("2_10", 2));
+    let (out, _) = scratch.run(&format!("audit --steps 2 --out both -- {job}"), 1);
+    for words in ["blocks.*.attention.q_norm.weight", "an all-reduce is missing", "--steps 2"] {
+        assert!(out.contains(words), "{out}");
+    }
+    assert!(scratch.read("both/report.html").contains(r#"<li class="fail"><code>blocks.0."#));
+
+    // Each rank's records, as if it had had a machine to itself.
+    let machine = fs::read_dir(scratch.path("both/audit")).unwrap().next().unwrap().unwrap().path();
+    for file in fs::read_dir(&machine).unwrap().flatten() {
+        for rank in 0..2 {
+            let name = file.file_name().into_string().unwrap();
+            let folder = scratch.path(&format!("node{rank}/audit/node{rank}"));
+            fs::create_dir_all(&folder).unwrap();
+            if name == "job.json" || name.starts_with(&format!("rank-{rank}-")) {
+                fs::copy(file.path(), folder.join(name)).unwrap();
+            }
+        }
+    }
+    assert!(scratch.run("merge node0", 3).1.contains("records only of rank 0"));
+    let merged = scratch.json("merge node0 node1", 1);
+    assert_eq!(merged["findings"][0]["cause"], "gradient-unreduced-blocks.*.attention.q_norm.weight");
+}
+
+#[test]
+#[ignore = "needs PyTorch 2.10.0; ci/pytorch runs it"]
+fn short_right_and_wrong_jobs_get_their_verdicts() {
+    let jobs = "OneProcess NeverCleared DdpBypassed DdpSameBatch Hsdp FsdpOverTp SpNormsUnreduced \
+        LocalTp ShardedByHand ShardedByHandBiasOnEachRank Scaler ClippedByLocalNorm TpDropout \
+        OnMetaUntied TooLarge Saves/Resumes OneProcess/LoadedTransposed";
+    suite("2_10", &format!("--dtype float32 {jobs}"));
+    suite("2_10", "--dtype bfloat16 Fsdp TpHeadNormUnreduced");
+    suite("2_10", "--dtype float32 --unchanged FsdpDropout");
+}
+
+#[test]
+#[ignore = "needs PyTorch 2.8.0, 2.10.0 and 2.16.0; `ci/pytorch all` runs it"]
+fn every_job_gets_its_verdict_on_every_version() {
+    for version in ["2_8", "2_10", "2_16"] {
+        suite(version, "--dtype float32 --dtype bfloat16");
+    }
+}
