@@ -8,7 +8,7 @@ use std::time::Duration;
 use clap::builder::{PathBufValueParser, PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 use shardcheck::audit::DEFAULT_STEPS;
-use shardcheck::watch::DEFAULT_THRESHOLD_MIB;
+use shardcheck::watch::{DEFAULT_STALL, DEFAULT_THRESHOLD_MIB};
 use shardcheck::{Fault, Known, TargetKind, Torch};
 
 const MAX_JOBS: i64 = 1024;
@@ -43,7 +43,7 @@ pub enum Command {
     Bench(Looping),
     /// Tell whether a PyTorch job trains the model that one device would, without a change to its script
     Audit(Audit),
-    /// Tell why a PyTorch job's memory grows, without a change to its script
+    /// Tell why a PyTorch job's memory grows or why it hangs, without a change to its script
     Watch(Watch),
     /// Find where two audited runs part, or compare two reports as Markdown for a pull request
     Compare(Compare),
@@ -109,6 +109,8 @@ pub struct Audit {
     /// A Python function that returns the model without sharding, where none can be derived from the job's
     #[arg(long, value_name = "MODULE:FUNCTION", value_parser = function)]
     pub twin: Option<String>,
+    #[command(flatten)]
+    pub stall: Stall,
     /// Such as: torchrun --nproc-per-node 2 train.py
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     pub command: Vec<OsString>,
@@ -122,9 +124,33 @@ pub struct Watch {
     /// A process leaks if it would grow by more than this in 100,000 steps
     #[arg(long, value_name = "MIB", default_value_t = DEFAULT_THRESHOLD_MIB.into(), value_parser = not_negative)]
     pub threshold: f64,
+    #[command(flatten)]
+    pub stall: Stall,
+    /// Kill a job that is found to hang
+    #[arg(long)]
+    pub end_on_hang: bool,
+    /// Look at a job that is already running, and at the processes under it; needs py-spy
+    #[arg(long, conflicts_with_all = ["command", "steps", "threshold", "stall", "end_on_hang"])]
+    pub pid: Option<u32>,
+    /// How long --pid looks [default: 10s]
+    #[arg(long, conflicts_with = "command", value_parser = humantime::parse_duration)]
+    pub time: Option<Duration>,
     /// Such as: torchrun --nproc-per-node 2 train.py
-    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    #[arg(required_unless_present = "pid", trailing_var_arg = true, value_name = "COMMAND")]
     pub command: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct Stall {
+    /// Look for a hang when no step has come for this long
+    #[arg(long, value_name = "SECONDS", default_value_t = DEFAULT_STALL.as_secs_f64(), value_parser = seconds)]
+    stall: f64,
+}
+
+impl Stall {
+    pub fn duration(&self) -> Duration {
+        Duration::from_secs_f64(self.stall)
+    }
 }
 
 #[derive(Args)]
@@ -186,7 +212,7 @@ pub struct Common {
 #[derive(Args)]
 #[command(next_help_heading = "Options for --target torch")]
 pub struct PyTorch {
-    /// A Python that has PyTorch 2.8 or later [default: python3]
+    /// A Python that has PyTorch 2.8 or later [default: that into which pip put this command, or python3]
     #[arg(long, global = true, value_name = "PATH")]
     pub python: Option<PathBuf>,
     /// Where the ranks compute [default: cpu]
@@ -214,7 +240,7 @@ impl PyTorch {
     }
 
     pub fn torch(&self) -> Torch {
-        let torch = self.python.clone().map(Torch::new).unwrap_or_default();
+        let torch = self.python.clone().or_else(python_beside).map(Torch::new).unwrap_or_default();
         let torch = torch.on_gpu(self.device == Some(Device::Cuda)).plain(self.plain);
         self.cutoff.into_iter().fold(torch, Torch::cutoff)
     }
@@ -263,6 +289,23 @@ fn function(text: &str) -> Result<String, &'static str> {
     is_valid
         .then(|| text.to_owned())
         .ok_or("expected a module and a function in it, such as model:build")
+}
+
+fn seconds(text: &str) -> Result<f64, &'static str> {
+    let with_unit = || humantime::parse_duration(text).ok().map(|it| it.as_secs_f64());
+    let seconds = text.parse().ok().or_else(with_unit);
+    seconds
+        .filter(|it| (1.0..1e9).contains(it))
+        .ok_or("expected a time of at least a second, such as 60")
+}
+
+/// The Python of the environment into which pip has installed this command, if it has.
+fn python_beside() -> Option<PathBuf> {
+    let folder = std::env::current_exe().ok()?.parent()?.to_owned();
+    let record = format!("site-packages/shardcheck-{}.dist-info", env!("CARGO_PKG_VERSION"));
+    let mut libraries = std::fs::read_dir(folder.join("../lib")).ok()?.flatten();
+    let is_installed = libraries.any(|library| library.path().join(&record).is_dir());
+    Some(folder.join("python3")).filter(|python| is_installed && python.exists())
 }
 
 fn percent(text: &str) -> Result<f64, &'static str> {

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use shardcheck::audit::{self, Plan};
 
 use super::args::{Audit, Compare};
+use super::console;
 use super::context::{Context, Refusal};
 
 impl Context {
@@ -12,6 +13,7 @@ impl Context {
         let mut plan = Plan::new(audit.command.clone(), self.out.clone());
         (plan.steps, plan.twin) = (audit.steps, audit.twin.clone());
         (plan.diverts_output, plan.known) = (self.json, self.known.clone());
+        (plan.stall, plan.announce) = (audit.stall.duration(), console::announce);
         self.conclude_with_findings(audit::run(&plan)?);
         Ok(())
     }
@@ -21,10 +23,9 @@ impl Context {
         Ok(())
     }
 
-    pub fn compare_audits(&mut self, compare: &Compare) -> Result<(), Refusal> {
+    pub fn compare_audits(&mut self, compare: &Compare, saves: bool) -> Result<(), Refusal> {
         self.conclude_with_findings(audit::compare(&compare.base, &compare.head, &self.known)?);
-        // Nothing is saved: the default --out may well be one of the two.
-        self.page = None;
+        self.page = saves.then(|| self.report.save_as_comparison(&self.out)).transpose()?;
         Ok(())
     }
 }

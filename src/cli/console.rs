@@ -40,3 +40,9 @@ pub fn progress(label: &str, unit: &str, length: Option<u64>) -> ProgressBar {
     }
     bar
 }
+
+/// Tells of a job's hang or stall at once, on standard error and apart from the job's own lines.
+pub fn announce(text: &str) {
+    let lines: Vec<_> = text.lines().map(|line| line.replace(char::is_control, " ")).collect();
+    _ = writeln!(anstream::stderr(), "\n{DOUBTFUL}shardcheck:{DOUBTFUL:#} {}", lines.join("\n"));
+}

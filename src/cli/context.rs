@@ -45,7 +45,7 @@ impl Refusal {
         match self {
             Self::Unavailable(_)
             | Self::Audit(AuditError::Unrunnable { .. })
-            | Self::Watch(WatchError::Unrunnable { .. })
+            | Self::Watch(WatchError::Unrunnable { .. } | WatchError::Unattachable { .. })
             | Self::Campaign(CampaignError::Unrunnable { .. } | CampaignError::Unusable(_)) => {
                 Status::Unchecked
             }

@@ -19,7 +19,7 @@ use shardcheck::report::Status;
 use shardcheck::{Fault, Interrupt, Job, Options, TargetKind};
 use shardcheck_core::Error;
 
-use args::{Arguments, Command, Common, PyTorch};
+use args::{Arguments, Command, Common, PyTorch, Watch};
 use context::Context;
 pub use memory::ExitingAllocator;
 
@@ -41,7 +41,7 @@ pub fn main() -> ExitCode {
         }
     }
     // An audited or watched job gets the signals instead.
-    if !matches!(command, Command::Audit(_) | Command::Watch(_)) {
+    if !matches!(command, Command::Audit(_) | Command::Watch(Watch { pid: None, .. })) {
         stop_on_interrupt(options.interrupt.clone());
     }
     shardcheck::quiet_runtime_panics();
@@ -69,13 +69,15 @@ fn without_job(error: &Error) -> u8 {
 
 fn execute(command: Command, common: Common, pytorch: &PyTorch, options: Options) -> u8 {
     let start = Instant::now();
-    let (out, json) = (common.out.unwrap_or_else(|| command.default_out()), common.json);
+    let (out, json) = (common.out.clone().unwrap_or_else(|| command.default_out()), common.json);
     let mut context = Context::new(options, out, common.known.unwrap_or_default(), json);
     let result = match &command {
         Command::Faults => return exit(Status::Pass, list_faults(json)),
         Command::Completions { shell } => return exit(Status::Pass, print_completions(*shell)),
-        Command::Compare(compare) if compare.is_of_audits() => context.compare_audits(compare),
-        Command::Compare(compare) => match compare::compare(compare, json) {
+        Command::Compare(compare) if compare.is_of_audits() => {
+            context.compare_audits(compare, common.out.is_some())
+        }
+        Command::Compare(compare) => match compare::compare(compare, common.out.as_deref(), json) {
             Ok((status, printed)) => return exit(status, printed),
             Err(error) => Err(error.into()),
         },

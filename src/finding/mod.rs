@@ -1,5 +1,6 @@
 //! The plain data that all layers share: findings, verdicts and known causes.
 
+pub(crate) mod catalogue;
 mod known;
 mod outcome;
 
@@ -151,8 +152,9 @@ impl Finding {
         const MOST_NAMED: usize = 5;
         let Some(memory) = &measured.python else { return };
         self.notes.extend(memory.growth_phrase().map(|phrase| format!("per step: {phrase}")));
-        self.notes.extend(measured.sites.iter().take(MOST_NAMED).map(Site::to_string));
-        self.notes.extend(memory.remarks());
+        let (sites, mut remarks) = (measured.sites.iter().take(MOST_NAMED), memory.remarks());
+        self.notes.extend(remarks.drain(..memory.holders.len()));
+        self.notes.extend(sites.map(Site::to_string).chain(remarks));
     }
 
     /// The op of the statement at which it showed.

@@ -4,8 +4,13 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Growth, Held, Measured, Trend};
+use super::{Growth, Held, Measured, Trend, is_steady, visible_period, windows};
 use crate::base::figures::{amount, bytes};
+
+/// The least that a tensor costs in malloc besides its data: its C++ object and its storage's.
+pub(crate) const TENSOR_HEADER_BYTES: f64 = 256.0;
+/// The flight recorder's size is known to within this share.
+const RING_ERROR: f64 = 0.15;
 
 /// One count of a Python process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -36,6 +41,10 @@ pub enum Account {
     Unexplained,
     /// The resident bytes.
     Resident,
+    /// The bytes that the tensors which were added cost besides their data.
+    TensorHeaders,
+    /// The bytes of PyTorch's flight recorder, a ring of the last collectives.
+    FlightRecorder,
 }
 
 impl Account {
@@ -54,6 +63,8 @@ impl Account {
             Self::MallocRetained => "malloc retained",
             Self::Unexplained => "unexplained memory",
             Self::Resident => "resident memory",
+            Self::TensorHeaders => "tensor headers",
+            Self::FlightRecorder => "flight recorder",
         }
     }
 
@@ -81,11 +92,26 @@ impl Account {
         match self {
             Self::Specs | Self::SpecReferences | Self::Tensors => 0,
             Self::CpuTensors | Self::PinnedTensors | Self::DeviceTensors => 0,
+            Self::TensorHeaders | Self::FlightRecorder => 0,
             Self::PythonBlocks => 256,
             Self::Python => 2 << 10,
             Self::Malloc => 128 << 10,
             Self::MallocRetained | Self::Unexplained | Self::Resident => 4 << 20,
         }
+    }
+
+    /// The bytes per step from which a steady rise is no noise, however short the run.
+    fn least_steady_rate(self) -> f64 {
+        match self {
+            Self::Python => 48.0,
+            Self::Malloc => 1024.0,
+            _ => f64::INFINITY,
+        }
+    }
+
+    /// Whether it is what the other accounts leave over, and so has all their errors.
+    fn is_residual(self) -> bool {
+        matches!(self, Self::MallocRetained | Self::Unexplained)
     }
 }
 
@@ -106,6 +132,9 @@ pub struct PythonMemory {
     pub holders: Vec<Rate>,
     /// The types whose objects gained references that no Python object holds.
     pub native_references: Vec<Rate>,
+    /// The bytes per step below which a steady leak would have been lost in the noise.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub least_visible_bytes: Option<f64>,
 }
 
 /// One account over the steps.
@@ -120,6 +149,9 @@ pub struct Balance {
     pub trend: Trend,
     /// How fast it rose at the end, or 0 if it is flat.
     pub per_step: f64,
+    /// Whether the values follow a line through what a walk of all objects found.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_estimated: bool,
 }
 
 /// Something that grew.
@@ -130,20 +162,109 @@ pub struct Rate {
     pub name: String,
     /// How fast.
     pub per_step: f64,
+    /// What a container's new items cost, without the graphs of tensors.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bytes_per_step: Option<f64>,
+    /// When a container that has a limit will reach it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub full_at_step: Option<u64>,
 }
 
 impl PythonMemory {
     /// Judges samples, each with the steps that had run.
     pub(crate) fn of(samples: &[(u64, Counts)]) -> Self {
         let steps: Vec<_> = samples.iter().map(|(step, _)| *step).collect();
+        let series = |account: Account| -> Vec<i64> {
+            samples.iter().map(|(_, counts)| counts.get(&account).copied().unwrap_or(0)).collect()
+        };
+        let ([first, middle, last], ring) =
+            (windows(&steps).unwrap_or_default(), series(Account::FlightRecorder));
+        let window = visible_period(&steps).unwrap_or(1) as f64;
+        let mut least_visible_bytes = None::<f64>;
         let balance = |&account: &Account| {
-            let value = |(_, counts): &(_, Counts)| counts.get(&account).copied().unwrap_or(0);
-            let values: Vec<_> = samples.iter().map(value).collect();
-            let (trend, per_step) = Trend::of(&steps, &values, account.noise());
-            Balance { account, values, trend, per_step }
+            let values = series(account);
+            let slack = match account {
+                Account::Malloc => (ring[middle] - ring[first]).max(ring[last] - ring[middle]),
+                _ => 0,
+            };
+            let (slack, noise) = (RING_ERROR * slack as f64, account.noise() as f64);
+            let is_steady = is_steady(&steps, &values);
+            let steady_noise = noise.min(account.least_steady_rate() * window);
+            let floor = slack + if is_steady { steady_noise } else { noise };
+            let (trend, per_step) = Trend::of(&steps, &values, floor as i64);
+            if matches!(account, Account::Python | Account::Malloc | Account::DeviceTensors) {
+                let fall = |at: usize| {
+                    (values[at] - values[at + 1]) as f64 / (steps[at + 1] - steps[at]) as f64
+                };
+                let least = (first..last).map(fall).fold((steady_noise + slack) / window, f64::max);
+                least_visible_bytes = Some(least.max(least_visible_bytes.unwrap_or(0.0)));
+            }
+            let is_uneven = trend == Trend::Growing && account.is_residual() && !is_steady;
+            let trend = if is_uneven { Trend::Uneven } else { trend };
+            Balance { account, values, trend, per_step, is_estimated: false }
         };
         let counted = samples.last().into_iter().flat_map(|(_, counts)| counts.keys());
-        Self { accounts: counted.map(balance).collect(), steps, ..Self::default() }
+        let accounts = counted.map(balance).collect();
+        let mut memory = Self { accounts, steps, least_visible_bytes, ..Self::default() };
+        memory.sort();
+        memory
+    }
+
+    /// The sum of the others comes last.
+    fn sort(&mut self) {
+        self.accounts.sort_by_key(|it| {
+            (it.account == Account::Resident, it.account.is_residual(), it.account)
+        });
+    }
+
+    /// Adds a line through `(step, value)` to an account, and takes it from the one that had it in.
+    pub(crate) fn estimate(
+        &mut self,
+        account: Account,
+        carrier: Option<Account>,
+        (step, value): (u64, i64),
+        rate: f64,
+    ) {
+        let at = |&at: &u64| (value as f64 + rate * (at as f64 - step as f64)).max(0.0) as i64;
+        let line: Vec<_> = self.steps.iter().map(at).collect();
+        if self.balance(account).is_none() {
+            let values = vec![0; line.len()];
+            self.accounts.push(Balance {
+                account,
+                values,
+                trend: Trend::Flat,
+                per_step: 0.0,
+                is_estimated: true,
+            });
+            self.sort();
+        }
+        for it in &mut self.accounts {
+            let before = if it.trend == Trend::Growing { it.per_step } else { 0.0 };
+            let sign = i64::from(it.account == account) - i64::from(Some(it.account) == carrier);
+            it.values.iter_mut().zip(&line).for_each(|(value, line)| *value += sign * line);
+            let after = before + sign as f64 * rate;
+            it.is_estimated |= it.account == account;
+            if after != before {
+                // What the estimate leaves over within its own error is no growth.
+                let grows = after > 0.1 * before;
+                (it.trend, it.per_step) =
+                    if grows { (Trend::Growing, after) } else { (Trend::Flat, 0.0) };
+            }
+        }
+    }
+
+    /// The sizes whose growth is projected. They do not overlap.
+    pub(crate) fn leaking(&self) -> impl Iterator<Item = &Balance> {
+        self.growing().filter(|it| self.is_projected(it))
+    }
+
+    /// What is left over counts only if resident memory really grows.
+    pub(crate) fn is_projected(&self, balance: &Balance) -> bool {
+        let Balance { account, trend, .. } = *balance;
+        trend == Trend::Growing
+            && account.is_size()
+            && !matches!(account, Account::Resident | Account::FlightRecorder)
+            && (!account.is_residual() || self.rate(Account::Resident) > 0.0)
     }
 
     pub(crate) fn balance(&self, account: Account) -> Option<&Balance> {
@@ -162,7 +283,8 @@ impl PythonMemory {
 
     /// Such as `80 specs, 400 spec references`.
     pub(crate) fn growth_phrase(&self) -> Option<String> {
-        let phrases: Vec<_> = self.growing().map(|it| it.account.phrase(it.per_step)).collect();
+        let growing = self.growing().filter(|it| it.account != Account::FlightRecorder);
+        let phrases: Vec<_> = growing.map(|it| it.account.phrase(it.per_step)).collect();
         (!phrases.is_empty()).then(|| phrases.join(", "))
     }
 
@@ -172,8 +294,9 @@ impl PythonMemory {
         let hides = self.balance(Account::Specs).is_some_and(is_flat)
             && self.rate(Account::SpecReferences) > 0.0;
         let hidden = hides.then(|| "the specs are flat while references to them grow".to_owned());
-        let held = self.holders.iter().map(|Rate { name, per_step }| {
-            format!("{} more per step held by {name}", amount(*per_step))
+        let held = self.holders.iter().map(|Rate { name, per_step, bytes_per_step, .. }| {
+            let size = bytes_per_step.map(|it| format!(" ({})", bytes(it))).unwrap_or_default();
+            format!("{} more per step{size} held by {name}", amount(*per_step))
         });
         let native = (!self.native_references.is_empty()).then(|| {
             let references = list(&self.native_references, "to ");
@@ -181,7 +304,7 @@ impl PythonMemory {
         });
         let types = (!self.types.is_empty())
             .then(|| format!("objects per step: {}", list(&self.types, "")));
-        hidden.into_iter().chain(types).chain(held).chain(native).collect()
+        held.chain(hidden).chain(native).chain(types).collect()
     }
 
     /// As the figures of a loop. `heap_bytes` is their growth per step.

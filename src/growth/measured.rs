@@ -106,6 +106,25 @@ pub enum SteadyState {
     },
 }
 
+impl Measured {
+    /// The holder or the site that accounts for the most bytes, to end a headline.
+    pub(crate) fn largest_cause(&self) -> Option<String> {
+        let holder = self.python.as_ref().and_then(|memory| memory.holders.first());
+        let site = self.sites.first();
+        // A holder is what to change, and a site only where its items were made.
+        let outweighs = |it: &&super::Rate| {
+            site.zip(it.bytes_per_step).is_none_or(|(site, held)| 2.0 * held >= site.bytes_per_step)
+        };
+        if let Some(holder) = holder.filter(outweighs) {
+            return Some(format!("it is held by {}", holder.name));
+        }
+        let Site { location, function, callers, .. } = site?;
+        let function = function.iter().map(|it| format!(" in {it}()")).collect::<String>();
+        let caller = callers.iter().map(|it| format!(", called from {it}")).collect::<String>();
+        Some(format!("most is allocated at {location}{function}{caller}"))
+    }
+}
+
 impl Growth {
     pub(crate) fn rates(&self) -> [f64; 6] {
         let Self {
@@ -197,6 +216,9 @@ pub struct Site {
     pub location: String,
     /// The lines of the runtime that called it, innermost first.
     pub callers: Vec<String>,
+    /// The Python function around the line.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub function: Option<String>,
     /// How fast its live bytes grew.
     pub bytes_per_step: f64,
 }
@@ -219,6 +241,7 @@ impl fmt::Display for Site {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let bytes = Figure(self.bytes_per_step);
         write!(f, "{bytes} bytes per step allocated at {}", self.location)?;
+        self.function.iter().try_for_each(|function| write!(f, " in {function}()"))?;
         self.callers.iter().try_for_each(|caller| write!(f, "\n      called from {caller}"))
     }
 }

@@ -9,8 +9,8 @@ mod measured;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use accounts::Counts;
 pub use accounts::{Account, Balance, PythonMemory, Rate};
+pub(crate) use accounts::{Counts, TENSOR_HEADER_BYTES};
 pub(crate) use explanation::Explanation;
 pub use measured::{
     Growth, HeapSite, Held, Measured, Profiled, RankSeries, Series, Site, SteadyState,
@@ -18,6 +18,7 @@ pub use measured::{
 
 /// A sampled count has levelled off once it has rested this many times as long as it ever did while rising.
 const LONG_REST: u64 = 2;
+const FEWEST_STEADY_SAMPLES: usize = 6;
 
 /// The course of a count.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,6 +35,8 @@ pub enum Trend {
     Slowing,
     /// It rose in every window, and has not slowed.
     Growing,
+    /// It grew, but in jumps such as an allocator makes by itself.
+    Uneven,
 }
 
 /// A stretch of steps, and how far a count rose over it.
@@ -99,9 +102,21 @@ fn windows(steps: &[u64]) -> Option<[usize; 3]> {
     (steps[first] < steps[middle] && steps[middle] < steps[last]).then_some([first, middle, last])
 }
 
+/// The steps at which the two windows start, and at which the second ends.
+pub(crate) fn last_windows(steps: &[u64]) -> Option<[u64; 3]> {
+    Some(windows(steps)?.map(|at| steps[at]))
+}
+
+/// Whether a count rose from nearly every sample to the next after the warm-up, which noise does not.
+fn is_steady(steps: &[u64], values: &[i64]) -> bool {
+    let Some([first, _, last]) = windows(steps) else { return false };
+    let rises = (first..last).filter(|&at| values[at + 1] > values[at]).count();
+    last - first >= FEWEST_STEADY_SAMPLES && 10 * rises >= 9 * (last - first)
+}
+
 /// The longest period of a leak that strikes in both windows, whatever its phase.
 pub(crate) fn visible_period(steps: &[u64]) -> Option<u64> {
-    let [first, middle, last] = windows(steps)?.map(|at| steps[at]);
+    let [first, middle, last] = last_windows(steps)?;
     Some((middle - first).min(last - middle))
 }
 
@@ -133,6 +148,7 @@ impl Trend {
             Self::RoseLately => "rose lately",
             Self::Slowing => "slowing",
             Self::Growing => "growing",
+            Self::Uneven => "rises in jumps",
         }
     }
 }

@@ -113,7 +113,8 @@ impl Profile {
         let site = |(lines, bytes): (Vec<String>, i64)| {
             let (location, callers) = lines.split_first().filter(|_| bytes > 0)?;
             let bytes_per_step = bytes as f64 / steps as f64;
-            Some(Site { location: location.clone(), callers: callers.to_vec(), bytes_per_step })
+            let (location, callers) = (location.clone(), callers.to_vec());
+            Some(Site { location, callers, function: None, bytes_per_step })
         };
         let mut sites: Vec<_> = growth.into_iter().filter_map(site).collect();
         sites.sort_by(|a, b| b.bytes_per_step.total_cmp(&a.bytes_per_step));

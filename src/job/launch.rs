@@ -1,8 +1,9 @@
 //! The job as a child that keeps its terminal, its output and its signals.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
-use std::process::{Command, ExitStatus};
+use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, fs, io};
 
@@ -10,10 +11,13 @@ use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
+use super::processes;
 use crate::base::process::tie_to_this_thread;
 
 const FORWARDED: [Signal; 6] =
     [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM, Signal::USR1, Signal::USR2];
+/// Its value is the probe's folder, which no other job has.
+const MARK: &str = "SHARDCHECK_PROBE";
 const NAP: Duration = Duration::from_millis(20);
 const BETWEEN_SAVES: Duration = Duration::from_secs(1);
 
@@ -29,10 +33,14 @@ pub fn quoted(command: &[OsString]) -> String {
 }
 
 /// How a job failed, to follow "the job".
-pub fn failure(exit_status: Option<i32>, signal: Option<i32>) -> Option<String> {
+pub fn failure(
+    exit_status: Option<i32>,
+    signal: Option<i32>,
+    stopped_by: Option<i32>,
+) -> Option<String> {
     match (exit_status, signal) {
         (None, None) => Some("had not ended when this report was written".to_owned()),
-        (Some(0), _) => None,
+        (Some(0), _) => stopped_by.map(|signal| format!("was stopped by signal {signal}")),
         (Some(status), _) => Some(format!("failed with exit status {status}")),
         (_, Some(signal)) => Some(format!("was killed by signal {signal}")),
     }
@@ -41,8 +49,9 @@ pub fn failure(exit_status: Option<i32>, signal: Option<i32>) -> Option<String> 
 /// A job and how to start it.
 pub struct Launch<'a> {
     pub command: &'a [OsString],
-    /// The unpacked Python.
+    /// The unpacked Python, in the folder that it writes to.
     pub probe: &'a Path,
+    pub stall: Duration,
     /// What tells the probe its task.
     pub variables: Vec<(&'static str, OsString)>,
     /// Send the job's standard output to standard error.
@@ -56,22 +65,32 @@ pub enum Wish {
     End,
 }
 
+type Ended = (Option<i32>, Option<i32>, Option<i32>);
+
 impl Launch<'_> {
-    pub fn run(&self, mut now_and_then: impl FnMut() -> Wish) -> io::Result<ExitStatus> {
+    /// Gives its exit status, the signal that killed it, and the one that told this process to stop it.
+    pub fn run(&self, mut now_and_then: impl FnMut() -> Wish) -> io::Result<Ended> {
         let mut signals = SignalsInfo::<WithRawSiginfo>::new(FORWARDED.map(Signal::as_raw))?;
         // Ranks whose launcher is killed then come to this process, rather than to init.
         #[cfg(target_os = "linux")]
         rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
+        let _undertaker = Undertaker::start(self.probe.as_os_str())?;
         let mut child = self.command()?.spawn()?;
-        let mut last = None::<Instant>;
+        let (mut last, mut stopped_by) = (None::<Instant>, None);
         let status = loop {
-            if let Some(status) = child.try_wait()? {
-                break status;
+            let status = child.try_wait()?;
+            for received in signals.pending() {
+                let Some(signal) = Signal::from_named_raw(received.si_signo) else { continue };
+                if ![Signal::USR1, Signal::USR2].contains(&signal) {
+                    stopped_by.get_or_insert(received.si_signo);
+                }
+                // One that the kernel sent came from the terminal, which has told the job as well.
+                if received.si_code <= 0 && status.is_none() {
+                    _ = kill_process(Pid::from_child(&child), signal);
+                }
             }
-            // One that the kernel sent came from the terminal, which has told the job as well.
-            for signal in signals.pending().filter(|signal| signal.si_code <= 0) {
-                _ = Signal::from_named_raw(signal.si_signo)
-                    .map(|it| kill_process(Pid::from_child(&child), it));
+            if let Some(status) = status {
+                break status;
             }
             if last.is_none_or(|last| last.elapsed() > BETWEEN_SAVES) {
                 if now_and_then() == Wish::End {
@@ -81,10 +100,7 @@ impl Launch<'_> {
             }
             std::thread::sleep(NAP);
         };
-        if !status.success() {
-            kill_orphans();
-        }
-        Ok(status)
+        Ok((status.code(), status.signal(), stopped_by))
     }
 
     fn command(&self) -> io::Result<Command> {
@@ -94,6 +110,8 @@ impl Launch<'_> {
             [self.probe.to_owned()].into_iter().chain(theirs.iter().flat_map(env::split_paths));
         let mut command = Command::new(program);
         command.args(arguments).env("PYTHONPATH", env::join_paths(path).map_err(io::Error::other)?);
+        command.env("SHARDCHECK_FOLDER", self.probe.parent().unwrap_or(self.probe));
+        command.env("SHARDCHECK_STALL", self.stall.as_secs_f64().to_string()).env(MARK, self.probe);
         command.envs(self.variables.iter().cloned());
         if self.diverts_output {
             command.stdout(io::stderr());
@@ -117,13 +135,31 @@ pub fn kill_orphans() {
 
 /// Those that this process may signal. None has been reaped, so each number is still its own.
 fn children() -> Vec<Pid> {
-    let own = std::process::id().to_string();
-    let child = |entry: fs::DirEntry| {
-        let stat = fs::read_to_string(entry.path().join("stat")).ok()?;
-        let parent = stat.rsplit_once(')')?.1.split_whitespace().nth(1)?;
-        let child =
-            Pid::from_raw(entry.file_name().to_str()?.parse().ok()?).filter(|_| parent == own)?;
-        rustix::process::test_kill_process(child).is_ok().then_some(child)
-    };
-    fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(child).collect()
+    let children = processes::children(std::process::id()).into_iter();
+    let pids = children.filter_map(|child| Pid::from_raw(child.pid as i32));
+    pids.filter(|&pid| rustix::process::test_kill_process(pid).is_ok()).collect()
+}
+
+/// A shell that ends the job's processes if this one is killed, which closes the shell's input. They
+/// are known by a variable, since a launcher gives its ranks sessions of their own.
+struct Undertaker(Child);
+
+impl Undertaker {
+    const SCRIPT: &str = r#"read -r _; for signal in TERM KILL KILL; do
+        pids=$(grep -lszxF -- "$0" /proc/[0-9]*/environ | cut -d/ -f3)
+        [ -n "$pids" ] || break; kill -s $signal $pids; sleep 2; done"#;
+
+    fn start(mark: &OsStr) -> io::Result<Self> {
+        let mut variable = OsString::from(format!("{MARK}="));
+        variable.push(mark);
+        let mut shell = Command::new("/bin/sh");
+        shell.args(["-c", Self::SCRIPT]).arg(variable).process_group(0);
+        shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().map(Self)
+    }
+}
+
+impl Drop for Undertaker {
+    fn drop(&mut self) {
+        _ = self.0.kill().and_then(|()| self.0.wait());
+    }
 }

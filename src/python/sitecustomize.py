@@ -6,9 +6,9 @@ import sys
 
 def start() -> None:
     if sys.version_info >= (3, 9):  # noqa: UP036
-        from _shardcheck.job import audit, hooks
+        from _shardcheck.job import audit, hooks, lookout
 
-        audit.install() if "SHARDCHECK_AUDIT" in os.environ else hooks.install()
+        (audit if "SHARDCHECK_AUDIT_STEPS" in os.environ else hooks).install(lookout.Lookout())
     folder = os.path.dirname(__file__)
     sys.path[:] = [entry for entry in sys.path if entry != folder]
     own = sys.modules.pop(__name__)

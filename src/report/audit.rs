@@ -6,6 +6,7 @@ use maud::{Markup, html};
 use serde::{Deserialize, Serialize};
 
 use super::markdown::{Page, block};
+use super::watched::stall_flag;
 use crate::base::figures::{Count, amount};
 use crate::base::text::printable;
 
@@ -43,6 +44,10 @@ pub struct Audited {
     pub steps: u64,
     /// The value of `--twin`.
     pub twin: Option<String>,
+    /// The value of `--stall`.
+    pub stall_seconds: f64,
+    /// The signal that told `shardcheck` to stop it.
+    pub stopped_by: Option<i32>,
     /// How long it ran.
     pub seconds: f64,
     /// Its exit status, once it has exited.
@@ -106,7 +111,8 @@ impl Audited {
     pub(crate) fn replay(&self) -> String {
         let twin = self.twin.as_deref().and_then(|twin| shlex::try_quote(twin).ok());
         let twin = twin.map(|twin| format!(" --twin {twin}")).unwrap_or_default();
-        format!("shardcheck audit --steps {}{twin} -- {}", self.steps, self.command)
+        let Self { steps, stall_seconds, command, .. } = self;
+        format!("shardcheck audit --steps {steps}{twin}{} -- {command}", stall_flag(*stall_seconds))
     }
 }
 
@@ -197,7 +203,7 @@ impl Audit {
         let (shown, folded): (Vec<_>, Vec<_>) =
             self.gradients.iter().partition(|it| it.excess() > least);
         html! {
-            @for warning in &self.warnings { pre.problem { "Warning: " (warning) } }
+            @for warning in &self.warnings { pre.problem { "Warning: " (super::html::prose(warning)) } }
             @if !self.checks.is_empty() {
                 section {
                     h2 { "Tensors compared, on " (Count(self.ranks.into(), "rank")) }

@@ -53,11 +53,12 @@ impl<'a> Comparison<'a> {
         let mut pairs = pairs(base, head);
         // The figures that come with a finding say nothing that the finding does not.
         pairs.retain(|pair| !has(base, pair.name) && !has(head, pair.name));
+        let findings: Vec<_> = head.new_findings().filter(is_new).collect();
         let mut comparison = Self {
             verdict: Status::Pass,
-            regressions: programs.regressions().collect(),
+            regressions: programs.regressions(&findings).collect(),
             notices: Vec::new(),
-            findings: head.new_findings().filter(is_new).collect(),
+            findings,
             programs,
             targets: base.target.as_deref().zip(head.target.as_deref()),
             pairs,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::markdown::{Page, code};
-use super::{FileResult, Report, Status};
+use super::{FileResult, Filed, Report, Status};
 use crate::base::figures::Count;
 use crate::finding::Kind;
 
@@ -88,9 +88,14 @@ impl<'a> Changes<'a> {
         self.lists().iter().all(|(_, files)| files.is_empty())
     }
 
-    pub(super) fn regressions(&self) -> impl Iterator<Item = String> {
-        let worse = self.lists().into_iter().take(3).filter(|(_, files)| !files.is_empty());
-        worse.map(|(title, files)| format!("{} {title}.", Count(files.len() as u64, "program")))
+    /// One for each kind of change, of the programs that no new finding accounts for.
+    pub(super) fn regressions(&self, findings: &[&Filed]) -> impl Iterator<Item = String> {
+        let is_apart =
+            |file: &&&FileResult| findings.iter().all(|it| Some(&it.cause) != file.cause.as_ref());
+        let counts =
+            self.lists().map(|(title, files)| (title, files.iter().filter(is_apart).count()));
+        let worse = counts.into_iter().take(3).filter(|(_, count)| *count > 0);
+        worse.map(|(title, count)| format!("{} {title}.", Count(count as u64, "program")))
     }
 
     /// Whether only programs that failed before have this cause. Shrinking may end elsewhere on

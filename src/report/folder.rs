@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
-use super::{Report, VERSION, html, junit, markdown};
+use super::{Comparison, Report, VERSION, html, junit, markdown};
 use crate::base::files::replace;
 
 pub(crate) const REPORT_FILE: &str = "report.json";
@@ -39,6 +39,35 @@ impl ReportError {
     }
 }
 
+impl Comparison<'_> {
+    /// Writes `comparison.json`, `report.md` and `report.html`, and gives the last one's path. Beside
+    /// another command's report, the pages are `comparison.md` and `comparison.html`.
+    pub fn save(&self, folder: &Path) -> Result<PathBuf, ReportError> {
+        // Users' text is only ever code in the Markdown, and so is escaped.
+        let (markdown, mut body) = (self.to_string(), String::new());
+        let events =
+            pulldown_cmark::Parser::new_ext(&markdown, pulldown_cmark::Options::ENABLE_TABLES);
+        pulldown_cmark::html::push_html(&mut body, events);
+        let body = maud::html! { main.comparison.(self.verdict) { (maud::PreEscaped(body)) } };
+        save_comparison(folder, self, markdown, html::document(self.verdict, body))
+    }
+}
+
+fn save_comparison(
+    folder: &Path,
+    data: &impl Serialize,
+    markdown: String,
+    html: String,
+) -> Result<PathBuf, ReportError> {
+    let stem = folder.join(if folder.join(REPORT_FILE).exists() { "comparison" } else { "report" });
+    let write = || {
+        replace(&folder.join("comparison.json"), &serde_json::to_vec(data)?)?;
+        replace(&stem.with_extension("md"), markdown.as_bytes())?;
+        replace(&stem.with_extension("html"), html.as_bytes())
+    };
+    write().map(|()| stem.with_extension("html")).map_err(ReportError::writing(folder))
+}
+
 impl Report {
     /// Writes `report.json`, `report.md`, `report.html` and `junit.xml`, each whole or not at all.
     pub fn save(&self, folder: &Path) -> Result<(), ReportError> {
@@ -52,6 +81,11 @@ impl Report {
             let path = folder.join(name);
             bytes.and_then(|bytes| replace(&path, &bytes)).map_err(ReportError::writing(&path))
         })
+    }
+
+    /// Writes the pages of a comparison of two audits, as [`Comparison::save`] does.
+    pub fn save_as_comparison(&self, folder: &Path) -> Result<PathBuf, ReportError> {
+        save_comparison(folder, self, markdown::page(self), html::page(self))
     }
 
     /// Reads a `report.json`, given that file or its folder.

@@ -5,18 +5,19 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 use super::campaign::Campaign;
 use super::chart::{Chart, Line};
 use super::summary::{self, ACTIVITY_TITLES, COLUMNS, Phrase};
-use super::{Filed, Random, Report, Workload, accounts};
+use super::{Filed, Random, Report, Status, Workload, accounts};
 use crate::base::figures::{Count, amount, bytes, duration};
 use crate::growth::{Measured, RankSeries, Series};
 
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:";
 const MOST_SITES: usize = 8;
 
-pub(super) fn page(report: &Report) -> String {
-    let mut workloads: Vec<_> = report.workloads.iter().collect();
-    workloads.sort_by_key(|workload| std::cmp::Reverse(workload.verdict));
-    let loops = html! { @for each in workloads { (workload(each)) } };
-    let programs = html! { @if let Some(each) = &report.random { (random(report, each)) } };
+/// Text in which backticks mark names.
+pub(super) fn prose(text: &str) -> Markup {
+    html! { @for (at, part) in text.split('`').enumerate() { @if at % 2 == 1 { code { (part) } } @else { (part) } } }
+}
+
+pub(super) fn document(verdict: Status, body: Markup) -> String {
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -25,66 +26,87 @@ pub(super) fn page(report: &Report) -> String {
                 meta name="viewport" content="width=device-width, initial-scale=1";
                 meta http-equiv="Content-Security-Policy" content=(POLICY);
                 link rel="icon" href="data:,";
-                title { "shardcheck: " (report.verdict) }
+                title { "shardcheck: " (verdict) }
                 style { (PreEscaped(include_str!("page.css"))) }
             }
-            body {
-                header class=(report.verdict) {
-                    h1 {
-                        @for phrase in summary::headline(report) {
-                            @match phrase {
-                                Phrase::Words(words) => (words),
-                                Phrase::Name(name) => code { (name) },
-                            }
-                        }
-                    }
-                    p {
-                        "shardcheck: " strong { (report.verdict) } ", after "
-                        (summary::checked(report)) " in " (duration(report.seconds.ceil()))
-                        @if let Some(target) = &report.target { ", on " (target) }
-                    }
-                }
-                @if let Some(line) = summary::oracles_not_applied(report) { p { (line) } }
-                @for problem in &report.problems { pre.problem { (problem) } }
-                // A campaign is read for its findings, and a heap report for its plots.
-                @if let Some(each) = &report.campaign {
-                    (findings(report))
-                    (campaign(report, each))
-                    (programs)
-                    (loops)
-                } @else {
-                    (loops)
-                    (findings(report))
-                    (programs)
-                }
-                @if let Some(audit) = &report.audit { (audit.section()) }
-                @if !report.refusals.is_empty() {
-                    section {
-                        h2 { "Refused" }
-                        table {
-                            tr { th { "Reason" } th { "Programs" } }
-                            @for (reason, programs) in summary::refusals(report) { tr { td { (reason) } td { (programs) } } }
-                        }
-                    }
-                }
-                @if !report.files.is_empty() {
-                    section {
-                        h2 { "Programs" }
-                        ul { @for file in &report.files { li { (file) } } }
-                    }
-                }
-            }
+            body { (body) }
         }
     };
     page.into_string()
 }
 
-fn findings(report: &Report) -> Markup {
-    let known = report.findings.iter().filter(|finding| finding.known);
-    html! { @for each in report.new_findings().chain(known) { (finding(each)) } }
+pub(super) fn page(report: &Report) -> String {
+    let mut workloads = summary::distinct_workloads(report);
+    workloads.sort_by_key(|(workload, _)| std::cmp::Reverse(workload.verdict));
+    let loops = html! { @for (each, others) in workloads { (workload(each, others)) } };
+    let programs = html! { @if let Some(each) = &report.random { (random(report, each)) } };
+    let body = html! {
+        header class=(report.verdict) {
+            h1 {
+                @for phrase in summary::headline(report) {
+                    @match phrase {
+                        Phrase::Words(words) => (words),
+                        Phrase::Name(name) => code { (name) },
+                        Phrase::Message(message) => (prose(&message)),
+                    }
+                }
+            }
+            p {
+                "shardcheck: " strong { (report.verdict) } ", after "
+                (summary::checked(report)) " in " (duration(report.seconds.ceil()))
+                @if let Some(target) = &report.target { ", on " (target) }
+            }
+        }
+        @if let Some(line) = summary::oracles_not_applied(report) { p { (line) } }
+        @if report.is_of_job() { (findings(report)) }
+        @for problem in &report.problems { pre.problem { (text(report, problem)) } }
+        @for note in &report.notes { pre { "Note: " (prose(note)) } }
+        // A campaign is read for its findings, and a heap report for its plots.
+        @if let Some(each) = &report.campaign {
+            (findings(report))
+            (campaign(report, each))
+            (programs)
+            (loops)
+        } @else {
+            (loops)
+            @if !report.is_of_job() { (findings(report)) }
+            (programs)
+        }
+        @if let Some(audit) = &report.audit { (audit.section()) }
+        @if !report.refusals.is_empty() {
+            section {
+                h2 { "Refused" }
+                table {
+                    tr { th { "Reason" } th { "Programs" } }
+                    @for (reason, programs) in summary::refusals(report) { tr { td { (reason) } td { (programs) } } }
+                }
+            }
+        }
+        @if !report.files.is_empty() {
+            section {
+                h2 { "Programs" }
+                ul { @for file in &report.files { li { (file) } } }
+            }
+        }
+    };
+    document(report.verdict, body)
 }
 
-fn finding(finding: &Filed) -> Markup {
+/// The backticks in a job's texts are ours, and those in a program's may be its user's.
+fn text(report: &Report, text: &str) -> Markup {
+    if report.is_of_job() {
+        prose(text)
+    } else {
+        html! { (text) }
+    }
+}
+
+fn findings(report: &Report) -> Markup {
+    let known = report.findings.iter().filter(|finding| finding.known);
+    html! { @for each in report.new_findings().chain(known) { (finding(report, each)) } }
+}
+
+fn finding(report: &Report, finding: &Filed) -> Markup {
     let (headline, notes) = finding.message.split_once('\n').unwrap_or((&finding.message, ""));
     let step = finding.step.map(|step| format!("at step {step}"));
     let facts: Vec<_> =
@@ -92,7 +114,7 @@ fn finding(finding: &Filed) -> Markup {
     html! {
         section.finding {
             h2 { (if finding.known { "Known finding " } else { "Finding " }) code { (finding.cause) } }
-            p { (headline) }
+            @if !(report.is_of_job() && report.new_findings().next() == Some(finding)) { p { (text(report, headline)) } }
             @if !finding.program.is_empty() {
                 pre {
                     @for (number, line) in (1..).zip(finding.program.lines()) {
@@ -101,7 +123,7 @@ fn finding(finding: &Filed) -> Markup {
                     }
                 }
             }
-            @if !facts.is_empty() { pre { (facts.join("\n")) } }
+            @if !facts.is_empty() { pre { (prose(&facts.join("\n"))) } }
             @if !finding.found_in.is_empty() { p { "Found in " (finding.found_in.join(", ")) "." } }
             @if let Some(repro) = &finding.repro { details { summary { "Without shardcheck" } pre { (repro.script) } } }
             pre.replay { (finding.replay) }
@@ -109,11 +131,12 @@ fn finding(finding: &Filed) -> Markup {
     }
 }
 
-fn workload(workload: &Workload) -> Markup {
+fn workload(workload: &Workload, others: Option<String>) -> Markup {
     let measured = &workload.measured;
     html! {
         section.workload {
             h2 { code { (workload.name) } " " small class=(workload.verdict) { (summary::outcome(workload)) } }
+            @if let Some(others) = others { p { small { (others) } } }
             @if let Some(memory) = &measured.python {
                 (accounts::section(memory))
             } @else {
@@ -184,6 +207,7 @@ fn sites(measured: &Measured) -> Markup {
                     tr {
                         td {
                             code { (site.location) }
+                            @if let Some(function) = &site.function { " in " code { (function) "()" } }
                             @for caller in &site.callers { br; small { "from " code { (caller) } } }
                         }
                         td { (bytes(site.bytes_per_step)) }

@@ -97,12 +97,14 @@ pub(super) fn page(report: &Report) -> String {
     let phrases = summary::headline(report).into_iter().map(|phrase| match phrase {
         Phrase::Words(words) => words,
         Phrase::Name(name) => code(&name),
+        Phrase::Message(message) => block(&message),
     });
     page.start(format!("## shardcheck: {}", report.verdict));
     page.start(phrases.collect::<String>());
     report.target.iter().for_each(|target| page.start(format!("Checked: {}", code(target))));
     summary::oracles_not_applied(report).iter().for_each(|line| page.start(code(line)));
     report.problems.iter().for_each(|problem| page.start(block(problem)));
+    report.notes.iter().for_each(|note| page.start(block(&format!("note: {note}"))));
     report.new_findings().for_each(|finding| page.finding(finding));
     for finding in report.findings.iter().filter(|finding| finding.known) {
         page.start(format!(
@@ -128,11 +130,15 @@ pub(super) fn page(report: &Report) -> String {
         let figures = COLUMNS.iter().map(|column| column.of(&workload.measured));
         page.row(&workload.name, [summary::outcome(workload)].into_iter().chain(figures));
     }
-    for workload in &report.workloads {
+    for (workload, others) in summary::distinct_workloads(report) {
         let Some(memory) = &workload.measured.python else { continue };
         page.start(format!("### {}", code(&workload.name)));
+        others.iter().for_each(|others| page.start(code(others)));
         page.table("Account", &accounts::TITLES);
-        memory.accounts.iter().for_each(|it| page.row(it.account.name(), accounts::cells(it)));
+        memory
+            .accounts
+            .iter()
+            .for_each(|it| page.row(it.account.name(), accounts::cells(memory, it)));
     }
     if !report.refusals.is_empty() {
         page.start("### Refused");

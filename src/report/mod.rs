@@ -91,6 +91,9 @@ pub struct Report {
     pub findings: Vec<Filed>,
     /// What was bad, and what could not be checked.
     pub problems: Vec<String>,
+    /// What a reader should know of a job, though it is no finding, such as a rank that was slow.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
     /// The elements that were compared with the model.
     pub elements: Elements,
     /// From `leak` and `watch`.
@@ -249,6 +252,13 @@ impl Report {
     pub fn add_problem(&mut self, status: Status, problem: impl ToString) {
         self.verdict = self.verdict.max(status);
         self.problems.push(problem.to_string());
+    }
+
+    /// Notes that were made as they came stand in for those that only the last moment gave.
+    pub(crate) fn add_notes(&mut self, notes: &[String]) {
+        let topic = |note: &str| note.split(':').next().map(str::to_owned);
+        self.notes.retain(|own| notes.iter().all(|note| topic(note) != topic(own)));
+        self.notes.extend_from_slice(notes);
     }
 
     /// Counts programs that an outside target declined.

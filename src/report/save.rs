@@ -10,6 +10,7 @@ use crate::api::{Options, TargetKind};
 use crate::base::files::replace;
 use crate::finding::{Case, Finding, Kind, Trial};
 use crate::program::source::file_text;
+use crate::runtimes::torch::Torch;
 
 const PROGRAM_FILE: &str = "program.shard";
 pub(super) const SCRIPT_FILE: &str = "repro.py";
@@ -169,6 +170,9 @@ fn command(replay: Replay, path: &str, seed: u64, options: &Options, is_plain: b
         let torch = &options.torch;
         command += &format!(" --python {}", quoted(&torch.python().to_string_lossy()));
         command.extend(torch.on_gpu.then_some(" --device cuda"));
+        if torch.cutoff_steps != Torch::default().cutoff_steps {
+            command += &format!(" --cutoff {}", torch.cutoff_steps);
+        }
         command.extend(is_plain.then_some(" --plain"));
     }
     if seed != 0 {

@@ -10,6 +10,41 @@ use crate::growth::{Measured, visible_period};
 pub(super) enum Phrase {
     Words(String),
     Name(String),
+    /// A finding's own words, with users' names in backticks.
+    Message(String),
+}
+
+impl Report {
+    /// Whether it is of someone's own command, whose findings have no program.
+    pub(super) fn is_of_job(&self) -> bool {
+        self.audit.is_some() || !self.watched.is_empty()
+    }
+}
+
+/// Processes of a job that agree are shown once, with a line that names the others.
+pub(super) fn distinct_workloads(report: &Report) -> Vec<(&Workload, Option<String>)> {
+    const MOST_NAMED: usize = 8;
+    let likeness = |Workload { name, verdict, measured, .. }: &Workload| {
+        let memory = measured.python.as_ref().filter(|_| report.is_of_job())?;
+        let growing: Vec<_> = memory.growing().map(|it| it.account).collect();
+        let role: String =
+            name.split(" on ").next()?.chars().filter(|it| !it.is_ascii_digit()).collect();
+        Some((role, *verdict, measured.steps, growing, measured.largest_cause()))
+    };
+    let mut groups: Vec<(_, &Workload, Vec<&str>)> = Vec::new();
+    for workload in &report.workloads {
+        let own = likeness(workload);
+        match groups.iter_mut().find(|(known, ..)| own.is_some() && *known == own) {
+            Some((.., others)) => others.push(&workload.name),
+            None => groups.push((own, workload, Vec::new())),
+        }
+    }
+    let line = |names: Vec<&str>| match names.len().saturating_sub(MOST_NAMED) {
+        _ if names.is_empty() => None,
+        0 => Some(format!("likewise {}", names.join(", "))),
+        more => Some(format!("likewise {} and {more} more", names[..MOST_NAMED].join(", "))),
+    };
+    groups.into_iter().map(|(_, workload, others)| (workload, line(others))).collect()
 }
 
 /// Such as `3 programs`.
@@ -28,9 +63,12 @@ pub(super) fn oracles_not_applied(report: &Report) -> Option<String> {
 
 /// The verdict in a sentence.
 pub(super) fn headline(report: &Report) -> Vec<Phrase> {
-    use Phrase::{Name, Words};
+    use Phrase::{Message, Name, Words};
     let programs = checked(report);
     let findings: Vec<_> = report.new_findings().collect();
+    if let Some(first) = findings.first().filter(|_| report.is_of_job()) {
+        return vec![Message(first.message.lines().next().unwrap_or_default().to_owned())];
+    }
     let leaker = report.workloads.iter().find_map(|workload| {
         let growth = match &workload.measured.python {
             Some(memory) => memory.growth_phrase()?,
@@ -118,8 +156,11 @@ pub(super) fn outcome(Workload { verdict, measured, .. }: &Workload) -> String {
     let state = measured.steady_state.map(|state| format!("; {state}")).unwrap_or_default();
     let period = measured.python.as_ref().and_then(|memory| visible_period(&memory.steps));
     let blind = period.filter(|_| *verdict == Status::Pass).map(|period| {
+        let least = measured.python.as_ref().and_then(|memory| memory.least_visible_bytes);
+        let small = least.map(|it| format!("of under {} a step, or one ", bytes(it.ceil())));
         format!(
-            "; a leak that strikes less often than every {} would not show",
+            "; a leak {}that strikes less often than every {} would not show",
+            small.unwrap_or_default(),
             Count(period, "step")
         )
     });

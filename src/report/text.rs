@@ -147,7 +147,11 @@ impl Display for Report {
         self.target.iter().try_for_each(|target| writeln!(f, "{}", printable(target)))?;
         summary::oracles_not_applied(self).iter().try_for_each(|line| writeln!(f, "{line}"))?;
         self.audit.iter().try_for_each(|audit| write!(f, "{audit}"))?;
-        self.workloads.iter().try_for_each(|workload| writeln!(f, "{workload}"))?;
+        self.notes.iter().try_for_each(|note| writeln!(f, "note: {}", printable(note)))?;
+        for (workload, others) in summary::distinct_workloads(self) {
+            writeln!(f, "{workload}")?;
+            others.iter().try_for_each(|others| writeln!(f, "  {}", printable(others)))?;
+        }
         self.files.iter().try_for_each(|file| writeln!(f, "{file}"))?;
         self.random.iter().try_for_each(|random| writeln!(f, "{random}"))?;
         if self.random.is_some() && self.refused > 0 {

@@ -14,7 +14,9 @@ const JOBS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/jobs/audit");
 #[track_caller]
 fn suite(version: &str, arguments: &str) {
     let mut command = Command::new(python(version));
-    command.arg(format!("{JOBS}/suite.py")).args(["--shardcheck", env!("CARGO_BIN_EXE_shardcheck")]);
+    command
+        .arg(format!("{JOBS}/suite.py"))
+        .args(["--shardcheck", env!("CARGO_BIN_EXE_shardcheck")]);
     expect_status(command.args(arguments.split(' ')).output().unwrap(), 0);
 }
 
@@ -65,7 +67,10 @@ fn short_a_missing_all_reduce_is_named_under_torchrun_and_after_a_merge() {
     }
     assert!(scratch.run("merge node0", 3).1.contains("records only of rank 0"));
     let merged = scratch.json("merge node0 node1", 1);
-    assert_eq!(merged["findings"][0]["cause"], "gradient-unreduced-blocks.*.attention.q_norm.weight");
+    assert_eq!(
+        merged["findings"][0]["cause"],
+        "gradient-unreduced-blocks.*.attention.q_norm.weight"
+    );
 }
 
 #[test]

@@ -109,8 +109,11 @@ fn a_finding_is_shrunk_and_filed_once_and_replays_after_a_merge() {
 #[test]
 fn a_panic_a_timeout_and_a_blow_up_are_findings() {
     let input = wrong_mean();
-    let scratch =
-        scratch(&[("tensor.panic", &input), ("looping.timeout", &input), ("parser.memory", b"\xff(")]);
+    let scratch = scratch(&[
+        ("tensor.panic", &input),
+        ("looping.timeout", &input),
+        ("parser.memory", b"\xff("),
+    ]);
     fs::write(scratch.path("known"), "crash-timeout").unwrap();
     let report = scratch.json(&format!("{CAMPAIGN} --known known"), 1);
     for (cause, is_known) in [("crash-panic-layout-plan", false), ("crash-timeout", true)] {

@@ -54,7 +54,8 @@ fn a_number_of_cases_gives_the_same_report_with_any_jobs() {
 #[test]
 fn the_workload_grows_by_nothing_on_three_ranks() {
     // The width changes the time of a step, and nothing that is counted.
-    let scratch = Scratch::with("three.shard", &FSDP_ADAMW.replace("dp=1", "dp=3").replace("256", "8"));
+    let scratch =
+        Scratch::with("three.shard", &FSDP_ADAMW.replace("dp=1", "dp=3").replace("256", "8"));
     let report = scratch.json("leak three.shard --steps 300", 0);
     assert_eq!((&report["verdict"], growth(&report)), (&json!("pass"), [0.0; 3]));
     assert_eq!(report["workloads"][0]["steps"], 300);
@@ -72,7 +73,8 @@ fn leaked_specs_are_measured_and_traced_to_a_line() {
 
 #[test]
 fn leaked_references_fail_although_the_specs_are_flat() {
-    let report = Scratch::new().json("leak fsdp-adamw --steps 2000 --inject spec-reference-leak", 1);
+    let report =
+        Scratch::new().json("leak fsdp-adamw --steps 2000 --inject spec-reference-leak", 1);
     assert_eq!(growth(&report)[..2], [0.0, 80.0]);
 }
 

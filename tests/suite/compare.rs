@@ -4,8 +4,8 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::scratch::Scratch;
 use crate::reports::{MARKUP, TRAINING, assert_is_plain};
+use crate::scratch::Scratch;
 
 /// A scratch with the report of a clean run in `base`.
 fn measured() -> (Scratch, Value) {

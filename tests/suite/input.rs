@@ -166,7 +166,8 @@ fn bash_completes_commands_flags_and_values() {
              _shardcheck shardcheck \"${{COMP_WORDS[@]:COMP_CWORD}}\" \"${{COMP_WORDS[COMP_CWORD - 1]}}\"; \
              echo \"${{COMPREPLY[@]}}\""
         );
-        let bash = Command::new("bash").args(["-c", &complete]).current_dir(scratch.path("")).output();
+        let bash =
+            Command::new("bash").args(["-c", &complete]).current_dir(scratch.path("")).output();
         assert_eq!(expect_status(bash.unwrap(), 0).0, offered);
     }
 }

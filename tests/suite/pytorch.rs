@@ -70,7 +70,9 @@ fn a_python_without_pytorch_leaves_the_check_unmade() {
 fn flags_that_do_not_fit_the_target_are_refused() {
     let scratch = Scratch::new();
     assert!(scratch.run("check --plain", 2).1.contains("need --target torch"));
-    assert!(scratch.run("check --target torch --inject scalar-spec-leak", 2).1.contains("--inject"));
+    assert!(
+        scratch.run("check --target torch --inject scalar-spec-leak", 2).1.contains("--inject")
+    );
 }
 
 #[test]
@@ -122,7 +124,8 @@ fn short_the_spec_leak_is_measured_and_explained() {
 #[ignore = "needs PyTorch 2.10.0; ci/pytorch runs it"]
 fn short_references_and_caches_leak_too() {
     let scratch = Scratch::new();
-    let leak = |name| scratch.json(&format!("leak {name} --steps 64 --cutoff 64 {}", on("2_10")), 1);
+    let leak =
+        |name| scratch.json(&format!("leak {name} --steps 64 --cutoff 64 {}", on("2_10")), 1);
     let growth = &leak("fsdp-foreach-uneven")["growth_per_step"];
     assert!(growth["specs"] == 0.0 && growth["spec_references"].as_f64() > Some(1.0), "{growth}");
     assert_eq!(leak("changing-shapes")["findings"][0]["cause"], "leak-specs-changing-shapes");
@@ -174,7 +177,8 @@ fn short_reported_programs_fail_and_a_script_shows_it() {
 #[test]
 #[ignore = "needs PyTorch 2.10.0; ci/pytorch runs it"]
 fn short_the_model_agrees_with_plain_pytorch() {
-    let report = Scratch::new().json(&format!("check --plain --cases 200 --jobs 1 {}", on("2_10")), 0);
+    let report =
+        Scratch::new().json(&format!("check --plain --cases 200 --jobs 1 {}", on("2_10")), 0);
     assert_eq!((&report["programs"], &report["refused"]), (&json!(200), &json!(0)));
 }
 
@@ -254,7 +258,8 @@ fn reported_programs_on_the_other_versions() {
 fn the_spec_leak_comes_with_one_upgrade_and_goes_with_the_next() {
     let scratch = Scratch::with("fused.shard", FUSED);
     for (version, status) in [("2_8", 0), ("2_10", 1), ("2_16", 0)] {
-        scratch.run(&format!("run fused.shard --cutoff 200 --out {version} {}", on(version)), status);
+        scratch
+            .run(&format!("run fused.shard --cutoff 200 --out {version} {}", on(version)), status);
     }
     let worse = scratch.json("compare 2_8 2_10", 1);
     assert_eq!(worse["programs"]["newly_leaking"][0]["name"], "fused.shard");
@@ -284,7 +289,8 @@ fn a_fault_that_needs_an_earlier_programs_cache_comes_with_that_history() {
 #[test]
 #[ignore = "needs PyTorch 2.10.0 and 2.16.0; `ci/pytorch all` runs it"]
 fn conventions_on_which_versions_differ_are_no_findings() {
-    Scratch::new().run(&format!("run '{REGRESSIONS}/norm-of-rounded-norms.shard' {}", on("2_16")), 0);
+    Scratch::new()
+        .run(&format!("run '{REGRESSIONS}/norm-of-rounded-norms.shard' {}", on("2_16")), 0);
     Scratch::new()
         .run(&format!("run '{REGRESSIONS}/replicas-on-a-later-axis.shard' {}", on("2_10")), 0);
     for version in ["2_10", "2_16"] {

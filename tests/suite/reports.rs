@@ -78,10 +78,14 @@ fn a_loops_report_has_its_series_rates_and_sites() {
     // Each layer is gathered twice and reduced once. Padded, they have 24 and 12 floats.
     assert_eq!(measured.collective_bytes_per_step, Some(3.0 * 4.0 * (24.0 + 12.0)));
     assert!(measured.heap_sites.iter().any(|site| site.location.starts_with("core/src/optim/")));
-    let profile: Value = serde_json::from_str(&scratch.read("shardcheck-out/dhat-heap.json")).unwrap();
+    let profile: Value =
+        serde_json::from_str(&scratch.read("shardcheck-out/dhat-heap.json")).unwrap();
     let peak = profile["pps"].as_array().unwrap().iter().map(|point| point["gb"].as_u64()).sum();
     assert_eq!(measured.peak_heap_bytes, peak);
-    assert_eq!(junit(&scratch), ["testsuites", "testsuite", "shardcheck", "testcase", "train.shard"]);
+    assert_eq!(
+        junit(&scratch),
+        ["testsuites", "testsuite", "shardcheck", "testcase", "train.shard"]
+    );
 }
 
 #[test]

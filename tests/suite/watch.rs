@@ -6,8 +6,8 @@ use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
 
-use crate::scratch::{Scratch, expect_status};
 use crate::pytorch::{processes_with, python, torchrun, wait_until};
+use crate::scratch::{Scratch, expect_status};
 
 const JOBS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/jobs");
 
@@ -21,8 +21,10 @@ fn fsdp(version: &str, ranks: usize, words: &str) -> String {
 
 #[track_caller]
 fn watch(flags: &str, command: &str, status: i32) -> Value {
-    serde_json::from_str(&Scratch::new().run(&format!("watch --json {flags} -- {command}"), status).0)
-        .unwrap()
+    serde_json::from_str(
+        &Scratch::new().run(&format!("watch --json {flags} -- {command}"), status).0,
+    )
+    .unwrap()
 }
 
 #[track_caller]
@@ -166,7 +168,8 @@ fn other_versions_do_not_leak() {
 fn a_healthy_script_passes_and_nothing_about_it_changes() {
     let scratch = Scratch::with("sitecustomize.py", "print('loss: none yet')");
     let losses = |command: &mut Command| {
-        let (out, _) = expect_status(command.env("PYTHONPATH", scratch.path("")).output().unwrap(), 0);
+        let (out, _) =
+            expect_status(command.env("PYTHONPATH", scratch.path("")).output().unwrap(), 0);
         out.lines().filter(|line| line.starts_with("loss")).map(str::to_owned).collect::<Vec<_>>()
     };
     let alone = losses(Command::new("sh").args(["-c", &train("none --steps 200")]));

@@ -126,7 +126,11 @@ pub fn judge<'a>(
     let (mut verdicts, mut wrong) = (BTreeMap::new(), Vec::new());
     for gradient in &gradients {
         let doubt = gradient.parameter.find(|it| it.doubt.clone());
-        let is_vague = !gradient.is_significant() && gradient.right.tolerance > 0.05 * total;
+        // A gradient that is near the twin's is right, however much rounding might have moved it.
+        let is_near = error(&gradient.job, gradient.right.sketch * factor)
+            <= 0.1 * factor * gradient.right.sketch.norm();
+        let is_vague =
+            !gradient.is_significant() && gradient.right.tolerance > 0.05 * total && !is_near;
         let outcome = match (gradient.fits(factor), doubt) {
             (true, _) if is_vague => Err(SENSITIVE.to_owned()),
             (true, _) => Ok(None),

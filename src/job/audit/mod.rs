@@ -17,18 +17,19 @@ mod replicas;
 mod sketch;
 mod update;
 mod verdict;
-mod words;
 
 use std::ffi::OsString;
-use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use super::folder::{self, JOB_FILE};
+use super::hang::Sentinel;
 use super::launch::{self, Launch, Wish};
+use super::words;
 use crate::finding::Known;
 pub use crate::report::audit::{Audit, Audited, Check, GradientError, Tally};
+use crate::report::watched::DEFAULT_STALL;
 use crate::report::{Report, ReportError, Status};
 use ledger::Ledger;
 use records::Machine;
@@ -51,6 +52,10 @@ pub struct Plan {
     pub steps: u64,
     /// A Python function that gives the unsharded model, as `module:function`.
     pub twin: Option<String>,
+    /// The ranks are looked at when no step has come for this long. A job that hangs is ended.
+    pub stall: Duration,
+    /// It is told of a hang or a stall at once.
+    pub announce: fn(&str),
     /// Send the job's standard output to standard error.
     pub diverts_output: bool,
     /// The causes that do not fail it.
@@ -61,7 +66,16 @@ impl Plan {
     /// The twin is made from the job's own model, and the job keeps its output.
     pub fn new(command: Vec<OsString>, out: PathBuf) -> Self {
         let (steps, known) = (DEFAULT_STEPS, Known::default());
-        Self { command, out, steps, twin: None, diverts_output: false, known }
+        Self {
+            command,
+            out,
+            steps,
+            twin: None,
+            stall: DEFAULT_STALL,
+            announce: |_| {},
+            diverts_output: false,
+            known,
+        }
     }
 }
 
@@ -90,6 +104,8 @@ pub fn run(plan: &Plan) -> Result<Report, AuditError> {
         host: launch::host(),
         steps: plan.steps,
         twin: plan.twin.clone(),
+        stall_seconds: plan.stall.as_secs_f64(),
+        stopped_by: None,
         seconds: 0.0,
         exit_status: None,
         signal: None,
@@ -98,34 +114,39 @@ pub fn run(plan: &Plan) -> Result<Report, AuditError> {
     let folder = plan.out.join(RECORDS).join(&job.host);
     let probe = folder::prepare(&folder)?;
     // An earlier report must not pass for this one's if this process is killed.
-    let conclude = |job: &Audited| {
+    let conclude = |job: &Audited, notes: &[String]| {
         folder::write_json(&folder.join(JOB_FILE), job)?;
-        let report = verdict::judge(&[records::read(&folder)?], &plan.known);
+        let mut report = verdict::judge(&[records::read(&folder)?], &plan.known);
+        report.add_notes(notes);
         report.save(&plan.out).map(|()| report)
     };
-    conclude(&job)?;
+    conclude(&job, &[])?;
     let variables = vec![
-        ("SHARDCHECK_AUDIT", probe.path().parent().unwrap_or(&folder).into()),
         ("SHARDCHECK_AUDIT_STEPS", plan.steps.to_string().into()),
         ("SHARDCHECK_AUDIT_TWIN", plan.twin.clone().unwrap_or_default().into()),
     ];
-    let (command, diverts_output) = (&plan.command[..], plan.diverts_output);
+    let (command, diverts_output, stall) = (&plan.command[..], plan.diverts_output, plan.stall);
     let (start, mut size, mut ended_at) = (Instant::now(), 0, None);
-    let status = Launch { command, probe: probe.path(), variables, diverts_output }.run(|| {
-        let now = folder::size(&folder);
-        if std::mem::replace(&mut size, now) != now {
-            ended_at = records::have_ended(&folder).then(Instant::now);
-        }
-        if ended_at.is_some_and(|at| at.elapsed() > GRACE) { Wish::End } else { Wish::GoOn }
-    });
-    let status = status.map_err(|error| {
+    let mut sentinel = Sentinel::new(&folder, plan.announce);
+    let ended =
+        Launch { command, probe: probe.path(), stall, variables, diverts_output }.run(|| {
+            let now = folder::size(&folder);
+            if std::mem::replace(&mut size, now) != now {
+                ended_at = records::have_ended(&folder).then(Instant::now);
+            }
+            sentinel.poll();
+            let is_overdue = ended_at.is_some_and(|at| at.elapsed() > GRACE);
+            if is_overdue || sentinel.is_hung { Wish::End } else { Wish::GoOn }
+        });
+    let ended = ended.map_err(|error| {
         _ = fs::remove_dir_all(&folder);
         AuditError::Unrunnable { command: job.command.clone(), error }
     })?;
+    sentinel.finish();
     launch::kill_orphans();
     job.seconds = start.elapsed().as_secs_f64();
-    (job.exit_status, job.signal) = (status.code(), status.signal());
-    Ok(conclude(&job)?)
+    (job.exit_status, job.signal, job.stopped_by) = ended;
+    Ok(conclude(&job, &sentinel.notes)?)
 }
 
 /// Whether this is the `out` of a [`run`] or of a [`merge`].

@@ -42,7 +42,8 @@ pub fn judge(step: &Joined, model: &Across<Model>, ledger: &mut Ledger) -> bool 
                 continue;
             }
             let cause = forward.first_to_part().unwrap_or(result);
-            let is_guess = forward.model.has_guessed_layout && !forward.adds_up(cause) && masks.is_none();
+            let is_guess =
+                forward.model.has_guessed_layout && !forward.adds_up(cause) && masks.is_none();
             let doubt = forward.call.doubt.as_deref().or(is_guess.then_some(GUESSED));
             differs = true;
             match doubt {

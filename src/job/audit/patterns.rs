@@ -31,7 +31,8 @@ pub fn of(step: &Joined, gradient: &Gradient) -> Result<Pattern, String> {
     let is_right = |sketch: Sketch| sketch.distance(right.sketch) <= right.tolerance;
     let mean = Sketch::mean(job.iter().map(|replica| replica.sketch));
     let (sizes, factor) = (step.group_sizes(), gradient.factor());
-    let share = 0.01 + right.tolerance / right.sketch.norm();
+    // A wide tolerance must not make any factor look like the size of a group.
+    let share = (0.01 + right.tolerance / right.sketch.norm()).min(0.1);
     let is_multiple = gradient.is_significant() && gradient.fits(factor);
     let with_previous = |it: Sketch| {
         let rounding = 2.0 * step.amplitude(gradient.parameter) * it.norm();

@@ -8,6 +8,7 @@ use super::records::{Machine, Rank};
 use super::replicas::Replicas;
 use super::{clipping, gradients, outputs, update, words};
 use crate::finding::{Finding, Kind, Known};
+use crate::job::{hang, launch};
 use crate::report::audit::Check;
 use crate::report::{Report, Status};
 
@@ -43,6 +44,11 @@ pub fn judge(machines: &[Machine], known: &Known) -> Report {
             report.verdict = Status::Unchecked;
         }
     }
+    let folders: Vec<_> = machines.iter().map(|it| it.folder.as_path()).collect();
+    let has_ended = |it: &Machine| it.job.exit_status.or(it.job.signal).is_some();
+    let has_failed = machines.iter().any(|it| failure(it).is_some())
+        && machines.iter().all(|it| has_ended(it) && it.job.stopped_by.is_none());
+    hang::conclude(&mut report, &folders, has_failed, &replay, known);
     report
 }
 
@@ -80,10 +86,11 @@ fn omissions(ranks: &[&Rank], steps: &[Joined]) -> Vec<String> {
     }
     if ranks.iter().any(|rank| rank.steps.len() != steps.len()) {
         problems.push("some steps were not taken by every rank, and were not compared".to_owned());
-    } else if problems.is_empty() && steps
-        .iter()
-        .flat_map(|it| &it.parameters)
-        .all(|it| !it.any(|own| own.gradient.is_some()))
+    } else if problems.is_empty()
+        && steps
+            .iter()
+            .flat_map(|it| &it.parameters)
+            .all(|it| !it.any(|own| own.gradient.is_some()))
     {
         problems.push("no optimizer was given a gradient".to_owned());
     }
@@ -98,7 +105,7 @@ fn omissions(ranks: &[&Rank], steps: &[Joined]) -> Vec<String> {
 fn failure(Machine { job, ranks, .. }: &Machine) -> Option<String> {
     // A job that is ended has no chance to shut its process group down.
     let was_ended = !ranks.is_empty() && ranks.iter().all(|rank| rank.end.is_some());
-    crate::job::launch::failure(job.exit_status, job.signal).filter(|_| !was_ended)
+    launch::failure(job.exit_status, job.signal, job.stopped_by).filter(|_| !was_ended)
 }
 
 fn judge_steps<'a>(steps: &'a [Joined<'a>], ledger: &mut Ledger) {

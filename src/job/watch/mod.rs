@@ -1,26 +1,27 @@
-//! The leak checks on someone's own training command.
+//! The checks for leaks and hangs on someone's own training command.
 //!
 //! Every Python of the job loads a probe, which writes samples to a folder as it takes them. The
 //! report is made from that folder alone, so it outlasts the job, and several folders merge.
 
+mod attach;
+mod leak;
 mod samples;
 mod verdict;
 
 use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::folder::{self, JOB_FILE};
+use super::hang::Sentinel;
 use super::launch::{self, Launch, Wish};
 use crate::finding::Known;
-pub use crate::report::watched::Watched;
+pub use crate::report::watched::{DEFAULT_STALL, DEFAULT_THRESHOLD_MIB, Watched};
 use crate::report::{Report, ReportError};
+pub use attach::{Attachment, attach};
 
 const SAMPLES: &str = "samples";
-/// The default of [`Plan::threshold_bytes`]. A list of one float for each step stays well below it,
-/// and a list of tensors does not.
-pub const DEFAULT_THRESHOLD_MIB: u32 = 16;
 
 /// What to watch.
 #[derive(Clone, Debug)]
@@ -34,6 +35,12 @@ pub struct Plan {
     pub steps: Option<u64>,
     /// A process leaks if it would grow by more than this in 100,000 steps.
     pub threshold_bytes: u64,
+    /// The ranks are looked at when no step has come for this long.
+    pub stall: Duration,
+    /// Kill a job that is found to hang.
+    pub ends_on_hang: bool,
+    /// It is told of a hang or a stall at once.
+    pub announce: fn(&str),
     /// Send the job's standard output to standard error.
     pub diverts_output: bool,
     /// The causes that do not fail it.
@@ -48,6 +55,9 @@ impl Plan {
             out,
             steps: None,
             threshold_bytes: u64::from(DEFAULT_THRESHOLD_MIB) << 20,
+            stall: DEFAULT_STALL,
+            ends_on_hang: false,
+            announce: |_| {},
             diverts_output: false,
             known: Known::default(),
         }
@@ -69,49 +79,54 @@ pub enum WatchError {
         /// The reason.
         error: io::Error,
     },
+    /// A running job cannot be looked at.
+    #[error("cannot watch process {pid}: {reason}")]
+    Unattachable {
+        /// Its id.
+        pid: u32,
+        /// The reason.
+        reason: String,
+    },
 }
 
 /// Runs the job to its end, and saves the report now and then. It is meant for a process that does
 /// nothing else: it passes signals on to the job, and after a failure kills all its own children.
 pub fn run(plan: &Plan) -> Result<Report, WatchError> {
     let mut watched = Watched {
-        command: launch::quoted(&plan.command),
-        host: launch::host(),
         steps: plan.steps,
         threshold_bytes: plan.threshold_bytes,
-        seconds: 0.0,
-        exit_status: None,
-        signal: None,
+        stall_seconds: plan.stall.as_secs_f64(),
+        ..Watched::new(launch::quoted(&plan.command), launch::host())
     };
     // Machines may share `out`, so each has a folder of its own in it.
     let folder = plan.out.join(SAMPLES).join(&watched.host);
     let (probe, start) = (folder::prepare(&folder)?, Instant::now());
-    let save = |watched: &mut Watched| {
+    let save = |watched: &mut Watched, notes: &[String]| {
         watched.seconds = start.elapsed().as_secs_f64();
         folder::write_json(&folder.join(JOB_FILE), watched)?;
-        let report = verdict::judge(&[samples::read(&folder)?], &plan.known);
+        let mut report = verdict::judge(&[samples::read(&folder)?], &plan.known);
+        report.add_notes(notes);
         report.save(&plan.out).map(|()| report)
     };
-    let mut saved = None;
-    let variables = vec![
-        ("SHARDCHECK_WATCH", probe.path().parent().unwrap_or(&folder).into()),
-        ("SHARDCHECK_WATCH_STEPS", plan.steps.unwrap_or(0).to_string().into()),
-        ("SHARDCHECK_WATCH_PROCESS", format!("{}:{}", watched.host, std::process::id()).into()),
-    ];
-    let (command, diverts_output) = (&plan.command[..], plan.diverts_output);
-    let status = Launch { command, probe: probe.path(), variables, diverts_output }.run(|| {
-        let size = Some(folder::size(&folder));
-        // A full disk must not end the job. The last save reports it.
-        if std::mem::replace(&mut saved, size) != size {
-            _ = save(&mut watched);
-        }
-        Wish::GoOn
-    });
-    let status = status
+    let (mut saved, mut sentinel) = (None, Sentinel::new(&folder, plan.announce));
+    let variables = vec![("SHARDCHECK_WATCH_STEPS", plan.steps.unwrap_or(0).to_string().into())];
+    let (command, diverts_output, stall) = (&plan.command[..], plan.diverts_output, plan.stall);
+    let ended =
+        Launch { command, probe: probe.path(), stall, variables, diverts_output }.run(|| {
+            let size = Some(folder::size(&folder));
+            // A full disk must not end the job. The last save reports it.
+            if sentinel.poll() | (std::mem::replace(&mut saved, size) != size) {
+                _ = save(&mut watched, &sentinel.notes);
+            }
+            if sentinel.is_hung && plan.ends_on_hang { Wish::End } else { Wish::GoOn }
+        });
+    (watched.exit_status, watched.signal, watched.stopped_by) = ended
         .map_err(|error| WatchError::Unrunnable { command: watched.command.clone(), error })?;
-    (watched.exit_status, watched.signal) =
-        (status.code(), std::os::unix::process::ExitStatusExt::signal(&status));
-    Ok(save(&mut watched)?)
+    sentinel.finish();
+    if watched.exit_status != Some(0) {
+        launch::kill_orphans();
+    }
+    Ok(save(&mut watched, &sentinel.notes)?)
 }
 
 /// Whether this is the `out` of a [`run`].

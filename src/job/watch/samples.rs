@@ -12,6 +12,7 @@ use crate::report::ReportError;
 const VERSION: u32 = 1;
 
 pub struct Machine {
+    pub folder: PathBuf,
     pub job: Watched,
     pub processes: Vec<Process>,
 }
@@ -33,6 +34,7 @@ pub struct Identity {
     pub pid: u32,
     pub rank: Option<u32>,
     pub worker: Option<u32>,
+    pub torch: Option<String>,
 }
 
 pub struct Process {
@@ -43,8 +45,28 @@ pub struct Process {
     pub traced: Option<([u64; 2], Explanation)>,
     /// The containers that grew over the last doubling of the run, with its steps.
     pub held: Option<(u64, Explanation)>,
+    /// The lines under which native code allocated, in bytes per step.
+    pub native: Option<Explanation>,
+    pub filling: Vec<(u64, Filling)>,
     /// Why the probe gave up.
     pub problem: Option<String>,
+}
+
+/// How far the bounded stores of a healthy job have come.
+#[derive(Clone, Copy, Default, Deserialize)]
+pub struct Filling {
+    /// The different shapes that steps have had.
+    pub shapes: u64,
+    /// The share of the flight recorder that is in use, or 1 if it is off.
+    pub ring: f64,
+}
+
+impl Process {
+    /// The latest walk, with the steps that its sites and its other figures cover.
+    pub fn walk(&self) -> Option<([u64; 2], &Explanation)> {
+        let held = self.held.iter().map(|(steps, it)| ([*steps; 2], it));
+        held.chain(self.traced.iter().map(|(steps, it)| (*steps, it))).max_by_key(|(_, it)| it.step)
+    }
 }
 
 /// A line, as `sampler.py` writes it.
@@ -55,13 +77,18 @@ enum Record {
     Counts(u64, Counts),
     Traced([u64; 2], Explanation),
     Held(u64, Explanation),
+    Native(Explanation),
+    Filling(u64, Filling),
+    /// The samples so far have had garbage in them.
+    Garbage(#[expect(dead_code, reason = "it is for people")] u64),
     Problem(String),
 }
 
 pub fn read(folder: &Path) -> Result<Machine, ReportError> {
     let job = folder::read_json(&folder.join(JOB_FILE))?;
     let processes = folder::journals(folder)?.filter_map(|path| process(path).transpose());
-    Ok(Machine { job, processes: processes.collect::<Result<_, _>>()? })
+    let processes = processes.collect::<Result<_, _>>()?;
+    Ok(Machine { folder: folder.to_owned(), job, processes })
 }
 
 fn process(path: PathBuf) -> Result<Option<Process>, ReportError> {
@@ -73,8 +100,9 @@ fn process(path: PathBuf) -> Result<Option<Process>, ReportError> {
             return Err(unreadable(&path, format!("it holds no samples of version {VERSION}")));
         }
     };
-    let (samples, traced, held, problem) = Default::default();
-    let mut process = Process { path: path.clone(), identity, samples, traced, held, problem };
+    let (samples, traced, held, native, filling, problem) = Default::default();
+    let mut process =
+        Process { path: path.clone(), identity, samples, traced, held, native, filling, problem };
     for record in records {
         match record {
             Record::Counts(step, counts)
@@ -86,6 +114,9 @@ fn process(path: PathBuf) -> Result<Option<Process>, ReportError> {
                 process.traced = Some((steps, explanation))
             }
             Record::Held(steps @ 1.., explanation) => process.held = Some((steps, explanation)),
+            Record::Native(explanation) => process.native = Some(explanation),
+            Record::Filling(step, filling) => process.filling.push((step, filling)),
+            Record::Garbage(_) => process.samples.clear(),
             Record::Problem(problem) => process.problem = Some(problem),
             _ => {}
         }

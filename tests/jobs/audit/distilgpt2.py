@@ -33,6 +33,7 @@ def with_trainer(model, arguments, folder):
         use_cpu=arguments.device == "cpu",
         fsdp=True,
         fsdp_config={"version": 2, "transformer_layer_cls_to_wrap": ["GPT2Block"]},
+        accelerator_config={"use_configured_state": True},
         save_strategy="no",
         report_to="none",
     )
@@ -83,6 +84,7 @@ def main():
     elif int(os.environ["WORLD_SIZE"]) > torch.cuda.device_count():
         # NCCL lets ranks share a GPU only if it takes them for different machines.
         os.environ.update(NCCL_HOSTID=f"rank{os.environ['RANK']}", NCCL_SOCKET_IFNAME="lo", LOCAL_RANK="0")
+    PartialState(cpu=arguments.device == "cpu")
     with tempfile.TemporaryDirectory() as folder:
         model = AutoModelForCausalLM.from_pretrained(NAME)
         model.transformer.h[0].register_forward_pre_hook(require_fsdp)

@@ -1,7 +1,7 @@
 """Audits the tensor-parallel plan of every causal model in transformers, at tiny sizes.
 
 Each plan is audited on two ranks, and compared with an audit of one process. Then the same two runs
-are made without shardcheck, and their gradients compared element by element: that must agree with
+are made without shardcheck, and their weights and gradients compared element by element: that must agree with
 the verdict.
 """
 
@@ -29,22 +29,24 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 VOCABULARY, MOST_PARAMETERS = 64, 30_000_000
+LOADED = "the loaded "
 SIZES = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input",
-    32: "hidden_size max_window_layers",
+    32: "hidden_size n_embd max_window_layers",
     48: "intermediate_size ffn_hidden_size intermediate_size_mlp dense_intermediate_size"
     " prefix_dense_intermediate_size",
     16: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size q_lora_rank"
     " kv_lora_rank expert_ffn_hidden_size moe_shared_expert_intermediate_size index_head_dim",
     8: "head_dim v_head_dim global_head_dim linear_key_head_dim linear_value_head_dim"
     " hidden_size_per_layer_input swa_head_dim",
-    4: "num_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts"
+    4: "num_attention_heads n_head rotary_dim num_experts num_local_experts n_routed_experts moe_num_experts"
     " qk_rope_head_dim qk_nope_head_dim linear_num_value_heads zero_expert_num",
-    2: "num_hidden_layers num_key_value_heads num_experts_per_tok moe_k moe_topk linear_num_key_heads"
+    2: "num_hidden_layers n_layer num_key_value_heads num_experts_per_tok moe_k moe_topk linear_num_key_heads"
     " index_n_heads",
     1: "n_group topk_group first_k_dense_replace bos_token_id eos_token_id",
     0: "pad_token_id num_kv_shared_layers",
 }
+UNSET = ("head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_experts")
 
 
 def shrunk(config_class):
@@ -53,6 +55,8 @@ def shrunk(config_class):
     known = default.to_dict()
     sizes = {name: size for size, names in SIZES.items() for name in names.split()}
     own = {name: size for name, size in sizes.items() if isinstance(known.get(name), int)}
+    # These have no default.
+    own.update({it: sizes[it] for it in UNSET if it in known and known[it] is None})
     if "kv_lora_rank" in own:
         # Latent attention has as many keys as queries, and rotates only a part of each head.
         own["num_key_value_heads"] = own["num_attention_heads"]
@@ -101,6 +105,7 @@ def train(folder, steps, gradients=None):
         loss.backward()
         if gradients:
             trained = [(name, it.grad) for name, it in model.named_parameters() if it.grad is not None]
+            trained += [(f"{LOADED}{name}", it.detach()) for name, it in model.named_parameters()]
             whole = {name: it.full_tensor() if isinstance(it, DTensor) else it for name, it in trained}
             torch.save({"loss": loss.detach(), **whole}, f"{gradients}-{os.environ['RANK']}.pt")
             return
@@ -115,14 +120,16 @@ def plain_difference(folder):
         if forked.launch(ranks, run, folder / "plain.log"):
             return None
     right = torch.load(folder / "plain1-0.pt")
-    floor = 1e-4 * max(each.norm() for each in right.values())
+    floor = 1e-4 * max(it.norm() for name, it in right.items() if not name.startswith(LOADED))
     errors = collections.Counter()
     for rank in 0, 1:
         sharded = torch.load(folder / f"plain2-{rank}.pt")
         for name, each in right.items():
             error = (sharded.get(name, 0 * each) - each).norm() / max(each.norm(), floor)
             errors[name] = max(errors[name], float(error))
-    return *errors.most_common(1)[0], errors["loss"]
+    # Weights that were loaded wrongly explain all else.
+    loaded = [it for it in errors.most_common() if it[0].startswith(LOADED) and it[1] > 0]
+    return *(loaded or errors.most_common())[0], errors["loss"]
 
 
 def last_error(log):
@@ -150,7 +157,8 @@ def sweep(name, folder, arguments):
     texts.append(f"without shardcheck, {tensor} is off by {error:.1e}, the loss by {loss_error:.1e}")
     details = "\n".join(texts).replace("\n", "\n    ")
     is_wrong = error > 1e-2
-    if statuses == ([0, 1, 1] if is_wrong else [0, 0, 0]):
+    # A twin takes the job's weights, so only the comparison sees that they were loaded wrongly.
+    if statuses == [0, int(is_wrong and not tensor.startswith(LOADED)), int(is_wrong)]:
         return ("faulty", details) if is_wrong else ("right", texts[-1])
     is_honest = statuses[0] != 1 and all(it in (3, int(is_wrong)) for it in statuses[1:])
     return "unchecked" if is_honest else "MISJUDGED", f"{statuses} {details}"

@@ -14,18 +14,17 @@ import weakref
 from typing import TYPE_CHECKING, Any, Callable
 
 from .imports import after_import
+from .lookout import Lookout
 
 if TYPE_CHECKING:
     from .sampler import Sampler
-
-# A look for `shardcheck` costs more than all else in a step.
-STEPS_BETWEEN_LOOKS = 16
 
 
 class Watcher:
     """One for each process. A fork starts anew."""
 
-    def __init__(self) -> None:
+    def __init__(self, lookout: Lookout) -> None:
+        self.lookout = lookout
         self.last_step = int(os.environ.get("SHARDCHECK_WATCH_STEPS", 0))
         self.reset()
 
@@ -57,11 +56,13 @@ class Watcher:
             return
         self.lead, self.others = weakref.ref(optimizer), set()
         self.steps += 1
+        self.lookout.note_step()
         is_last = 0 < self.last_step <= self.steps
         with self.lock:
             self.sample_by("step").advance(is_last)
-        if is_last or (self.steps % STEPS_BETWEEN_LOOKS == 0 and is_orphan()):
-            raise SystemExit(0 if is_last else "shardcheck watch was killed")
+        if is_last:
+            self.lookout.is_stopped = True
+            raise SystemExit(0)
 
     def before_batch(self) -> None:
         worker = sys.modules["torch.utils.data"].get_worker_info()
@@ -100,11 +101,6 @@ def is_launcher() -> bool:
     return is_torchrun or any(each in " ".join(getattr(sys, "orig_argv", [])) for each in helpers)
 
 
-def is_orphan() -> bool:
-    host, _, process = os.environ.get("SHARDCHECK_WATCH_PROCESS", "").rpartition(":")
-    return host == os.uname().nodename and not os.path.exists(f"/proc/{process}")
-
-
 def preceded(function: Callable[..., Any], first: Callable[[], None]) -> Callable[..., Any]:
     @functools.wraps(function)
     def both(*arguments: Any, **keywords: Any) -> Any:
@@ -114,8 +110,8 @@ def preceded(function: Callable[..., Any], first: Callable[[], None]) -> Callabl
     return both
 
 
-def install() -> None:
-    watcher = Watcher()
+def install(lookout: Lookout) -> None:
+    watcher = Watcher(lookout)
 
     def patch_fetchers(module: Any) -> None:
         for fetcher in module._MapDatasetFetcher, module._IterableDatasetFetcher:
@@ -126,7 +122,9 @@ def install() -> None:
         module.start = preceded(module.start, watcher.stop_tracing)
 
     def patch_optimizers(module: Any) -> None:
-        module.register_optimizer_step_post_hook(watcher.after_step)
+        # A compiled step must call the hook, and not trace it.
+        hook = sys.modules["torch"]._disable_dynamo(lambda *given: watcher.after_step(*given))
+        module.register_optimizer_step_post_hook(hook)
 
     waiting: dict[str, Callable[[Any], None]] = {
         "torch.optim.optimizer": patch_optimizers,

@@ -1,27 +1,43 @@
-"""Takes the samples of a watched process, and writes each as a line of JSON at once."""
+"""Takes the samples of a watched process, and writes each as a line of JSON at once.
+
+A sample only asks the allocators. All objects are walked once those show growth, to explain it.
+"""
 
 from __future__ import annotations
 
+import array
+import collections
 import contextlib
+import gc
 import json
 import os
+import statistics
 import sys
+import time
+from collections.abc import Iterator
 from typing import Any
 
-from ..memory import census, holders
+from .. import collectives
+from ..memory import allocators, census
 from ..memory.inspection import Inspection
+from ..memory.native import NativeSearch
 
 VERSION = 1
-FIRST_TRACED = {"step": 16, "batch": 16, "second": 4}
-MOST_TRACED = 10
-# Only growth beyond this is worth explaining.
-NOISE = {"specs": 0, "spec_references": 0, "tensors": 0, "python": 2048}
-
-
-def gap(count: int, unit: str) -> int:
-    """Samples thin out as the run goes on, so their cost per step falls toward nothing."""
-    per_doubling = 2 if count < 128 else 4 if count < 512 else 8
-    return max(1 if unit == "second" else 4, 2 ** (count.bit_length() - 1) // per_doubling)
+# What the job holds. The other counts only say how the allocators stand.
+HELD = ("python", "malloc", "device_tensors")
+# Growth is worth explaining from this rate on, if it is steady; and otherwise from this rise on.
+STEADY_BYTES = {"python": 48, "malloc": 1024, "device_tensors": 0}
+RISE_BYTES = {"python": 16 << 10, "malloc": 128 << 10, "device_tensors": 0}
+# The flight recorder's size is known to within this share.
+RING_ERROR = 0.15
+FIRST_SUSPECTED = {"step": 8, "batch": 8, "second": 5}
+# Before this, a single rise is taken for a part of the warm-up.
+FIRST_RARE = 64
+# A traced window: steps in which the job replaces what it had, and then the measured ones.
+LEAD_STEPS, TRACED_STEPS = 1, 4
+# Growth that has been explained is looked at again only while the probe has had less of the time.
+TIME_SHARE = 0.02
+MOST_SAMPLES = 512
 
 
 class Sampler:
@@ -29,17 +45,24 @@ class Sampler:
         self.unit, self.count = unit, 0
         # The loader's batches for each of this worker's.
         self.stride = 1
-        self.last: dict[str, int] = {}
-        self.lengths, self.lengths_at = holders.Lengths([]), 0
+        self.history = History()
+        self.ring: collectives.Ring | None = None
+        self.shapes: Any = None
+        # What the probe's own work has added to each count.
+        self.own: collections.Counter[str] = collections.Counter()
+        self.started, self.own_seconds = time.monotonic(), 0.0
+        # Whether the job leaves garbage that only a full collection frees.
+        self.collects = False
         self.inspection: Inspection | None = None
-        self.began_at = self.mark_at = self.finish_at = 0
+        self.native: NativeSearch | None = None
+        self.began_at = self.explained_rate = 0
         # A loader's workers of later epochs have the same name, and are left alone.
         own = f"{os.getppid()}-{worker[0]}-{worker[1]}" if worker else f"{os.getpid()}-{unit}"
-        folder = os.environ.get("SHARDCHECK_WATCH", os.devnull)
-        self.path = os.path.join(folder, f"{os.uname().nodename}-{own}.jsonl")
+        self.path = os.path.join(os.environ["SHARDCHECK_FOLDER"], f"{os.uname().nodename}-{own}.jsonl")
         self.is_active = not os.path.exists(self.path)
         process = {"version": VERSION, "unit": unit, "pid": os.getpid(), "rank": rank()}
-        self.write({"process": {**process, "worker": worker and worker[0]}})
+        torch = getattr(sys.modules.get("torch"), "__version__", None)
+        self.write({"process": {**process, "worker": worker and worker[0], "torch": torch}})
 
     def write(self, record: dict[str, Any]) -> None:
         try:
@@ -61,57 +84,168 @@ class Sampler:
             self.is_active = False
 
     def take_what_is_due(self, is_last: bool) -> None:
-        if self.inspection and self.count == self.mark_at:
-            self.inspection.mark()
-        elif (
-            self.inspection
-            and self.count > self.mark_at
-            and (self.count == self.finish_at or is_last)
-        ):
-            explanation, self.inspection = self.inspection.finish(), None
-            steps = [(self.count - start) * self.stride for start in (self.mark_at, self.began_at)]
-            self.write({"traced": [steps, explanation]})
-        if is_last or self.count % gap(self.count, self.unit) == 0:
-            self.sample(is_last)
+        if self.inspection and self.inspection.is_traced:
+            if self.count == self.began_at + LEAD_STEPS and not is_last:
+                self.inspection.mark()
+            if self.count < self.began_at + LEAD_STEPS + TRACED_STEPS and not is_last:
+                return
+            self.finish_inspection(is_last)
+        elif self.native:
+            if not (self.native.advance() or is_last):
+                return
+            self.finish_native_search()
+        elif not is_last and self.count % self.gap():
+            return
+        if self.inspection and (is_last or self.count >= 2 * self.began_at):
+            self.finish_inspection(is_last)
+        self.sample()
+        if self.native:
+            self.native.start()
+        elif not is_last:
+            self.look_into_growth()
 
-    def sample(self, is_last: bool) -> None:
-        has_doubled = self.count & (self.count - 1) == 0
-        if not self.lengths_at:
-            # Their megabyte must be in every sample, or it would be growth.
-            with census.live_objects() as objects:
-                self.lengths, self.lengths_at = holders.Lengths(objects), self.count
-        counts = census.count_fully()
+    def gap(self) -> int:
+        """Samples thin out as the run goes on, so their cost per step falls toward nothing."""
+        per_doubling = 8 if not self.collects else 2 if self.count < 128 else 4
+        least = 4 if self.collects and self.unit != "second" else 1
+        return int(max(least, 2 ** (self.count.bit_length() - 1) // per_doubling))
+
+    def sample(self) -> None:
+        if self.unit == "step" and self.count == 2:
+            from .shapes import Shapes
+
+            self.shapes, self.ring = Shapes(), collectives.Ring()
+        if self.collects:
+            gc.collect()
+        counts = {key: value - self.own[key] for key, value in allocators.count().items()}
+        if self.ring and self.ring.entry_bytes and "malloc" in counts:
+            counts["flight_recorder"] = self.ring.bytes()
+            counts["malloc"] -= counts["flight_recorder"]
+        on_host = (value for key, value in counts.items() if key not in ("resident", "device_tensors"))
+        counts["unexplained"] = counts["resident"] - sum(on_host)
+        self.history.add(self.count, counts)
         self.write({"counts": [self.count * self.stride, counts]})
-        if not has_doubled:
+        if self.ring:
+            filling = {"shapes": self.shapes.count, "ring": self.ring.share_filled()}
+            self.write({"filling": [self.count, filling]})
+
+    def look_into_growth(self) -> None:
+        if self.count < max(FIRST_SUSPECTED[self.unit], 2 * self.began_at):
             return
-        has_grown = any(
-            counts.get(key, 0) > self.last.get(key, 0) + it for key, it in NOISE.items()
-        )
-        self.last = counts
-        if self.count < FIRST_TRACED[self.unit]:
+        rate = self.history.steady_rate()
+        if rate:
+            is_new = not rate / 2 <= self.explained_rate <= rate * 2
+            if not is_new and self.own_seconds > TIME_SHARE * (time.monotonic() - self.started):
+                return
+        elif self.inspection or self.count < FIRST_RARE or not self.history.has_risen():
             return
-        # What grows too rarely for a traced window still shows over half of the run.
-        with census.live_objects() as objects:
-            grown = self.lengths.grown(objects) if has_grown else []
-            self.lengths = holders.Lengths(objects)
-        self.write({"held": [(self.count - self.lengths_at) * self.stride, {"containers": grown}]})
-        self.lengths_at = self.count
-        if not has_grown:
-            # It outdates the windows of the warm-up.
-            self.write({"traced": [[1, 1], {}]})
-        elif not is_last and self.inspection is None:
-            length = min(max(gap(self.count, self.unit) - 1, 2), MOST_TRACED)
-            self.mark_at, self.finish_at = self.count + 1 + length // 5, self.count + length
-            self.began_at, self.inspection = self.count, Inspection()
+        if not self.collects and self.has_left_garbage():
+            self.collects, self.history = True, History()
+            self.write({"garbage": self.count * self.stride})
+            return self.sample()
+        with self.own_work():
+            self.inspection = Inspection()
+        self.began_at, self.explained_rate = self.count, rate
+        if rate:
+            self.inspection.trace()
+
+    def has_left_garbage(self) -> bool:
+        """Whether collecting frees as much as half of the growth. The first steps leave more."""
+        started, before = time.monotonic(), held(allocators.count())
+        found = census.collect()
+        self.own_seconds += time.monotonic() - started
+        return found > 0 and 2 * (before - held(allocators.count())) > self.history.rise()
+
+    def finish_inspection(self, is_last: bool) -> None:
+        assert self.inspection
+        is_traced, steps = self.inspection.is_traced, self.count - self.began_at
+        self.inspection.end_tracing()
+        with self.own_work():
+            explanation, self.inspection = self.inspection.finish(), None
+            explanation["step"] = self.count * self.stride
+            if is_traced:
+                spans = [max(steps - LEAD_STEPS, 1) * self.stride, steps * self.stride]
+                self.write({"traced": [spans, explanation]})
+            else:
+                self.write({"held": [steps * self.stride, explanation]})
+            # Python's allocator and the tensors have their sites already.
+            traced = sum(site[1] for site in explanation["sites"]) / TRACED_STEPS
+            has_tensors = explanation["counts"].get("tensors", (0, 0))[1] > 0
+            unlocated = self.history.steady_rate(["malloc"]) > 2 * traced
+            if is_traced and unlocated and not (has_tensors or is_last or self.unit == "second"):
+                self.native = NativeSearch()
+            del explanation
+
+    def finish_native_search(self) -> None:
+        assert self.native
+        self.native.stop()
+        with self.own_work():
+            self.write({"native": self.native.finish(self.stride)})
+            self.native = None
+
+    @contextlib.contextmanager
+    def own_work(self) -> Iterator[None]:
+        """What it leaves behind is left out of all later samples."""
+        census.collect()
+        started, before = time.monotonic(), allocators.count()
+        yield
+        self.own.update({key: it - before.get(key, it) for key, it in allocators.count().items()})
+        self.own_seconds += time.monotonic() - started
 
     def stop_tracing(self) -> None:
-        if self.inspection:
+        if self.inspection and self.inspection.is_traced:
             self.inspection.close()
-        self.inspection = None
+            self.inspection = None
+        if self.native:
+            self.native.stop()
+        self.native = None
+
+
+class History:
+    """The samples so far. They lie in arrays of a fixed size, which do not count as growth."""
+
+    def __init__(self) -> None:
+        keys = ("count", "flight_recorder", *HELD)
+        self.columns = {key: array.array("q", bytes(8 * MOST_SAMPLES)) for key in keys}
+        self.length = 0
+
+    def add(self, count: int, counts: dict[str, int]) -> None:
+        for key, column in self.columns.items():
+            column[self.length] = count if key == "count" else counts.get(key, 0)
+        self.length += 1
+
+    def rises(self, key: str) -> list[tuple[float, int]]:
+        """From each sample to the next over the last half of the run, with the steps between."""
+        counts, values, ring = (self.columns[it] for it in ("count", key, "flight_recorder"))
+        error = RING_ERROR if key == "malloc" else 0
+        return [
+            (values[at] - values[at - 1] - error * (ring[at] - ring[at - 1]), counts[at] - counts[at - 1])
+            for at in range(1, self.length)
+            if 2 * counts[at - 1] >= counts[self.length - 1]
+        ]
+
+    def steady_rate(self, keys: Any = HELD) -> int:
+        """The bytes per step of those counts that rise all the time, and fast enough to matter."""
+        total = 0.0
+        for key in keys:
+            rates = [rise / steps for rise, steps in self.rises(key)]
+            if len(rates) >= 2 and (rate := statistics.median_low(rates)) > STEADY_BYTES[key]:
+                total += rate
+        return int(total)
+
+    def rise(self, keys: Any = HELD) -> float:
+        return sum(rise for key in keys for rise, _ in self.rises(key))
+
+    def has_risen(self) -> bool:
+        return any(self.rise([key]) > RISE_BYTES[key] for key in HELD)
+
+
+def held(counts: dict[str, int]) -> int:
+    return sum(counts.get(key, 0) for key in HELD)
 
 
 def rank() -> int | None:
-    with contextlib.suppress(KeyError, AttributeError, ValueError, RuntimeError):
-        return int(sys.modules["torch.distributed"].get_rank())
+    if dist := collectives.distributed():
+        return int(dist.get_rank())
     own = os.environ.get("RANK", "")
     return int(own) if own.isdecimal() else None

@@ -1,46 +1,31 @@
-"""Counts what a process holds. The keys are those of the verifier's accounts."""
+"""Counts what a process holds by walking all its objects. The keys are those of the verifier's accounts."""
 
 from __future__ import annotations
 
-import _tracemalloc
 import collections
 import contextlib
-import ctypes
-import functools
 import gc
 import itertools
-import os
 import sys
-import types
 from collections.abc import Iterator
 from typing import Any
 
-# Their sizes are read without running anybody's code.
-SIZED = {bytes, bytearray, str, int, float, list, tuple, dict, set, frozenset, collections.deque}
-# Most references come from these, and lead to no data.
-CODE = (types.FunctionType, types.BuiltinFunctionType, types.GetSetDescriptorType, type)
-# Python's own allocator serves blocks up to this size, and malloc the rest.
-LARGEST_POOLED_BYTES = 512
+from .allocators import forget_shared_storages, resident_bytes
+
 # The references that `getrefcount` sees from two lists and its own argument.
 OWN_REFERENCES = 3
-MOST_UNTRACKED_LEVELS = 4
 
 
-def collect() -> None:
-    # Every DataLoader with workers fills this with dead entries for its first 128 batches.
-    shared = getattr(sys.modules.get("torch.multiprocessing.reductions"), "shared_cache", None)
-    if shared:
-        with shared.lock:
-            shared.free_dead_references()
+def collect() -> int:
+    """Gives the number of objects that were garbage."""
+    forget_shared_storages()
     # A script that turned the collector off really keeps its garbage.
-    if gc.isenabled():
-        gc.collect()
+    return gc.collect() if gc.isenabled() else 0
 
 
 @contextlib.contextmanager
 def live_objects() -> Iterator[list[Any]]:
     """No other thread runs meanwhile, since a tuple that it is building must not be seen."""
-    collect()
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1000)
     objects = gc.get_objects()
@@ -56,23 +41,10 @@ def of_types(objects: list[Any], kinds: set[type]) -> list[Any]:
 
 
 def count_briefly() -> dict[str, int]:
+    collect()
     with live_objects() as objects:
         counts = count_specs(objects)
     return {**counts, "python_blocks": sys.getallocatedblocks(), "resident": resident_bytes()}
-
-
-def count_fully() -> dict[str, int]:
-    """The sizes do not overlap, and those of the host add up to `resident`."""
-    with live_objects() as objects:
-        counts = count_process()
-        kinds = collections.Counter(map(type, objects))
-        counts.update(count_specs(objects), **count_tensors(objects, kinds))
-        counts["python"], python_in_malloc = count_bytes(objects, kinds)
-    if "malloc" in counts:
-        counts["malloc"] -= python_in_malloc + counts.get("cpu_tensors", 0)
-    parts = ("python", "cpu_tensors", "pinned_tensors", "malloc", "malloc_retained")
-    counts["unexplained"] = counts["resident"] - sum(counts.get(part, 0) for part in parts)
-    return counts
 
 
 def count_specs(objects: list[Any]) -> dict[str, int]:
@@ -84,54 +56,6 @@ def count_specs(objects: list[Any]) -> dict[str, int]:
     }
 
 
-def resident_bytes() -> int:
-    try:
-        with open("/proc/self/statm", "rb") as file:
-            return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    except OSError:
-        return 0
-
-
-class MallocInfo(ctypes.Structure):
-    NAMES = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
-    _fields_ = tuple((name, ctypes.c_size_t) for name in NAMES.split())
-
-
-@functools.cache
-def mallinfo() -> Any:
-    """Only glibc has it, from 2.33 on."""
-    function = getattr(ctypes.CDLL(None), "mallinfo2", None)
-    if function:
-        function.restype = MallocInfo
-    return function
-
-
-def count_process() -> dict[str, int]:
-    """Without the books of a script's own tracemalloc."""
-    books = _tracemalloc.get_tracemalloc_memory()
-    counts = {"resident": resident_bytes() - books}
-    if mallinfo():
-        info = mallinfo()()
-        counts.update(malloc=info.uordblks + info.hblkhd - books, malloc_retained=info.fordblks)
-    return counts
-
-
-def count_bytes(objects: list[Any], kinds: collections.Counter[type]) -> tuple[int, int]:
-    """Of tracked objects and the numbers, text and buffers they hold; and malloc's part of it."""
-    sized = {*SIZED, getattr(sys.modules.get("numpy"), "ndarray", bytes)}
-    holders = of_types(objects, {kind for kind in kinds if not issubclass(kind, CODE)})
-    found = of_types(holders, sized)
-    for _ in range(MOST_UNTRACKED_LEVELS):
-        leaves = list(itertools.filterfalse(gc.is_tracked, gc.get_referents(*holders)))
-        leaves = of_types(list(dict(zip(map(id, leaves), leaves)).values()), sized)
-        found += leaves
-        holders = of_types(leaves, {tuple, dict})
-    sizes = list(map(sys.getsizeof, found))
-    others = sum(kind.__basicsize__ * count for kind, count in kinds.items() if kind not in SIZED)
-    large = sum(filter(LARGEST_POOLED_BYTES.__lt__, sizes))
-    return sum(sizes) + others, large
-
-
 def count_tensors(objects: list[Any], kinds: collections.Counter[type]) -> dict[str, int]:
     torch = sys.modules.get("torch")
     if torch is None or not hasattr(torch, "optim"):
@@ -140,8 +64,6 @@ def count_tensors(objects: list[Any], kinds: collections.Counter[type]) -> dict[
     plain: set[Any] = {kind for kind in kinds if issubclass(kind, torch.Tensor)}
     plain = {kind for kind in plain if kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__}
     tensors, has_gpu = of_types(objects, plain), torch.cuda.is_initialized()
-    # The current GPU is the sampling thread's, and may not be the rank's. Asking opens none.
-    gpus = range(torch.cuda.device_count() if has_gpu else 0)
     storages: dict[int, tuple[bool, int]] = {}
     with torch._C.DisableTorchFunction():
         for tensor in tensors:
@@ -154,5 +76,4 @@ def count_tensors(objects: list[Any], kinds: collections.Counter[type]) -> dict[
         "tensors": len(tensors),
         "cpu_tensors": sum(size for is_pinned, size in storages.values() if not is_pinned),
         "pinned_tensors": sum(size for is_pinned, size in storages.values() if is_pinned),
-        "device_tensors": sum(map(torch.cuda.memory_allocated, gpus)),
     }

@@ -14,12 +14,13 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from ..places import OWN_FOLDER, place
+from ..places import OWN_FOLDER, function_at, place
 from .census import of_types
+from .weights import weigh
 
 CONTAINERS = (list, dict, set, collections.deque)
 CACHE = type(functools.lru_cache(print))
-MOST_NAMED = 6
+MOST_NAMED, MOST_WEIGHED = 4, 64
 MOST_OWNERS_FOLLOWED = 3
 WORD = re.compile(r"\w+")
 METHODS = "append|appendleft|add|extend|insert|setdefault|update"
@@ -35,13 +36,17 @@ class Lengths:
             self.ids.append(id(each))
             self.lengths.append(length)
 
-    def grown(self, objects: list[Any]) -> list[tuple[str, int]]:
+    def grown(self, objects: list[Any]) -> list[tuple[str, int, dict[str, Any]]]:
+        """Those that gained the most bytes, each with its name, its rise, and what an item costs."""
         before = dict(zip(self.ids, self.lengths))
         rises = (
             (length - before.get(id(each), length), each) for each, length in containers(objects)
         )
-        most = heapq.nlargest(MOST_NAMED, (it for it in rises if it[0] > 0), key=lambda it: it[0])
-        return [(name, rise) for rise, each in most if (name := describe(each))]
+        most = heapq.nlargest(MOST_WEIGHED, (it for it in rises if it[0] > 0), key=lambda it: it[0])
+        weighed = [(rise, each, weigh(each, rise)) for rise, each in most]
+        weighed.sort(key=lambda it: -it[0] * sum(it[2].values()))
+        named = ((describe(each), rise, each, cost) for rise, each, cost in weighed[:MOST_NAMED])
+        return [(text, rise, {**cost, "room": room(each)}) for text, rise, each, cost in named if text]
 
 
 def containers(objects: list[Any]) -> Iterator[tuple[Any, int]]:
@@ -50,6 +55,15 @@ def containers(objects: list[Any]) -> Iterator[tuple[Any, int]]:
     for base in CONTAINERS:
         found = of_types(objects, {kind for kind in kinds if issubclass(kind, base)})
         yield from zip(found, map(base.__len__, found))
+
+
+def room(container: Any) -> int | None:
+    """How many more items it will take, if it has a limit."""
+    limit = container.maxlen if type(container) is collections.deque else None
+    for owner in gc.get_referrers(container) if type(container) is dict else ():
+        if type(owner) is CACHE:
+            limit = owner.cache_info().maxsize
+    return None if limit is None else limit - len(container)
 
 
 def describe(container: Any) -> str | None:
@@ -64,7 +78,9 @@ def describe(container: Any) -> str | None:
     with contextlib.suppress(OSError), open(filename, errors="replace") as file:
         for number, line in enumerate(file, 1):
             if any(match[1] == word for match in GROWS.finditer(line)):
-                return f"{text}, added to at {place(filename, number)}"
+                function = function_at(filename, number)
+                inside = f" in {function}()" if function and f"{function}()" not in text else ""
+                return f"{text}, added to at {place(filename, number)}{inside}"
     return text
 
 

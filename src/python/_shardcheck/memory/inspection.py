@@ -5,12 +5,12 @@ from __future__ import annotations
 import _tracemalloc
 import collections
 import gc
+import marshal
 import sys
 from typing import Any
 
-from ..places import OWN_FOLDER, is_users, place
-from . import holders
-from .census import collect, live_objects
+from ..places import OWN_FOLDER, Stack, essence, site_of
+from . import census, holders
 
 # Enough to reach the user's line from inside an optimizer's dispatch.
 FRAMES = 32
@@ -20,23 +20,33 @@ OWN_REFERENCES = 2
 
 
 class Inspection:
-    """Call `mark` a few steps later, once what each step replaces has been traced."""
+    """It walks all objects at its start and at its end. Collect garbage before each."""
 
     def __init__(self) -> None:
         # A first call fills caches of the standard library, which must not count as growth.
-        unexplained_references([])
-        self.unexplained, self.types, self.sites = (collections.Counter[str]() for _ in range(3))
-        # A walk over all objects takes ten times as long while allocations are traced.
-        with live_objects() as objects:
-            self.unexplained.update(unexplained_references(objects))
-            self.types.update(count_types(objects))
+        walk([])
+        self.is_traced = self.owns_tracing = False
+        self.marked = b""
+        with census.live_objects() as objects:
+            # As bytes, the probe's notes are no objects that the next walk would count.
+            self.before = marshal.dumps(walk(objects))
             self.lengths = holders.Lengths(objects)
-        self.owns_tracing = not _tracemalloc.is_tracing()
+
+    def trace(self) -> None:
+        """Call `mark` a step later, once what each step replaces has been traced."""
+        self.is_traced, self.owns_tracing = True, not _tracemalloc.is_tracing()
         if self.owns_tracing:
             _tracemalloc.start(FRAMES)
 
     def mark(self) -> None:
-        self.sites.update(live_bytes_by_site())
+        self.marked = marshal.dumps(dict(live_bytes_by_stack()))
+
+    def end_tracing(self) -> None:
+        """It comes before the walk, which would take ten times as long while traced."""
+        if self.marked:
+            risen = live_bytes_by_stack() - collections.Counter(marshal.loads(self.marked))
+            self.marked = marshal.dumps(dict(risen))
+        self.close()
 
     def close(self) -> None:
         if self.owns_tracing:
@@ -45,53 +55,51 @@ class Inspection:
 
     def finish(self) -> dict[str, Any]:
         """The rise of the sites since `mark`, and of all else since the start."""
-        sites = (live_bytes_by_site() - self.sites).most_common(MOST_NAMED)
-        self.close()
-        with live_objects() as objects:
-            native = unexplained_references(objects) - self.unexplained
-            types = count_types(objects) - self.types
+        with census.live_objects() as objects:
+            counts, *now = walk(objects)
             containers = self.lengths.grown(objects)
+        first, *before = marshal.loads(self.before)
+        types, native = (collections.Counter(a) - collections.Counter(b) for a, b in zip(now, before))
+        stacks = collections.Counter(marshal.loads(self.marked) if self.marked else {})
         return {
-            "sites": [(site.split("\n"), size) for site, size in sites],
+            "counts": {key: (it, it - first.get(key, it)) for key, it in counts.items()},
+            "sites": [site_of(stack, size) for stack, size in stacks.most_common(MOST_NAMED)],
             "types": types.most_common(MOST_NAMED),
             "native": native.most_common(MOST_NAMED),
             "containers": containers,
         }
 
 
-def live_bytes_by_site() -> collections.Counter[str]:
-    """A site is the allocating line, and the nearest line of the user's if that is another."""
-    collect()
-    by_stack: collections.Counter[Any] = collections.Counter()
+def walk(objects: list[Any]) -> tuple[dict[str, int], dict[str, int], dict[str, int]]:
+    """The counts, the objects of each type, and the references to them that no object holds."""
+    kinds = collections.Counter(map(type, objects))
+    counts = {**census.count_specs(objects), **census.count_tensors(objects, kinds)}
+    return counts, by_name(kinds), by_name(unexplained_references(objects))
+
+
+def live_bytes_by_stack() -> collections.Counter[Stack]:
+    """Each stack is cut down to the allocating line and the nearest line of the user's."""
+    census.collect()
+    whole: dict[Stack, int] = {}
     # `tracemalloc.Snapshot` would wrap each of a million traces in objects.
     for trace in _tracemalloc._get_traces():
-        by_stack[trace[2]] += trace[1]
-    sites: collections.Counter[tuple[tuple[str, int], ...]] = collections.Counter()
-    users: dict[str, bool] = {}
-    for stack, size in by_stack.items():
-        for filename, _ in stack:
-            if filename not in users:
-                users[filename] = is_users(filename)
-        # Generated code, such as a dataclass's `__init__`, has no file to look at.
-        inner = next((each for each in stack if not each[0].startswith("<")), stack[0])
-        outer = next((each for each in stack if users[each[0]]), inner)
-        if not (inner[0].startswith(OWN_FOLDER) or any(each[0] == __file__ for each in stack)):
-            sites[inner, outer] += size
-    files = {filename: place(filename, 0)[:-1] for filename in users}
-    named: collections.Counter[str] = collections.Counter()
-    for lines, size in sites.items():
-        named["\n".join(f"{files[name]}{line}" for name, line in dict.fromkeys(lines))] += size
-    return named
+        whole[trace[2]] = whole.get(trace[2], 0) + trace[1]
+    stacks: collections.Counter[Stack] = collections.Counter()
+    for stack, size in whole.items():
+        lines = essence(stack)
+        if not (lines[0][0].startswith(OWN_FOLDER) or any(each[0] == __file__ for each in stack)):
+            stacks[lines] += size
+    return stacks
 
 
-def count_types(objects: list[Any]) -> collections.Counter[str]:
-    names: collections.Counter[str] = collections.Counter()
-    for kind, count in collections.Counter(map(type, objects)).items():
-        names[kind.__qualname__] += count
+def by_name(counts: collections.Counter[type]) -> dict[str, int]:
+    names: dict[str, int] = {}
+    for kind, count in counts.items():
+        names[kind.__qualname__] = names.get(kind.__qualname__, 0) + count
     return names
 
 
-def unexplained_references(objects: list[Any]) -> collections.Counter[str]:
+def unexplained_references(objects: list[Any]) -> collections.Counter[type]:
     """By type, the references that come from no object. If they grow, native code holds them."""
     counts: collections.Counter[type] = collections.Counter()
     for kind, references in zip(map(type, objects), map(sys.getrefcount, objects)):
@@ -99,9 +107,5 @@ def unexplained_references(objects: list[Any]) -> collections.Counter[str]:
     counts.subtract(
         collections.Counter(map(type, filter(gc.is_tracked, gc.get_referents(*objects))))
     )
-    names: collections.Counter[str] = collections.Counter()
-    for kind, count in counts.items():
-        # A class is held by each of its instances.
-        if not issubclass(kind, type):
-            names[kind.__qualname__] += count
-    return names
+    # A class is held by each of its instances.
+    return collections.Counter({it: n for it, n in counts.items() if not issubclass(it, type)})

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import faulthandler
 import gc
@@ -20,6 +19,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
+from .. import collectives
+from ..clock import ThreadClock
 from ..memory import census
 from ..memory.inspection import Inspection
 from . import errors, observe, support, wire
@@ -27,8 +28,6 @@ from . import errors, observe, support, wire
 PR_SET_PDEATHSIG = 1
 # The verifier tells a hang long before this.
 COLLECTIVE_TIMEOUT_SECONDS = 600
-# Among the fields of /proc's `stat` that follow the name.
-USER_AND_SYSTEM_TICKS = slice(11, 13)
 
 
 def main(folder: str, index: int, size: int, device: str, descriptors: list[int]) -> NoReturn:
@@ -67,10 +66,12 @@ class Rank:
 
     def answer_watcher(self, watch: socket.socket) -> None:
         """Says how far the rank has come, even while it waits in a collective."""
-        clock = ComputeClock()
+        # The threads of gloo, NCCL and the driver do not count, since they poll while a rank hangs.
+        clock = ThreadClock((b"pt_autograd",))
         while watch.recv(1):
-            progress = {"lines": self.lines_run, "busy": clock.seconds()}
-            wire.send(watch, {"collectives": collectives(), **progress})
+            pythons = {each.native_id for each in threading.enumerate()} - {threading.get_native_id()}
+            progress = {"lines": self.lines_run, "busy": clock.seconds(pythons)}
+            wire.send(watch, {"collectives": collectives.begun(), **progress})
         os._exit(1)
 
     def reply(self, request: dict[str, Any], elements: bytearray) -> tuple[dict[str, Any], bytes]:
@@ -87,7 +88,7 @@ class Rank:
         self.names["given"] = None
         if request["probe"]:
             reply.update(self.probe(request["probe"]))
-        reply["collectives"] = collectives()
+        reply["collectives"] = collectives.begun()
         return reply, bytes(seen)
 
     def begin(self, axes: list[str], sizes: list[int]) -> None:
@@ -118,37 +119,12 @@ class Rank:
             return {"counts": census.count_briefly()}
         if self.inspection is None:
             gc.unfreeze()
+            census.collect()
             self.inspection = Inspection()
+            self.inspection.trace()
         elif kind == "mark":
             self.inspection.mark()
         else:
+            self.inspection.end_tracing()
             return {"explanation": self.inspection.finish()}
         return {}
-
-
-def collectives() -> dict[str, int]:
-    """How many this rank has begun in each of its groups."""
-    groups = list(dist.distributed_c10d._world.pg_names.items())
-    return {name: group._get_sequence_number_for_group() for group, name in groups}
-
-
-class ComputeClock:
-    """The processor time of the threads that compute: Python's, and those of CUDA's autograd.
-
-    The threads of gloo, NCCL and the driver do not count, since they poll while a rank hangs.
-    """
-
-    def __init__(self) -> None:
-        # A thread that has ended keeps its time.
-        self.ticks: dict[int, int] = {}
-
-    def seconds(self) -> float:
-        if sys.platform != "linux":
-            return time.process_time()
-        own = {thread.native_id for thread in threading.enumerate()} - {threading.get_native_id()}
-        for thread in map(int, os.listdir("/proc/self/task")):
-            with contextlib.suppress(OSError), open(f"/proc/self/task/{thread}/stat", "rb") as file:
-                name, _, rest = file.read().partition(b"(")[2].rpartition(b")")
-                if thread in own or name.startswith(b"pt_autograd"):
-                    self.ticks[thread] = sum(map(int, rest.split()[USER_AND_SYSTEM_TICKS]))
-        return sum(self.ticks.values()) / os.sysconf("SC_CLK_TCK")

@@ -7,23 +7,14 @@ tensor. Sketches add up across ranks, so the command needs only the ranks' files
 """
 
 import importlib
-from typing import Any
 
 from ..imports import after_import
+from ..lookout import Lookout
 
 
-def install() -> None:
+def install(lookout: Lookout) -> None:
     """A Python that never imports PyTorch pays nothing."""
-
-    def patches() -> Any:
-        return importlib.import_module(".patches", __name__)
-
-    after_import(
-        {
-            "torch": lambda _: patches().install(),
-            "torch._dynamo.eval_frame": lambda module: patches().hide_from_compiler(module),
-        }
-    )
+    after_import({"torch": lambda _: importlib.import_module(".patches", __name__).install(lookout)})
 
 
 class Unsupported(Exception):

@@ -15,6 +15,7 @@ from typing import Any, Callable
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..lookout import Lookout
 from . import Unsupported, capacity, describe, graph, origins, peers, sketch, twin, wrappers
 from .calls import Call, exits
 from .journal import Journal
@@ -26,12 +27,13 @@ from .steps import Step, clip_record
 
 # The job is ended when one optimizer has taken this many times the steps, whatever the others did.
 PATIENCE = 8
+STEPS_AFTER_RELEASE = 2
 ATTENTION = torch.nn.functional.scaled_dot_product_attention
 
 
 class Auditor:
-    def __init__(self) -> None:
-        self.journal = Journal(os.environ["SHARDCHECK_AUDIT"])
+    def __init__(self, lookout: Lookout) -> None:
+        self.lookout, self.journal = lookout, Journal(lookout.folder)
         self.last_step = int(os.environ["SHARDCHECK_AUDIT_STEPS"])
         self.supplied_twin = os.environ.get("SHARDCHECK_AUDIT_TWIN")
         self.models: list[Model] = []
@@ -45,7 +47,7 @@ class Auditor:
         self.step: Step | None = None
         self.passes = self.clips = 0
         self.loss_reduction, self.loss_scale = "other", 1.0
-        self.has_sent = False
+        self.has_sent = self.is_idle_step = False
         # While the probe works, its own calls into PyTorch are not followed.
         self.is_busy = False
         self.has_given_up = False
@@ -63,6 +65,9 @@ class Auditor:
                 yield
         except Exception as error:
             self.has_given_up = True
+            if isinstance(error, peers.Released):
+                # The job must go on, to show whether it hangs by itself.
+                self.last_step += STEPS_AFTER_RELEASE
             last = traceback.extract_tb(error.__traceback__)[-1]
             place = "" if isinstance(error, Unsupported) else f" at {os.path.basename(last.filename)}:{last.lineno}"
             with contextlib.suppress(Exception):
@@ -207,6 +212,9 @@ class Auditor:
             # A fused optimizer is called even when the scaler has found an overflow.
             if getattr(optimizer, "found_inf", None) is not None and optimizer.found_inf.item():
                 return
+            if self.only_makes_state(optimizer):
+                self.is_idle_step = True
+                return
             number = self.step_counts.get(optimizer, 0) + 1
             if number <= self.last_step:
                 self.step = Step(self, optimizer, number)
@@ -215,8 +223,18 @@ class Auditor:
                 parameter.start_over(self.passes)
                 self.graph.direct.pop(id(parameter.tensor), None)
 
+    def only_makes_state(self, optimizer: torch.optim.Optimizer) -> bool:
+        """`get_state_dict` gives a fresh optimizer its state by a step of zeros, at a rate of zero."""
+        known = (self.parameters.get(id(each)) for each in tensors_of(optimizer))
+        has_rate = any(group.get("lr", 1) != 0 for group in optimizer.param_groups)
+        return not has_rate and not any(it and it.after_backward for it in known)
+
     def after_step(self, optimizer: torch.optim.Optimizer) -> None:
         step, self.step = self.step, None
+        self.lookout.note_step()
+        if self.is_idle_step:
+            self.is_idle_step = False
+            return
         if getattr(optimizer, "found_inf", None) is not None and optimizer.found_inf.item():
             return
         count = self.step_counts[optimizer] = self.step_counts.get(optimizer, 0) + 1
@@ -245,7 +263,7 @@ class Auditor:
             self.journal.write("end", {"never_stepped": never})
             if not self.has_given_up:
                 peers.leave()
-        self.has_given_up = True
+        self.has_given_up = self.lookout.is_stopped = True
         raise SystemExit(0)
 
     def live_optimizers(self) -> list[torch.optim.Optimizer]:

@@ -6,7 +6,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Iterator
-from typing import Any, Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,18 +14,17 @@ from torch.autograd.graph import GradientEdge
 from torch.nn.modules import module as modules
 from torch.optim import optimizer as optimizers
 
+from .. import patching
+from ..lookout import Lookout
+from ..patching import Function
 from . import origins, wrappers
 from .auditor import Auditor
 
 Module = torch.nn.Module
-Function = Callable[..., Any]
-# `torch.compile` must neither compile these functions nor trace the probe through them.
-untraced: list[Function] = []
-is_in_compiled_code = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
 
-def install() -> None:
-    auditor = Auditor()
+def install(lookout: Lookout) -> None:
+    auditor = Auditor(lookout)
     note_origins(auditor)
     follow_forwards(auditor)
     follow_backwards(auditor)
@@ -35,24 +34,8 @@ def install() -> None:
     follow_sends(auditor)
 
 
-def hide_from_compiler(eval_frame: Any) -> None:
-    for function in untraced:
-        eval_frame.skip_code(function.__code__)
-
-
 def around(owner: Any, name: str, auditor: Auditor, follow: Function) -> Function:
-    """Replaces a function by `follow(original, ...)`, outside compiled code and the probe's own."""
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def followed(*arguments: Any, **keywords: Any) -> Any:
-        if torch.compiler.is_compiling() or is_in_compiled_code() or not auditor.is_listening:
-            return original(*arguments, **keywords)
-        return follow(original, *arguments, **keywords)
-
-    untraced.append(followed)
-    setattr(owner, name, followed)
-    return followed
+    return patching.around(owner, name, lambda: auditor.is_listening, follow)
 
 
 def note_origins(auditor: Auditor) -> None:

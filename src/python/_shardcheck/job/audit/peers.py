@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import os
 import time
 from typing import Any
 
@@ -16,10 +17,15 @@ import torch.distributed as dist
 
 from . import Unsupported
 
-TIMEOUT_SECONDS = 600
+# The command makes this file if the job hangs while some ranks wait here for the others.
+RELEASE_FILE = "release"
 GAVE_UP = "shardcheck/gave-up"
 
 rounds = itertools.count()
+
+
+class Released(Unsupported):
+    """The wait for the other ranks was called off."""
 
 
 def is_distributed() -> bool:
@@ -41,12 +47,12 @@ def exchange(message: Any) -> list[Any]:
     store, number = dist.distributed_c10d._get_default_store(), next(rounds)
     keys = [f"shardcheck/{number}/{each}" for each in range(world_size())]
     store.set(keys[rank()], json.dumps(message))
-    deadline, pause = time.monotonic() + TIMEOUT_SECONDS, 0.001
+    release, pause = os.path.join(os.environ["SHARDCHECK_FOLDER"], RELEASE_FILE), 0.001
     while not store.check(keys):
+        if os.path.exists(release):
+            raise Released("other ranks did not come to the same step")
         if store.check([GAVE_UP]):
             raise Unsupported("the probe gave up on another rank")
-        if time.monotonic() > deadline:
-            raise Unsupported(f"some ranks did not reach the same step in {TIMEOUT_SECONDS} s")
         time.sleep(pause)
         pause = min(2 * pause, 0.05)
     return [json.loads(store.get(key)) for key in keys]

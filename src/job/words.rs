@@ -51,9 +51,13 @@ pub fn topic<'a>(pattern: &str, names: impl IntoIterator<Item = &'a str>) -> Str
     format!("{pattern}-{}", first.chars().map(plain).collect::<String>())
 }
 
+/// Such as `rank 0`, `ranks 0 and 2` or `ranks 1 to 7`. They are in order.
 pub fn ranks(ranks: &[u32]) -> String {
-    let numbers: Vec<_> = ranks.iter().map(u32::to_string).collect();
-    format!("rank{} {}", if ranks.len() == 1 { "" } else { "s" }, list(&numbers))
+    let runs = ranks.chunk_by(|a, b| a + 1 == *b).flat_map(|run| match run {
+        [first, _, .., last] => vec![format!("{first} to {last}")],
+        _ => run.iter().map(u32::to_string).collect(),
+    });
+    format!("rank{} {}", if ranks.len() == 1 { "" } else { "s" }, list(&runs.collect::<Vec<_>>()))
 }
 
 /// `part` as a percentage of `whole`.

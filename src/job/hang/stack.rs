@@ -1,0 +1,166 @@
+//! What a Python stack says that a rank is doing.
+
+use std::fmt;
+
+use serde::Deserialize;
+
+use super::stands::Look;
+
+const C10D: &str = "torch/distributed/distributed_c10d.py";
+const FUNCTIONAL: &str = "torch/distributed/_functional_collectives.py";
+const DDP: &str = "torch/nn/parallel/distributed.py";
+const AUDIT_WAIT: &str = "_shardcheck/job/audit/peers.py";
+const ENGINE: &str = "_engine_run_backward";
+const MOST_SHOWN: usize = 5;
+
+/// As both the probe and py-spy write it.
+#[derive(Clone, Deserialize)]
+pub struct Frame {
+    pub filename: String,
+    pub line: u32,
+    pub name: String,
+    /// The text of the line, for the innermost frames.
+    #[serde(default)]
+    pub code: String,
+}
+
+impl Frame {
+    fn is_in(&self, path: &str) -> bool {
+        self.filename.contains(path)
+    }
+
+    fn is_users(&self) -> bool {
+        let libraries = ["-packages/", "/lib/python3", "_shardcheck/", "torch/"];
+        !self.filename.starts_with("<frozen") && !libraries.iter().any(|it| self.is_in(it))
+    }
+
+    /// Whether it only passes a call on.
+    fn is_plumbing(&self) -> bool {
+        let files =
+            ["torch/_ops.py", "c10d_logger.py", "torch/nn/modules/module.py", "_shardcheck/"];
+        files.iter().any(|it| self.is_in(it))
+            || ["wrapper", "decorate_context"].contains(&&*self.name)
+    }
+}
+
+impl fmt::Display for Frame {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let file = self.filename.rsplit("-packages/").next().unwrap_or_default();
+        write!(f, "{file}:{}", self.line)
+    }
+}
+
+impl Look {
+    fn any(&self, path: &str) -> bool {
+        self.stack.iter().any(|frame| frame.is_in(path))
+    }
+
+    fn innermost(&self) -> Option<&Frame> {
+        self.stack.iter().find(|frame| !frame.is_in("torch/_ops.py"))
+    }
+
+    /// Such as `loading data`, if it is known to be no wait for other ranks.
+    fn chore(&self) -> Option<&'static str> {
+        let compilers =
+            ["_dynamo/convert_frame.py", "_inductor/compile_fx.py", "_dynamo/output_graph.py"];
+        if self.is_in_communication() {
+            None
+        } else if self.any("torch/utils/data/") {
+            Some("loading data")
+        } else if compilers.iter().any(|file| self.any(file)) {
+            Some("compiling")
+        } else {
+            self.innermost()?.code.contains("sleep(").then_some("sleeping")
+        }
+    }
+
+    fn is_in_communication(&self) -> bool {
+        let Some(frame) = self.innermost() else { return false };
+        let has_collective = self.holds_work || self.pending.is_some();
+        let waits =
+            frame.code.contains(".wait(") && (has_collective || frame.is_in("torch/distributed/"));
+        [C10D, FUNCTIONAL, DDP].iter().any(|file| frame.is_in(file))
+            || frame.name == ENGINE
+            || frame.code.contains("wait_tensor")
+            || waits
+    }
+
+    /// Whether it stands in a call that only other ranks can end. Under NCCL the host runs ahead, and
+    /// stops wherever it next needs the GPU.
+    pub fn is_blocked(&self) -> bool {
+        let is_on_gpu = self.pending.as_ref().is_some_and(|it| it.backend == "nccl");
+        (self.is_idle && self.is_in_communication()) || (is_on_gpu && self.chore().is_none())
+    }
+
+    /// Whether `audit` keeps it at an optimizer's step until all ranks have come.
+    pub fn waits_for_audit(&self) -> bool {
+        self.stack.first().is_some_and(|it| it.is_in(AUDIT_WAIT) && it.name == "exchange")
+    }
+
+    /// The function of `torch.distributed` that was called, such as `all_reduce`.
+    pub fn op(&self) -> Option<&str> {
+        let calls = self.stack.iter().filter(|it| !it.is_plumbing());
+        Some(&calls.take_while(|it| it.is_in(C10D)).last()?.name)
+    }
+
+    /// The collective in the words of the layer that asked for it.
+    fn collective(&self) -> String {
+        let find = |path| self.stack.iter().rfind(|frame| frame.is_in(path));
+        let fsdp = self.stack.iter().filter(|it| it.is_in("torch/distributed/fsdp/"));
+        let fsdp = fsdp.map(|it| it.name.as_str()).find_map(|name| match name {
+            _ if name.contains("all_gather") || name.contains("unshard") => Some("all-gather"),
+            _ if name.contains("reduce") || name.contains("post_backward") => {
+                Some("reduce-scatter")
+            }
+            _ => None,
+        });
+        let is_backward = self.innermost().is_some_and(|it| it.name == ENGINE);
+        let pending = self.pending.as_ref().map(|it| it.op.as_str());
+        if let Some(op) = pending.filter(|_| !self.is_in_communication()) {
+            format!("{op}, and its host waits")
+        } else if let Some(op) = fsdp {
+            match self.module.as_deref() {
+                None => format!("FSDP's {op}"),
+                Some("") => format!("FSDP's {op} for the root module"),
+                Some(module) => format!("FSDP's {op} for `{module}`"),
+            }
+        } else if is_backward {
+            format!("the backward's {}", pending.unwrap_or("reduction of gradients"))
+        } else if let Some(frame) = self.stack.first().filter(|it| it.is_in(DDP)) {
+            format!("DDP's {}", frame.name.trim_start_matches('_'))
+        } else if let Some(frame) = find("torch/distributed/tensor/_api.py") {
+            format!("DTensor's {}", frame.name.trim_matches('_'))
+        } else {
+            self.op().or(pending).unwrap_or("a collective's wait").to_owned()
+        }
+    }
+
+    /// Such as ` at train.py:15`.
+    fn place(&self) -> String {
+        let frame = self.stack.iter().find(|it| it.is_users()).or(self.stack.first());
+        frame.map(|frame| format!(" at {frame}")).unwrap_or_default()
+    }
+
+    /// Such as `all_reduce at train.py:15`.
+    pub fn collective_and_place(&self) -> String {
+        self.collective() + &self.place()
+    }
+
+    /// What follows "is", such as `loading data at train.py:9`.
+    pub fn activity(&self, is_still: bool) -> String {
+        match self.chore() {
+            _ if self.waits_for_audit() => format!("at the optimizer's step{}", self.place()),
+            _ if is_still && self.is_blocked() => format!("in {}", self.collective_and_place()),
+            Some(chore) => format!("{chore}{}", self.place()),
+            None if is_still && self.is_idle => format!("waiting{}", self.place()),
+            None => format!("running{}", self.place()),
+        }
+    }
+
+    /// The innermost lines and the user's own, each after a line break.
+    pub fn excerpt(&self) -> String {
+        let frames = self.stack.iter().filter(|it| !it.is_plumbing()).enumerate();
+        let shown = frames.filter(|(at, it)| *at < 2 || it.is_users()).take(MOST_SHOWN);
+        shown.map(|(_, frame)| format!("\n  {frame} in {}", frame.name)).collect()
+    }
+}

@@ -1,0 +1,228 @@
+//! A look at a job that is already running, and has no probe: py-spy's stacks, and resident memory.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, Instant};
+use std::{fs, io, thread};
+
+use serde::Deserialize;
+
+use super::WatchError;
+use crate::base::figures::{bytes, duration};
+use crate::base::interrupt::Interrupt;
+use crate::finding::Known;
+use crate::growth::{Account, Counts, PythonMemory, Trend};
+use crate::job::hang::{self, Diagnosis, Frame, Look, Stand};
+use crate::job::launch;
+use crate::job::processes::{self, Process};
+use crate::report::watched::Watched;
+use crate::report::{Report, Status, Workload};
+
+/// The share of a core below which a rank neither computes nor moves data.
+const IDLE_SHARE: f64 = 0.05;
+const TICKS_PER_SECOND: f64 = 100.0;
+
+/// What to look at.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Attachment {
+    /// The job's launcher, or any process above its ranks.
+    pub pid: u32,
+    /// For how long. Memory is read every second.
+    pub time: Duration,
+    /// The folder for the report.
+    pub out: PathBuf,
+    /// The causes that do not fail it.
+    pub known: Known,
+    /// Ends the look early.
+    pub interrupt: Interrupt,
+}
+
+impl Attachment {
+    /// A look of ten seconds.
+    pub fn new(pid: u32, out: PathBuf) -> Self {
+        let (known, interrupt) = Default::default();
+        Self { pid, time: Duration::from_secs(10), out, known, interrupt }
+    }
+}
+
+/// One Python of the job.
+struct Member {
+    process: Process,
+    /// With the size of the job.
+    rank: Option<(u32, u32)>,
+    samples: Vec<(u64, Counts)>,
+}
+
+/// Looks at a process and those under it, and saves the report. The job is only paused for the
+/// moments in which its stacks are read.
+pub fn attach(plan: &Attachment) -> Result<Report, WatchError> {
+    let (mut report, start) = (Report::new(), Instant::now());
+    let mut members = members(plan.pid)?;
+    let first = stacks(&members);
+    let (looked, ticks) = (Instant::now(), members.iter().map(Member::ticks).collect::<Vec<_>>());
+    for second in 0..=plan.time.as_secs().max(1) {
+        thread::sleep(
+            (looked + Duration::from_secs(second)).saturating_duration_since(Instant::now()),
+        );
+        for member in &mut members {
+            let resident = member.process.resident_bytes();
+            member.samples.extend(resident.map(|it| (second, [(Account::Resident, it)].into())));
+        }
+        if plan.interrupt.is_raised() {
+            report.add_problem(Status::Unchecked, "interrupted");
+            break;
+        }
+    }
+    let seconds = looked.elapsed().as_secs_f64();
+    let is_idle = |(member, before): (&Member, f64)| {
+        member.ticks() - before <= IDLE_SHARE * TICKS_PER_SECOND * seconds
+    };
+    let idle: Vec<_> = members.iter().zip(ticks).map(is_idle).collect();
+    let time = duration(plan.time.as_secs_f64()).replace(' ', "");
+    let replay = format!("shardcheck watch --pid {} --time {time}", plan.pid);
+    match first.and_then(|first| Ok((first, stacks(&members)?))) {
+        Ok((first, last)) => {
+            let stands = stands(&members, &idle, first, last, seconds);
+            judge_stacks(&mut report, &stands, plan, &replay);
+        }
+        Err(problem) => report.add_problem(Status::Unchecked, problem),
+    }
+    members.iter().for_each(|member| member.add_memory(&mut report));
+    report.seconds = start.elapsed().as_secs_f64();
+    let job = Watched::new(format!("process {}", plan.pid), launch::host());
+    report.watched.push(Watched { seconds: report.seconds, ..job });
+    report.save(&plan.out)?;
+    Ok(report)
+}
+
+fn members(pid: u32) -> Result<Vec<Member>, WatchError> {
+    let refuse = |reason: &str| WatchError::Unattachable { pid, reason: reason.to_owned() };
+    let family = processes::family(pid);
+    if family.is_empty() {
+        return Err(refuse("there is no such process"));
+    }
+    let mut members: Vec<Member> = Vec::new();
+    for process in family {
+        let is_python =
+            process.is_python().map_err(|_| refuse("it is another user's; try sudo"))?;
+        let number = |name| process.variable(name)?.parse().ok();
+        let rank = number("RANK").zip(number("WORLD_SIZE"));
+        // A rank's workers inherit its variables.
+        let rank = rank.filter(|&rank| members.iter().all(|it| it.rank != Some(rank)));
+        members.extend(is_python.then(|| Member { process, rank, samples: Vec::new() }));
+    }
+    members.sort_by_key(|it| (it.rank.is_none(), it.rank));
+    if members.is_empty() { Err(refuse("no Python runs in or under it")) } else { Ok(members) }
+}
+
+/// The main thread's stack of each rank, or of each Python if none is known to be a rank.
+fn stacks(members: &[Member]) -> Result<Vec<Vec<Frame>>, String> {
+    let ranks = members.iter().filter(|it| it.rank.is_some() == members[0].rank.is_some());
+    ranks.map(|member| stack(member.process)).collect()
+}
+
+fn stack(process: Process) -> Result<Vec<Frame>, String> {
+    #[derive(Deserialize)]
+    struct Thread {
+        os_thread_id: Option<u32>,
+        frames: Vec<Frame>,
+    }
+    let pid = process.pid;
+    let dump = |tool: &Path| {
+        Command::new(tool).args(["dump", "--json", "--pid", &pid.to_string()]).output()
+    };
+    // pip puts both commands into one folder, which need not be on the path.
+    let beside = std::env::current_exe().map(|own| own.with_file_name("py-spy"));
+    let output = dump(&beside.ok().filter(|it| it.exists()).unwrap_or("py-spy".into()));
+    let output = output.map_err(|error| match error.kind() {
+        io::ErrorKind::NotFound => "stacks need py-spy on the path: pip install py-spy".to_owned(),
+        _ => format!("cannot run py-spy: {error}"),
+    })?;
+    let threads: Vec<Thread> = serde_json::from_slice(&output.stdout).map_err(|_| {
+        let error = String::from_utf8_lossy(&output.stderr);
+        if ["Permission", "not permitted"].iter().any(|it| error.contains(it)) {
+            format!("py-spy may not read process {pid}; run this with sudo, or in a container with SYS_PTRACE")
+        } else {
+            format!("py-spy cannot read process {pid}: {}", error.lines().next().unwrap_or_default())
+        }
+    })?;
+    let main = threads.iter().position(|it| it.os_thread_id == Some(pid));
+    let mut frames = threads
+        .into_iter()
+        .rev()
+        .min_by_key(|it| main.is_some() && it.os_thread_id != Some(pid))
+        .map(|it| it.frames)
+        .unwrap_or_default();
+    let folder = process.folder().join("cwd");
+    for frame in frames.iter_mut().take(2) {
+        let text = fs::read_to_string(folder.join(&frame.filename)).unwrap_or_default();
+        frame.code =
+            text.lines().nth(frame.line.saturating_sub(1) as usize).unwrap_or_default().to_owned();
+    }
+    let folder = format!("{}/", fs::read_link(folder).unwrap_or_default().display());
+    for frame in frames.iter_mut().filter(|_| folder.len() > 2) {
+        frame.filename = frame.filename.strip_prefix(&folder).unwrap_or(&frame.filename).to_owned();
+    }
+    Ok(frames)
+}
+
+fn stands(
+    members: &[Member],
+    idle: &[bool],
+    first: Vec<Vec<Frame>>,
+    last: Vec<Vec<Frame>>,
+    seconds: f64,
+) -> Vec<Stand> {
+    let lines = |stack: &[Frame]| stack.iter().map(Frame::to_string).collect::<Vec<_>>();
+    let stand = |(at, (first, stack)): (usize, (Vec<Frame>, Vec<Frame>))| {
+        let since = if lines(&first) == lines(&stack) { 0.0 } else { seconds };
+        let look = Look { stack, since, at: seconds, is_idle: idle[at], ..Look::default() };
+        // Without its launcher's variables, a process goes by its id, and the job's size is unknown.
+        let (rank, ranks) = members[at].rank.unwrap_or((members[at].process.pid, 0));
+        Stand { rank, ranks, stall: seconds, look: Some(look), ..Stand::default() }
+    };
+    first.into_iter().zip(last).enumerate().map(stand).collect()
+}
+
+fn judge_stacks(report: &mut Report, stands: &[Stand], plan: &Attachment, replay: &str) {
+    let is_still = |it: &Stand| it.look.as_ref().is_some_and(|look| look.since < look.at);
+    let places = hang::whereabouts(stands);
+    match hang::diagnose(stands, false) {
+        Some(Diagnosis::Hang(finding)) => {
+            hang::file(report, &finding, &plan.out, replay, &plan.known)
+        }
+        _ if stands.iter().all(is_still) => report.add_problem(
+            Status::Unchecked,
+            format!("no stack has moved, but they do not prove a hang: {places}"),
+        ),
+        _ => report.notes.push(places),
+    }
+}
+
+impl Member {
+    fn ticks(&self) -> f64 {
+        self.process.ticks().unwrap_or(0) as f64
+    }
+
+    fn add_memory(&self, report: &mut Report) {
+        let pid = self.process.pid;
+        let name = self.rank.map_or(format!("process {pid}"), |(rank, _)| format!("rank {rank}"));
+        let memory = PythonMemory::of(&self.samples);
+        let course = memory.balance(Account::Resident).map_or(Trend::Unknown, |it| it.trend);
+        let rate = memory.rate(Account::Resident);
+        let problem = match course {
+            Trend::Growing => Some(format!(
+                "{name} grows by {} a second; start the job under `shardcheck watch` to learn why",
+                bytes(rate)
+            )),
+            Trend::Unknown => Some(format!("{name} was seen too briefly to follow its memory")),
+            _ => None,
+        };
+        let verdict = if problem.is_some() { Status::Unchecked } else { Status::Pass };
+        problem.into_iter().for_each(|problem| report.add_problem(Status::Unchecked, problem));
+        let (name, program) = (format!("{name} (a step is a second)"), self.process.command());
+        report.programs += 1;
+        report.workloads.push(Workload { name, verdict, program, measured: memory.measured(rate) });
+    }
+}

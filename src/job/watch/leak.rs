@@ -1,0 +1,203 @@
+//! Whether one process leaks: its samples give the rate, and a walk of its objects the cause.
+
+use super::samples::Process;
+use crate::base::figures::{Count, bytes};
+use crate::growth::{
+    Account, Balance, Measured, PythonMemory, Rate, TENSOR_HEADER_BYTES, Trend, last_windows,
+};
+use crate::report::accounts::PROJECTED_STEPS;
+
+/// What an object may keep alive besides itself, such as its graph. Growth beyond that has another reason.
+const KEPT_BYTES: f64 = 65_536.0;
+/// No Python object is smaller.
+const LEAST_OBJECT_BYTES: f64 = 32.0;
+/// A walk sees a few steps, so its figures may exceed the whole run's by this much.
+const WALKED_PER_SAMPLED: f64 = 3.0;
+/// Shapes that are still all new after this many steps are taken to go on for ever.
+const MOST_STEPS_OF_NEW_SHAPES: u64 = 2_000;
+
+pub enum Outcome {
+    /// With what a reader should know.
+    Bounded(Option<String>),
+    /// With the reason.
+    Open(String),
+    Leak {
+        account: Account,
+        projected_bytes: f64,
+    },
+}
+
+pub fn judge(process: &Process, threshold_bytes: u64) -> (Measured, Outcome) {
+    let measured = measure(process);
+    let Some(memory) = &measured.python else { return (measured, Outcome::Bounded(None)) };
+    let allowed = threshold_bytes as f64 / PROJECTED_STEPS;
+    let rate: f64 = memory.leaking().map(|it| it.per_step).sum();
+    let uneven =
+        memory.accounts.iter().find(|it| it.trend == Trend::Uneven && it.per_step > allowed);
+    let outcome = match culprit(memory).filter(|_| rate > allowed) {
+        Some(account) => filling(process, memory, account, rate, allowed)
+            .unwrap_or(Outcome::Leak { account, projected_bytes: rate * PROJECTED_STEPS }),
+        None => match uneven.filter(|_| memory.rate(Account::Resident) > allowed) {
+            Some(it) => open(format!("{} rises in jumps", it.account.name()), 4 * measured.steps),
+            None => Outcome::Bounded(None),
+        },
+    };
+    (measured, outcome)
+}
+
+fn open(reason: String, steps: u64) -> Outcome {
+    Outcome::Open(format!("{reason}; it takes about {} to tell", Count(steps, "step")))
+}
+
+fn measure(process: &Process) -> Measured {
+    let mut memory = PythonMemory::of(&process.samples);
+    let sampled: f64 = memory.leaking().map(|it| it.per_step).sum();
+    let walk = process.walk().filter(|_| sampled > 0.0);
+    let mut found = Measured { python: Some(PythonMemory::default()), ..Measured::default() };
+    if let Some((steps, explanation)) = walk {
+        explanation.add_to(&mut found, steps);
+        add_counts(&mut memory, explanation.step, &explanation.counts_over(steps[1]));
+    }
+    let PythonMemory { types, mut holders, native_references, .. } =
+        found.python.unwrap_or_default();
+    if let (Some((steps, held)), true) = (&process.held, holders.is_empty() && sampled > 0.0) {
+        holders = held.rare_holders(*steps);
+    }
+    let tensors = memory.rate(Account::Tensors);
+    if tensors > 0.0 {
+        memory.estimate(
+            Account::TensorHeaders,
+            Some(Account::Malloc),
+            (0, 0),
+            TENSOR_HEADER_BYTES * tensors,
+        );
+    }
+    // A full cache that replaces its entries allocates too, and a warm-up may have ended since the walk.
+    let most = WALKED_PER_SAMPLED * memory.leaking().map(|it| it.per_step).sum::<f64>();
+    let steps = memory.steps.last().copied().unwrap_or(0);
+    let [.., middle, _] = last_windows(&memory.steps).unwrap_or_default();
+    let is_live = |it: &Rate| it.full_at_step.is_none_or(|full| full > middle);
+    holders.retain(|it| is_live(it) && it.bytes_per_step.is_none_or(|rate| rate <= most));
+    found.sites.retain(|site| site.bytes_per_step <= most);
+    // Python takes its larger objects from malloc.
+    let traced: f64 = found.sites.iter().map(|site| site.bytes_per_step).sum();
+    let held = process.held.iter().map(|(steps, it)| it.python_bytes() / *steps as f64).sum();
+    let large = (traced.max(held) - memory.rate(Account::Python)).min(memory.rate(Account::Malloc));
+    if large > 0.5 * memory.rate(Account::Malloc) {
+        memory.estimate(Account::Python, Some(Account::Malloc), (0, 0), large);
+    }
+    if let Some(native) = &process.native {
+        let rate = memory.rate(Account::Malloc);
+        found.sites.extend(
+            native
+                .sites(1)
+                .into_iter()
+                .filter(|it| (0.1 * rate..most).contains(&it.bytes_per_step)),
+        );
+        found.sites.sort_by(|a, b| b.bytes_per_step.total_cmp(&a.bytes_per_step));
+    }
+    let rate = memory.leaking().map(|it| it.per_step).sum();
+    let measured = PythonMemory { types, holders, native_references, ..memory }.measured(rate);
+    Measured { steps, sites: found.sites, ..measured }
+}
+
+/// Adds the accounts that only a walk counts. Each grows only while the samples show that it may.
+fn add_counts(memory: &mut PythonMemory, step: u64, counts: &[(Account, i64, f64)]) {
+    let most_objects = memory.rate(Account::Python) / LEAST_OBJECT_BYTES;
+    for &(account, value, rate) in counts {
+        let carrier = match account {
+            Account::CpuTensors => Some(Account::Malloc),
+            Account::PinnedTensors => Some(Account::Unexplained),
+            _ => None,
+        };
+        let rate = match carrier.map(|carrier| memory.rate(carrier)) {
+            None if account != Account::SpecReferences && rate > most_objects => 0.0,
+            None => rate,
+            Some(0.0) if memory.rate(Account::Tensors) > 0.0 => rate,
+            Some(most) if rate > WALKED_PER_SAMPLED * most => 0.0,
+            Some(most) => rate.min(most),
+        };
+        memory.estimate(account, carrier, (step, value), rate);
+    }
+}
+
+/// The account that says most about the mistake. A kept tensor also keeps its graph, in malloc.
+fn culprit(memory: &PythonMemory) -> Option<Account> {
+    use Account::{CpuTensors, DeviceTensors, PinnedTensors};
+    let largest = memory.leaking().max_by(|a, b| a.per_step.total_cmp(&b.per_step));
+    let counted = memory.growing().find(|balance| !balance.account.is_size());
+    let says_more = |size: &&Balance| {
+        let is_data = matches!(size.account, CpuTensors | PinnedTensors | DeviceTensors);
+        let bytes_each = if is_data { TENSOR_HEADER_BYTES } else { KEPT_BYTES };
+        counted.is_none_or(|counted| size.per_step > bytes_each * counted.per_step)
+    };
+    largest.filter(says_more).or(counted).map(|balance| balance.account)
+}
+
+/// Growth that something bounded explains, or may explain.
+fn filling(
+    process: &Process,
+    memory: &PythonMemory,
+    culprit: Account,
+    rate: f64,
+    allowed: f64,
+) -> Option<Outcome> {
+    let [first, middle, last] = last_windows(&memory.steps)?;
+    let weight = |it: &Rate| it.bytes_per_step.unwrap_or(0.0);
+    if let Some(holder) = memory.holders.first() {
+        // A tensor's graph has no weight in its holder's.
+        let is_cause = weight(holder) > 0.5 * rate
+            || holder.per_step >= memory.rate(Account::Tensors) && culprit == Account::Tensors;
+        match holder.full_at_step.filter(|_| is_cause) {
+            Some(full) if rate - weight(holder) <= allowed => {
+                let (name, size) = (&holder.name, bytes(weight(holder) * full as f64));
+                return Some(Outcome::Bounded(Some(format!(
+                    "{name} fills up to its limit, at about {size}"
+                ))));
+            }
+            Some(full) => {
+                return Some(open(format!("{} is filling up to its limit", holder.name), 2 * full));
+            }
+            None if is_cause
+                && holder.name.contains("added to at")
+                && culprit != Account::Specs =>
+            {
+                return None;
+            }
+            None => {}
+        }
+    }
+    let at = |step| {
+        process.filling.iter().rfind(|(at, _)| *at <= step).map(|(_, it)| *it).unwrap_or_default()
+    };
+    let ring = memory.balance(Account::FlightRecorder).map_or(0.0, |it| it.per_step);
+    if culprit == Account::Malloc && at(middle).ring < 1.0 && rate <= ring {
+        let full = middle as f64 / at(middle).ring;
+        return Some(open(
+            "PyTorch's flight recorder is still filling".to_owned(),
+            2 * full as u64,
+        ));
+    }
+    let [early, late] = [(first, middle), (middle, last)].map(|(from, to)| {
+        at(to).shapes.saturating_sub(at(from).shapes) as f64 / (to - from) as f64
+    });
+    let is_data =
+        matches!(culprit, Account::Tensors | Account::CpuTensors | Account::PinnedTensors);
+    // Growth that kept its pace while new shapes became rare has another cause.
+    let keeps_pace = late < 0.2 * early || early == 0.0;
+    let shapes = at(last).shapes;
+    let is_endless = last > MOST_STEPS_OF_NEW_SHAPES && late > 0.5;
+    (!is_data && !keeps_pace && !is_endless).then(|| {
+        let reason = format!("caches fill with each new shape, and {shapes} have come so far");
+        open(reason, steps_to_see_all(shapes, last))
+    })
+}
+
+/// If each step draws one of some equally likely shapes: twice the steps after which all have come.
+fn steps_to_see_all(shapes: u64, steps: u64) -> u64 {
+    let seen_of = |all: f64| all * (1.0 - (-(steps as f64) / all).exp());
+    let all = (shapes..MOST_STEPS_OF_NEW_SHAPES)
+        .map(|it| it as f64)
+        .find(|&it| seen_of(it) >= shapes as f64);
+    all.map_or(2 * MOST_STEPS_OF_NEW_SHAPES, |all| (2.0 * all * all.ln()) as u64).max(2 * steps)
+}

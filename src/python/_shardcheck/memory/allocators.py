@@ -1,0 +1,94 @@
+"""What the allocators say that a process holds. Asking takes about a millisecond."""
+
+from __future__ import annotations
+
+import _tracemalloc
+import ctypes
+import functools
+import gc
+import itertools
+import os
+import re
+import sys
+from typing import Any
+
+# Python's own allocator is asked for a report. Without one, its blocks are taken to be of this size.
+TYPICAL_BLOCK_BYTES = 64
+ALLOCATED = re.compile(rb"bytes in allocated blocks\s*=\s*([\d,]+)")
+REPORT_BYTES = 8192
+# Python keeps this many freed tuples of each size for reuse.
+SPARE_TUPLES, SPARE_TUPLE_SIZES = 2000, range(1, 21)
+
+
+def count() -> dict[str, int]:
+    """Without the books of a script's own tracemalloc."""
+    books = _tracemalloc.get_tracemalloc_memory()
+    counts = {"python": python_bytes(), "resident": resident_bytes() - books}
+    if hasattr(libc(), "mallinfo2"):
+        info = libc().mallinfo2()
+        counts.update(malloc=info.uordblks + info.hblkhd - books, malloc_retained=info.fordblks)
+    cuda: Any = sys.modules.get("torch.cuda")
+    if hasattr(cuda, "memory_allocated") and cuda.is_initialized():
+        # The current GPU is the sampling thread's, and may not be the rank's. Asking opens none.
+        counts["device_tensors"] = sum(map(cuda.memory_allocated, range(cuda.device_count())))
+    return counts
+
+
+def resident_bytes() -> int:
+    try:
+        with open("/proc/self/statm", "rb") as file:
+            return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    except OSError:
+        return 0
+
+
+def python_bytes() -> int:
+    """Of its objects of up to 512 bytes. It takes larger ones from malloc."""
+    forget_shared_storages()
+    settle_interpreter()
+    report = ctypes.create_string_buffer(REPORT_BYTES)
+    write = getattr(ctypes.pythonapi, "_PyObject_DebugMallocStats", None)
+    if write and (file := libc().fmemopen(report, REPORT_BYTES - 1, b"w")):
+        write(ctypes.c_void_p(file))
+        libc().fclose(ctypes.c_void_p(file))
+    found = ALLOCATED.search(report.value)
+    return int(found[1].replace(b",", b"")) if found else TYPICAL_BLOCK_BYTES * sys.getallocatedblocks()
+
+
+def settle_interpreter() -> None:
+    """Two stores of Python's take thousands of steps to fill. One is emptied, and the other filled."""
+    # The cache of attributes keeps each name that C code has looked up.
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
+    was_enabled = gc.isenabled()
+    if was_enabled:
+        gc.collect(1)
+    gc.disable()
+    for size in SPARE_TUPLE_SIZES:
+        list(itertools.islice(zip(*[itertools.repeat(None)] * size), SPARE_TUPLES))
+    if was_enabled:
+        gc.enable()
+
+
+def forget_shared_storages() -> None:
+    """Every DataLoader with workers fills this cache with dead entries for its first 128 batches."""
+    shared = getattr(sys.modules.get("torch.multiprocessing.reductions"), "shared_cache", None)
+    if shared:
+        with shared.lock:
+            shared.free_dead_references()
+
+
+class MallocInfo(ctypes.Structure):
+    NAMES = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = tuple((name, ctypes.c_size_t) for name in NAMES.split())
+
+
+@functools.cache
+def libc() -> Any:
+    """Its calls keep the interpreter's lock, so no other thread allocates between two of them."""
+    library = ctypes.PyDLL(None)
+    library.fmemopen.restype = ctypes.c_void_p
+    library.fmemopen.argtypes = ctypes.c_char_p, ctypes.c_size_t, ctypes.c_char_p
+    # Only glibc has it, from 2.33 on.
+    if hasattr(library, "mallinfo2"):
+        library.mallinfo2.restype = MallocInfo
+    return library
