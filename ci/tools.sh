@@ -42,3 +42,18 @@ core_tests() {
     cargo test --locked --lib --no-run --message-format json-render-diagnostics |
         grep -o '"executable":"[^"]*/shardcheck_core-[^"]*"' | cut -d'"' -f4
 }
+
+# Sets PYTHON, SHARDCHECK and `torchrun` for two ranks, unless the caller has named the first two.
+use_trainers() {
+    if [[ -z ${PYTHON:-} ]]; then
+        python_environment torch-2.16 tests/jobs/requirements.txt
+        PYTHON=$tools/torch-2.16/bin/python
+    fi
+    if [[ -z ${SHARDCHECK:-} ]]; then
+        cargo build --locked --quiet --release
+        SHARDCHECK=${CARGO_TARGET_DIR:-target}/release/shardcheck
+    fi
+    export GLOO_SOCKET_IFNAME=lo OMP_NUM_THREADS=1
+    # shellcheck disable=SC2034
+    torchrun=("$PYTHON" -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2)
+}

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Growth, Held, Measured, Trend, is_steady, visible_period, windows};
+use super::{Growth, Held, Measured, Trend, is_steady, visible_period, windows, without_jumps};
 use crate::base::figures::{amount, bytes};
 
 /// The least that a tensor costs in malloc besides its data: its C++ object and its storage's.
@@ -100,12 +100,13 @@ impl Account {
         }
     }
 
-    /// The bytes per step from which a steady rise is no noise, however short the run.
-    fn least_steady_rate(self) -> f64 {
+    /// The same for a rise that goes on from sample to sample, in a window of this many steps.
+    fn steady_noise(self, window: f64) -> f64 {
+        let noise = self.noise() as f64;
         match self {
-            Self::Python => 48.0,
-            Self::Malloc => 1024.0,
-            _ => f64::INFINITY,
+            Self::Python => noise.min(48.0 * window),
+            Self::Malloc => (1024.0 * window).clamp(noise / 4.0, noise),
+            _ => noise,
         }
     }
 
@@ -189,9 +190,17 @@ impl PythonMemory {
             };
             let (slack, noise) = (RING_ERROR * slack as f64, account.noise() as f64);
             let is_steady = is_steady(&steps, &values);
-            let steady_noise = noise.min(account.least_steady_rate() * window);
+            let steady_noise = account.steady_noise(window);
             let floor = slack + if is_steady { steady_noise } else { noise };
-            let (trend, per_step) = Trend::of(&steps, &values, floor as i64);
+            let (mut trend, mut per_step) = Trend::of(&steps, &values, floor as i64);
+            // One jump or fall must not hide a rise that goes on all around it.
+            if trend != Trend::Growing
+                && is_steady
+                && matches!(account, Account::Python | Account::Malloc)
+            {
+                let even = Trend::of(&steps, &without_jumps(&steps, &values), floor as i64);
+                (trend, per_step) = if even.0 == Trend::Growing { even } else { (trend, per_step) };
+            }
             if matches!(account, Account::Python | Account::Malloc | Account::DeviceTensors) {
                 let fall = |at: usize| {
                     (values[at] - values[at + 1]) as f64 / (steps[at + 1] - steps[at]) as f64

@@ -18,7 +18,7 @@ pub use measured::{
 
 /// A sampled count has levelled off once it has rested this many times as long as it ever did while rising.
 const LONG_REST: u64 = 2;
-const FEWEST_STEADY_SAMPLES: usize = 6;
+const FEWEST_STEADY_SAMPLES: usize = 4;
 
 /// The course of a count.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -111,7 +111,22 @@ pub(crate) fn last_windows(steps: &[u64]) -> Option<[u64; 3]> {
 fn is_steady(steps: &[u64], values: &[i64]) -> bool {
     let Some([first, _, last]) = windows(steps) else { return false };
     let rises = (first..last).filter(|&at| values[at + 1] > values[at]).count();
-    last - first >= FEWEST_STEADY_SAMPLES && 10 * rises >= 9 * (last - first)
+    last - first >= FEWEST_STEADY_SAMPLES && 5 * rises >= 4 * (last - first)
+}
+
+/// A count as it would be if it had risen at its typical pace all through each window.
+fn without_jumps(steps: &[u64], values: &[i64]) -> Vec<i64> {
+    let mut even = values.to_vec();
+    let Some([first, middle, last]) = windows(steps) else { return even };
+    for window in [first..middle, middle..last] {
+        let span = |at: usize| (steps[at + 1] - steps[at]) as f64;
+        let mut paces: Vec<_> =
+            window.clone().map(|at| (values[at + 1] - values[at]) as f64 / span(at)).collect();
+        paces.sort_by(f64::total_cmp);
+        let pace = paces[(paces.len() - 1) / 2];
+        window.for_each(|at| even[at + 1] = even[at] + (pace * span(at)) as i64);
+    }
+    even
 }
 
 /// The longest period of a leak that strikes in both windows, whatever its phase.

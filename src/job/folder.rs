@@ -72,7 +72,7 @@ pub fn read_lines<T: DeserializeOwned>(path: &Path) -> Result<Vec<T>, ReportErro
 /// Leaves `target` with a copy of each machine's folder and no other. They may lie in it already.
 pub fn gather(machines: &[&Path], target: &Path) -> io::Result<()> {
     fs::create_dir_all(target)?;
-    let draft = tempfile::tempdir_in(target.join(".."))?;
+    let draft = tempfile::tempdir_in(fs::canonicalize(target.join(".."))?)?;
     let copies = draft.path().join("copies");
     fs::create_dir(&copies)?;
     for (index, machine) in machines.iter().enumerate() {

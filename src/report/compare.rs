@@ -9,6 +9,7 @@ use super::markdown::{Page, block, code};
 use super::summary::COLUMNS;
 use super::{Changes, Filed, Report, Status, Workload};
 use crate::base::figures::{Count, amount, bytes};
+use crate::finding::Kind;
 use crate::growth::{Growth, HeapSite, Measured, Site};
 
 const MOST_SITES: usize = 5;
@@ -70,12 +71,16 @@ impl<'a> Comparison<'a> {
             regressions.extend(pair.regressions(max_peak_rise_percent).into_iter().map(sentence));
             notices.extend(pair.notices().into_iter().map(sentence));
         }
-        regressions.extend(
-            comparison
-                .findings
-                .iter()
-                .map(|each| format!("{} is a new finding.", code(&each.cause))),
-        );
+        // A workload that has begun to leak is one regression, though it has a finding too.
+        let is_counted = |finding: &&&Filed| {
+            let grown =
+                comparison.pairs.iter().filter(|it| !it.regressions(f64::INFINITY).is_empty());
+            let mut names = grown.map(|pair| pair.name);
+            finding.kind == Kind::Leak
+                && names.any(|it| finding.found_in.iter().any(|origin| origin.starts_with(it)))
+        };
+        let others = comparison.findings.iter().filter(|finding| !is_counted(finding));
+        regressions.extend(others.map(|each| format!("{} is a new finding.", code(&each.cause))));
         let gone = base.findings.iter().filter(|each| !has(head, &each.cause));
         notices.extend(gone.map(|each| format!("{} is no longer found.", code(&each.cause))));
         if !base.problems.is_empty() {

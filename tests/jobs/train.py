@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 parser = argparse.ArgumentParser()
-parser.add_argument("mistake", choices=["none", "losses", "worker", "rare", "malloc"])
+parser.add_argument("mistake", choices=["none", "losses", "worker", "rare", "malloc", "strdup"])
 parser.add_argument("--steps", type=int, default=10**9)
 arguments = parser.parse_args()
 
@@ -58,6 +58,8 @@ def main():
         if arguments.mistake == "rare" and step % 500 == 499:
             snapshots.append(torch.ones(1 << 18))
         if arguments.mistake == "malloc":
+            ctypes.CDLL(None).malloc(64 << 10)
+        if arguments.mistake == "strdup":
             ctypes.CDLL(None).strdup(b"x" * 50_000)
 
 

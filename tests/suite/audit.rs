@@ -67,6 +67,7 @@ fn short_a_missing_all_reduce_is_named_under_torchrun_and_after_a_merge() {
     }
     assert!(scratch.run("merge node0", 3).1.contains("records only of rank 0"));
     let merged = scratch.json("merge node0 node1", 1);
+    scratch.assert_replays(&merged["findings"][0]);
     assert_eq!(
         merged["findings"][0]["cause"],
         "gradient-unreduced-blocks.*.attention.q_norm.weight"

@@ -167,3 +167,15 @@ fn an_interrupt_keeps_the_findings_so_far() {
     assert!(err.contains("interrupted") && text.contains("\nfail: "), "{text}{err}");
     assert!(fs::read_dir(scratch.path("shardcheck-out")).unwrap().count() > 0);
 }
+
+#[test]
+fn the_replay_of_each_command_finds_its_cause_again() {
+    let scratch = Scratch::with("mean.shard", UNEVEN_MEAN);
+    for line in [
+        "check --random-only --cases 5000 --seed 3 --inject nonlinear-on-partial",
+        "run mean.shard --inject mean-by-local-size",
+        "leak fsdp-adamw --steps 40 --inject scalar-spec-leak",
+    ] {
+        scratch.assert_replays(&scratch.json(line, 1)["findings"][0]);
+    }
+}

@@ -5,9 +5,9 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::reports::{MARKUP, TRAINING, assert_is_plain};
-use crate::scratch::Scratch;
+use crate::scratch::{Scratch, UNEVEN_MEAN};
 
-/// A scratch with the report of a clean run in `base`.
+/// A folder with the report of a clean run in `base`.
 fn measured() -> (Scratch, Value) {
     let scratch = Scratch::with("train.shard", TRAINING);
     let report = scratch.json("leak train.shard --out base", 0);
@@ -113,4 +113,26 @@ fn an_incomplete_or_unreadable_report_is_no_pass() {
     assert!(scratch.run("compare base head.json", 2).1.contains("version 2"));
     assert!(scratch.run("compare base train.shard", 2).1.contains("not a report"));
     assert!(scratch.run("compare missing base", 2).1.contains("missing"));
+}
+
+#[test]
+fn a_regression_counts_once_and_gets_a_page_that_replaces_no_report() {
+    let (scratch, _) = measured();
+    scratch.run("leak train.shard --out head --inject scalar-spec-leak", 1);
+    let before = scratch.read("head/report.html");
+    for (out, page) in [("new", "new/report.html"), ("head", "head/comparison.html")] {
+        scratch.run(&format!("compare base head --out {out}"), 1);
+        let page = scratch.read(page);
+        assert!(
+            page.contains("<code>train.shard</code> grows") && !page.contains("is a new finding"),
+            "{page}"
+        );
+    }
+    assert_eq!(scratch.read("head/report.html"), before);
+
+    fs::write(scratch.path("mean.shard"), UNEVEN_MEAN).unwrap();
+    scratch.run("run mean.shard --out right", 0);
+    scratch.run("run mean.shard --out wrong --inject mean-by-local-size", 1);
+    let regressions = scratch.json("compare right wrong", 1)["regressions"].take();
+    assert_eq!(regressions, json!(["`value-mean` is a new finding."]));
 }

@@ -9,6 +9,7 @@ mod cuda;
 mod economy;
 mod exhaustive;
 mod faults;
+mod hangs;
 mod input;
 mod layers;
 mod own_runtime;

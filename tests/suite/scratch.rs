@@ -46,6 +46,15 @@ impl Scratch {
         expect_status(self.command(line).output().unwrap(), status)
     }
 
+    /// Runs a finding's replay line, which must find the same cause again.
+    #[track_caller]
+    pub fn assert_replays(&self, finding: &Value) {
+        let line = finding["replay"].as_str().unwrap().strip_prefix("shardcheck ").unwrap();
+        let (out, _) = self.run(&format!("--json --out replayed {line}"), 1);
+        let report: Value = serde_json::from_str(&out).unwrap();
+        assert_eq!(report["findings"][0]["cause"], finding["cause"], "{line}");
+    }
+
     #[track_caller]
     pub fn json(&self, line: &str, status: i32) -> Value {
         serde_json::from_str(&self.run(&format!("{line} --json"), status).0).unwrap()

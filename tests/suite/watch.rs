@@ -108,7 +108,12 @@ fn short_the_spec_leak_is_found_in_a_script_that_traces_itself() {
     assert_finds(
         &report,
         "leak-specs",
-        &["80 specs", "_dispatch.py", "_op_schema.py", "held from native code"],
+        &[
+            "80 specs",
+            "_dispatch.py",
+            "_op_schema.py",
+            "this is pytorch/pytorch#181761; 2.8.0 and 2.16.0",
+        ],
     );
 }
 
@@ -116,7 +121,8 @@ fn short_the_spec_leak_is_found_in_a_script_that_traces_itself() {
 #[ignore = "needs PyTorch 2.10.0; ci/pytorch runs it"]
 fn short_kept_losses_get_their_line_and_their_list() {
     let report = watch("--steps 32", &train("losses"), 1);
-    assert_finds(&report, "leak-tensors", &["the list `losses`", "train.py:47", "train.py:57"]);
+    let headline = "is allowed: it is held by the list `losses` in main(), added to at";
+    assert_finds(&report, "leak-tensors", &[headline, "train.py:47", "train.py:57"]);
 }
 
 #[test]
@@ -127,7 +133,8 @@ fn short_leaks_in_a_worker_and_in_malloc_get_their_categories() {
         "leak-python-objects-in-worker",
         &["`Rows.seen`"],
     );
-    assert_finds(&watch("--steps 24", &train("malloc"), 1), "leak-malloc-in-use", &[]);
+    let report = watch("--steps 24", &train("malloc"), 1);
+    assert_finds(&report, "leak-malloc-in-use", &["most is allocated at", "train.py:61 in main()"]);
 }
 
 #[test]
@@ -204,4 +211,114 @@ fn a_killed_job_leaves_a_report_and_no_process() {
     let report: Value = serde_json::from_str(&scratch.read("shardcheck-out/report.json")).unwrap();
     assert_eq!(report["watched"][0]["signal"], 9);
     assert_finds(&report, "leak-python-objects-in-worker", &[]);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_job_that_is_stopped_or_loses_shardcheck_neither_passes_nor_lives_on() {
+    let scratch = Scratch::new();
+    let mark = scratch.path("mark").display().to_string();
+    let start = |script: &str| {
+        _ = fs::remove_file(scratch.path("ready"));
+        let mut command = scratch.command(&format!("watch -- sh -c '{script}; : >ready; wait'"));
+        let child = command.env("MARK", &mark).stdout(Stdio::null()).stderr(Stdio::piped()).spawn();
+        wait_until(|| scratch.path("ready").exists());
+        child.unwrap()
+    };
+    let child = start(r#"sleep 900 & trap "kill $!; exit 0" TERM"#);
+    assert!(Command::new("kill").arg(child.id().to_string()).status().unwrap().success());
+    let (_, err) = expect_status(child.wait_with_output().unwrap(), 3);
+    assert!(err.contains("was stopped by signal 15"), "{err}");
+
+    let mut child = start(r#"setsid sh -c "trap \"\" TERM; sleep 900" & :"#);
+    child.kill().and_then(|()| child.wait()).unwrap();
+    wait_until(|| processes_with(&mark) == 0);
+}
+
+/// One rank's folder, with a sample and perhaps other records for each fourth step up to 100.
+fn verdict_of(records: impl Fn(u64) -> Vec<Value>, status: i32) -> (Value, String) {
+    let scratch = Scratch::new();
+    record(&scratch, "a", 0, 0);
+    let file = "a/samples/node0/7.jsonl";
+    let identity = scratch.read(file).lines().next().unwrap().to_owned();
+    let lines: String =
+        (1..=25).flat_map(|at| records(4 * at)).map(|it| format!("{it}\n")).collect();
+    fs::write(scratch.path(file), format!("{identity}\n{lines}")).unwrap();
+    (scratch.json("merge a", status), scratch.read("shardcheck-out/report.html"))
+}
+
+#[test]
+fn growth_that_a_bounded_store_may_explain_is_unchecked_with_the_steps_that_it_takes() {
+    let job = |leak: u64, shapes: u64| {
+        move |step: u64| {
+            let counts = json!({"malloc": leak * step, "flight_recorder": 10_000 * step});
+            let filling =
+                json!({"shapes": (shapes * step / 100).max(1), "ring": step as f64 / 400.0});
+            vec![json!({"counts": [step, counts]}), json!({"filling": [step, filling]})]
+        }
+    };
+    let problem = |records| verdict_of(records, 3).0["problems"][0].as_str().unwrap().to_owned();
+    verdict_of(job(1_000, 0), 0);
+    assert!(problem(job(5_000, 0)).ends_with("is still filling; it takes about 800 steps to tell"));
+    assert!(problem(job(50_000, 60)).contains("each new shape, and 60 have come"));
+    assert_finds(&verdict_of(job(50_000, 0), 1).0, "leak-malloc-in-use", &["4.66 GiB"]);
+}
+
+#[test]
+fn the_headline_projects_what_the_table_adds_up_to_and_names_the_heaviest_holder() {
+    let item =
+        |tensors, data| json!({"python": 32, "tensors": tensors, "data": data, "room": null});
+    let walk = json!({"step": 12, "counts": {"tensors": [12, 4], "cpu_tensors": [48_000, 16_000]},
+        "containers": [["the list `floats`", 400, item(0, 0)], ["the list `<kept>`", 4, item(1, 4000)]]});
+    let (report, page) = verdict_of(
+        |step| {
+            // What no account explains rises in two jumps, as an allocator's arenas do.
+            let noise = (step / 45) << 23;
+            let counts = json!({"python": 3300 * step, "malloc": 4256 * step, "unexplained": noise,
+                "resident": 7556 * step + noise});
+            vec![json!({"counts": [step, counts]}), json!({"traced": [[4, 4], walk]})]
+        },
+        1,
+    );
+    let headline =
+        "720.60 MiB in 100,000 steps, where 16.00 MiB is allowed: it is held by the list `<kept>`";
+    assert_finds(&report, "leak-cpu-tensors", &[headline]);
+    assert!(page.contains("<code>&lt;kept&gt;</code></h1>") && !page.contains('`'), "{page}");
+}
+
+#[test]
+#[ignore = "needs PyTorch 2.10.0; ci/pytorch runs it"]
+fn short_a_compiled_step_is_watched_and_the_replay_keeps_the_flags() {
+    let script = "import torch
+net = torch.nn.Linear(4, 4)
+optimizer = torch.optim.AdamW(net.parameters())
+step, kept = torch.compile(lambda: optimizer.step(), backend='eager'), []
+while True:
+    net(torch.ones(2, 4)).sum().backward()
+    step()
+    kept.append(bytes(100))
+";
+    let scratch = Scratch::with("job.py", script);
+    let line = format!("watch --json --steps 40 --threshold 2.5 -- '{}' job.py", python("2_10"));
+    let report: Value = serde_json::from_str(&scratch.run(&line, 1).0).unwrap();
+    assert_finds(&report, "leak-python-objects", &["`kept`", "job.py:8"]);
+    scratch.assert_replays(&report["findings"][0]);
+}
+
+#[test]
+#[ignore = "needs PyTorch 2.16.0 with memray; `ci/pytorch all` runs it"]
+fn memray_locates_what_a_library_leaks() {
+    let job = format!("'{}' '{JOBS}/train.py' strdup", python("2_16"));
+    assert_finds(&watch("--steps 24", &job, 1), "leak-malloc-in-use", &["train.py:63 in main()"]);
+}
+
+#[test]
+#[ignore = "needs PyTorch 2.10.0; ci/pytorch runs it"]
+fn short_the_flight_recorder_is_accounted_for() {
+    let job = format!("{} '{JOBS}/healthy.py' ddp 60", torchrun("2_10", 2));
+    let job = job.replace("env ", "env TORCH_FR_BUFFER_SIZE=2000 ");
+    let report = watch("--threshold 1", &job, 0);
+    let accounts = report["workloads"][0]["python"]["accounts"].as_array().unwrap();
+    let ring = accounts.iter().find(|it| it["account"] == "flight_recorder").unwrap();
+    assert!(ring["per_step"].as_f64().unwrap() > 200.0, "{ring}");
 }

@@ -142,7 +142,9 @@ fn tolerances(step: &Joined) -> Vec<f64> {
     let elements: f64 = step.parameters.iter().map(|it| it.first().own.elements()).sum();
     let tolerance = |parameter| match step.no_twin(parameter) {
         // Clipping and unscaling have changed all gradients by one factor.
-        None if twin > 0.0 => step.reference(parameter).tolerance * (job / twin).sqrt(),
+        None if twin > 0.0 => {
+            step.reference(parameter).tolerance_between_runs * (job / twin).sqrt()
+        }
         _ => {
             let typical = job * Across::<Parameter>::first(parameter).own.elements() / elements;
             (step.amplitude(parameter) * squares(parameter).max(typical)).sqrt()

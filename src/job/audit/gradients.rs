@@ -45,6 +45,7 @@ impl<'a> Gradient<'a> {
             right: Reference {
                 sketch: scaled.sketch * factor,
                 tolerance: scaled.tolerance * factor,
+                ..scaled
             },
             was_right: error(&after_backward, scaled.sketch) <= scaled.tolerance,
             previous,

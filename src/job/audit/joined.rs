@@ -36,7 +36,10 @@ pub struct Replica {
 #[derive(Clone, Copy)]
 pub struct Reference {
     pub sketch: Sketch,
+    /// For the job against its own twin.
     pub tolerance: f64,
+    /// For another run, whose forward rounds otherwise.
+    pub tolerance_between_runs: f64,
 }
 
 /// In the order in which they were taken. A step that some rank did not finish is left out.
@@ -125,12 +128,17 @@ impl<'a> Joined<'a> {
         let magnitude = twins.iter().map(|twin| twin.magnitude).sum();
         let (amplitude, elements) = (self.amplitude(parameter), parameter.first().own.elements());
         let sum: Sketch = twins.iter().map(|twin| twin.sketch).sum();
-        // A gradient that is zero but for rounding, as that of attention's key bias, does not grow
-        // with the perturbation, which otherwise is a part of the margin.
-        let noise = if 2.0 * noise > sum.norm() { 4.0 * noise } else { noise };
+        let tolerance = |noise: f64| {
+            // A gradient that is zero but for rounding, as that of attention's key bias, does not
+            // grow with the perturbation, which otherwise is a part of the margin.
+            let noise = if 2.0 * noise > sum.norm() { 4.0 * noise } else { noise };
+            share * sketch::tolerance(noise, amplitude, magnitude, elements)
+        };
+        let backward: Option<Sketch> = twins.iter().map(|it| it.backward_deviation).sum();
         Reference {
             sketch: sum * share,
-            tolerance: share * sketch::tolerance(noise, amplitude, magnitude, elements),
+            tolerance: tolerance(backward.map_or(noise, |it| it.norm().min(noise))),
+            tolerance_between_runs: tolerance(noise),
         }
     }
 

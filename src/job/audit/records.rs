@@ -190,6 +190,9 @@ pub struct TwinGradient {
     pub sketch: Sketch,
     /// How each perturbed run differed.
     pub deviations: Vec<Sketch>,
+    /// How a run differed in which only the backward was perturbed. There is one if the twin's forward
+    /// had the job's very bits.
+    pub backward_deviation: Option<Sketch>,
     /// The sum of the norms of the backward passes' gradients.
     #[serde(deserialize_with = "real")]
     pub magnitude: f64,

@@ -214,8 +214,7 @@ fn has_lost_a_rank(stands: &[Stand], ends: &[State]) -> bool {
 fn parties<'a>(stands: &'a [Stand], states: &[State<'a>]) -> Vec<Party<'a>> {
     let mut parties: Vec<(_, Party)> = Vec::new();
     for (stand, &state) in stands.iter().zip(states) {
-        let group = state.blocked().and_then(|it| it.waits_in());
-        let key = (state.words(stand.steps, false), group.map(|(name, _)| name));
+        let key = (state.words(stand.steps, false), state.blocked().and_then(Look::particulars));
         match parties.iter_mut().find(|(known, _)| *known == key) {
             Some((_, party)) => party.ranks.push(stand.rank),
             None => parties.push((key, Party { stand, state, ranks: vec![stand.rank] })),
@@ -235,6 +234,15 @@ fn parties<'a>(stands: &'a [Stand], states: &[State<'a>]) -> Vec<Party<'a>> {
 }
 
 impl Look {
+    /// Such as `, number 5 in group 0`.
+    fn particulars(&self) -> Option<String> {
+        let (name, _) = self.waits_in()?;
+        let number = self.pending.as_ref().map_or(self.groups[name].begun, |it| it.number);
+        let sized = self.pending.as_ref().filter(|it| EQUAL_SIZES.contains(&&*it.op));
+        let sizes = sized.map(|it| format!(", of {:?}", it.sizes)).unwrap_or_default();
+        Some(format!(", number {number} in group {name}{sizes}"))
+    }
+
     /// The name and the ranks of the group in which it waits, if that is known.
     fn waits_in(&self) -> Option<(&str, &[u32])> {
         let name = self.pending.as_ref().map(|it| &it.group).or(self.group.as_ref())?;
@@ -243,9 +251,14 @@ impl Look {
 }
 
 impl Party<'_> {
-    fn clause(&self) -> String {
-        let words = self.state.words(self.stand.steps, self.ranks.len() > 1);
-        format!("{} {words}", words::ranks(&self.ranks))
+    /// It gives the particulars if only they set it apart from another party.
+    fn clause(&self, parties: &[Party]) -> String {
+        let is_plural = self.ranks.len() > 1;
+        let words = |it: &Party| it.state.words(it.stand.steps, is_plural);
+        let has_twin = parties.iter().filter(|other| words(other) == words(self)).count() > 1;
+        let group = self.state.blocked().and_then(Look::particulars).filter(|_| has_twin);
+        let group = group.unwrap_or_default();
+        format!("{} {}{group}", words::ranks(&self.ranks), words(self))
     }
 
     /// The stack and the collectives of its first rank.
@@ -271,7 +284,8 @@ impl Party<'_> {
 }
 
 fn sentence(parties: &[Party]) -> String {
-    let clauses: Vec<_> = parties.iter().take(MOST_DESCRIBED).map(Party::clause).collect();
+    let clauses: Vec<_> =
+        parties.iter().take(MOST_DESCRIBED).map(|it| it.clause(parties)).collect();
     let others: usize = parties.iter().skip(MOST_DESCRIBED).map(|it| it.ranks.len()).sum();
     let rest = if others > 0 { format!("; and {others} more elsewhere") } else { String::new() };
     clauses.join("; ") + &rest

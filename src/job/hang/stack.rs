@@ -39,7 +39,7 @@ impl Frame {
         let files =
             ["torch/_ops.py", "c10d_logger.py", "torch/nn/modules/module.py", "_shardcheck/"];
         files.iter().any(|it| self.is_in(it))
-            || ["wrapper", "decorate_context"].contains(&&*self.name)
+            || ["wrapper", "decorate_context", "__torch_function__"].contains(&&*self.name)
     }
 }
 
@@ -67,6 +67,8 @@ impl Look {
             None
         } else if self.any("torch/utils/data/") {
             Some("loading data")
+        } else if self.any("<frozen importlib") {
+            Some("importing")
         } else if compilers.iter().any(|file| self.any(file)) {
             Some("compiling")
         } else {

@@ -13,6 +13,8 @@ const KEPT_BYTES: f64 = 65_536.0;
 const LEAST_OBJECT_BYTES: f64 = 32.0;
 /// A walk sees a few steps, so its figures may exceed the whole run's by this much.
 const WALKED_PER_SAMPLED: f64 = 3.0;
+/// A site with less than this, beside the largest cause, is chance.
+const SMALLEST_SITE_SHARE: f64 = 0.02;
 /// Shapes that are still all new after this many steps are taken to go on for ever.
 const MOST_STEPS_OF_NEW_SHAPES: u64 = 2_000;
 
@@ -96,6 +98,9 @@ fn measure(process: &Process) -> Measured {
         );
         found.sites.sort_by(|a, b| b.bytes_per_step.total_cmp(&a.bytes_per_step));
     }
+    let weights = holders.iter().filter_map(|it| it.bytes_per_step);
+    let largest = weights.chain(found.sites.iter().map(|it| it.bytes_per_step)).fold(0.0, f64::max);
+    found.sites.retain(|site| site.bytes_per_step >= SMALLEST_SITE_SHARE * largest);
     let rate = memory.leaking().map(|it| it.per_step).sum();
     let measured = PythonMemory { types, holders, native_references, ..memory }.measured(rate);
     Measured { steps, sites: found.sites, ..measured }
@@ -103,7 +108,8 @@ fn measure(process: &Process) -> Measured {
 
 /// Adds the accounts that only a walk counts. Each grows only while the samples show that it may.
 fn add_counts(memory: &mut PythonMemory, step: u64, counts: &[(Account, i64, f64)]) {
-    let most_objects = memory.rate(Account::Python) / LEAST_OBJECT_BYTES;
+    let most_objects = (memory.rate(Account::Python) / LEAST_OBJECT_BYTES)
+        .max(memory.rate(Account::Malloc) / TENSOR_HEADER_BYTES);
     for &(account, value, rate) in counts {
         let carrier = match account {
             Account::CpuTensors => Some(Account::Malloc),

@@ -32,16 +32,6 @@ pub fn judge(machines: &[Machine], known: &Known) -> Report {
         let name = name(&process.identity, job, machines.len() > 1);
         add_process(&mut report, job, process, name, known);
     }
-    let is_main = |process: &Process| process.identity.worker.is_none();
-    let has_verdict = processes.iter().any(|(_, process)| is_main(process) && is_judged(process));
-    if !has_verdict && report.findings.is_empty() {
-        let reason = if report.workloads.is_empty() {
-            "no Python process was sampled"
-        } else {
-            "the job had too few steps to tell"
-        };
-        report.add_problem(Status::Unchecked, reason);
-    }
     let growths = report.workloads.iter().filter_map(|it| it.measured.growth_per_step);
     report.growth_per_step =
         growths.max_by(|a, b| a.heap_bytes.unwrap_or(0.0).total_cmp(&b.heap_bytes.unwrap_or(0.0)));
@@ -63,6 +53,16 @@ pub fn judge(machines: &[Machine], known: &Known) -> Report {
         let has_failed = machines.iter().any(|it| failure(it).is_some())
             && machines.iter().all(|it| it.job.has_ended() && it.job.stopped_by.is_none());
         hang::conclude(&mut report, &folders, has_failed, &job.replay(true), known);
+    }
+    let is_main = |process: &Process| process.identity.worker.is_none();
+    let has_verdict = processes.iter().any(|(_, process)| is_main(process) && is_judged(process));
+    if !has_verdict && report.findings.is_empty() {
+        let reason = if report.workloads.is_empty() {
+            "no Python process was sampled"
+        } else {
+            "the job had too few steps to tell"
+        };
+        report.add_problem(Status::Unchecked, reason);
     }
     report
 }

@@ -13,6 +13,8 @@ SIZE_SETTINGS = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 DEFAULT_ENTRIES = 2000
 # Measured on 2.10 and 2.16: an entry in the ring's vector, what it owns, and each frame of its stack.
 SLOT_BYTES, ENTRY_BYTES, FRAME_BYTES = 512, 200, 16
+# A longer name keeps the buffer of the stream that made it.
+LONGEST_INLINE_NAME, NAME_BYTES = 15, 560
 
 
 def distributed() -> Any:
@@ -60,18 +62,19 @@ class Ring:
         is_filling = 0 < sum(begun().values()) < self.capacity
         entries = recorded(with_stacks=True) if is_filling else []
         latest = entries[len(entries) // 2 :]
-        costs = [ENTRY_BYTES + FRAME_BYTES * rounded_up(len(it.get("frames", ()))) for it in latest]
-        self.entry_bytes = sum(costs) / len(costs) if costs else 0.0
+        self.entry_bytes = sum(map(bytes_of, latest)) / len(latest) if latest else 0.0
 
-    def bytes(self) -> int:
-        return self.size(min(sum(begun().values()), self.capacity))
-
-    def size(self, entries: int) -> int:
-        slots = SLOT_BYTES * rounded_up(entries)
-        return int(slots + self.entry_bytes * entries) if self.entry_bytes else 0
+    def size(self) -> int:
+        entries = min(sum(begun().values()), self.capacity)
+        return int(SLOT_BYTES * rounded_up(entries) + self.entry_bytes * entries)
 
     def share_filled(self) -> float:
         return min(sum(begun().values()) / self.capacity, 1.0) if self.entry_bytes else 1.0
+
+
+def bytes_of(entry: dict[str, Any]) -> int:
+    name = NAME_BYTES if len(entry["profiling_name"]) > LONGEST_INLINE_NAME else 0
+    return ENTRY_BYTES + name + FRAME_BYTES * rounded_up(len(entry.get("frames", ())))
 
 
 def rounded_up(length: int) -> int:

@@ -7,14 +7,12 @@ from __future__ import annotations
 
 import array
 import collections
-import contextlib
 import gc
 import json
 import os
 import statistics
 import sys
 import time
-from collections.abc import Iterator
 from typing import Any
 
 from .. import collectives
@@ -28,6 +26,8 @@ HELD = ("python", "malloc", "device_tensors")
 # Growth is worth explaining from this rate on, if it is steady; and otherwise from this rise on.
 STEADY_BYTES = {"python": 48, "malloc": 1024, "device_tensors": 0}
 RISE_BYTES = {"python": 16 << 10, "malloc": 128 << 10, "device_tensors": 0}
+# Malloc's own caches fill by about this much, divided by the steps so far, in each step.
+WARM_UP_BYTES = 64 << 10
 # The flight recorder's size is known to within this share.
 RING_ERROR = 0.15
 FIRST_SUSPECTED = {"step": 8, "batch": 8, "second": 5}
@@ -35,6 +35,8 @@ FIRST_SUSPECTED = {"step": 8, "batch": 8, "second": 5}
 FIRST_RARE = 64
 # A traced window: steps in which the job replaces what it had, and then the measured ones.
 LEAD_STEPS, TRACED_STEPS = 1, 4
+# After those, the job frees what the probe made it keep.
+SETTLING_STEPS = 2
 # Growth that has been explained is looked at again only while the probe has had less of the time.
 TIME_SHARE = 0.02
 MOST_SAMPLES = 512
@@ -51,11 +53,12 @@ class Sampler:
         # What the probe's own work has added to each count.
         self.own: collections.Counter[str] = collections.Counter()
         self.started, self.own_seconds = time.monotonic(), 0.0
+        self.last: dict[str, int] = {}
         # Whether the job leaves garbage that only a full collection frees.
         self.collects = False
         self.inspection: Inspection | None = None
         self.native: NativeSearch | None = None
-        self.began_at = self.explained_rate = 0
+        self.began_at = self.settles_at = self.collected_at = self.explained_rate = 0
         # A loader's workers of later epochs have the same name, and are left alone.
         own = f"{os.getppid()}-{worker[0]}-{worker[1]}" if worker else f"{os.getpid()}-{unit}"
         self.path = os.path.join(os.environ["SHARDCHECK_FOLDER"], f"{os.uname().nodename}-{own}.jsonl")
@@ -75,39 +78,54 @@ class Sampler:
     def advance(self, is_last: bool = False) -> None:
         """Nothing that goes wrong here may reach the script."""
         self.count += 1
+        started = time.monotonic()
         try:
             if self.is_active:
                 self.take_what_is_due(is_last)
+                self.own_seconds += time.monotonic() - started
         except Exception as error:
             self.stop_tracing()
             self.write({"problem": f"{type(error).__name__}: {error}"})
             self.is_active = False
 
     def take_what_is_due(self, is_last: bool) -> None:
+        if self.is_busy_with_window(is_last):
+            return
+        if self.settles_at:
+            self.settles_at = 0
+            self.leave_out_own_work()
+        elif not is_last and self.count % self.gap():
+            return
+        self.sample()
+        if self.inspection and (is_last or self.count >= 2 * self.began_at):
+            self.finish_inspection(is_last)
+            self.leave_out_own_work()
+        if not is_last:
+            self.look_into_growth()
+
+    def is_busy_with_window(self, is_last: bool) -> bool:
+        """Takes a traced window a step further. No sample is taken within one."""
         if self.inspection and self.inspection.is_traced:
             if self.count == self.began_at + LEAD_STEPS and not is_last:
                 self.inspection.mark()
-            if self.count < self.began_at + LEAD_STEPS + TRACED_STEPS and not is_last:
-                return
-            self.finish_inspection(is_last)
+            if self.count == self.began_at + LEAD_STEPS + TRACED_STEPS or is_last:
+                self.finish_inspection(is_last)
+            self.settles_at = self.count + SETTLING_STEPS
         elif self.native:
-            if not (self.native.advance() or is_last):
-                return
-            self.finish_native_search()
-        elif not is_last and self.count % self.gap():
-            return
-        if self.inspection and (is_last or self.count >= 2 * self.began_at):
-            self.finish_inspection(is_last)
-        self.sample()
-        if self.native:
-            self.native.start()
-        elif not is_last:
-            self.look_into_growth()
+            if self.native.advance() or is_last:
+                self.native.stop()
+                self.write({"native": self.native.finish(self.stride)})
+                self.native = None
+            self.settles_at = self.count + SETTLING_STEPS
+        return self.count < self.settles_at and not is_last
 
     def gap(self) -> int:
         """Samples thin out as the run goes on, so their cost per step falls toward nothing."""
-        per_doubling = 8 if not self.collects else 2 if self.count < 128 else 4
-        least = 4 if self.collects and self.unit != "second" else 1
+        per_doubling, least = 8, 1
+        if self.collects and self.unit != "second":
+            # A full collection takes a tenth of a second.
+            is_hurried = self.count < 128 and not self.history.steady_rate()
+            per_doubling, least = (2, 4) if is_hurried else (4, 2)
         return int(max(least, 2 ** (self.count.bit_length() - 1) // per_doubling))
 
     def sample(self) -> None:
@@ -117,20 +135,24 @@ class Sampler:
             self.shapes, self.ring = Shapes(), collectives.Ring()
         if self.collects:
             gc.collect()
-        counts = {key: value - self.own[key] for key, value in allocators.count().items()}
-        if self.ring and self.ring.entry_bytes and "malloc" in counts:
-            counts["flight_recorder"] = self.ring.bytes()
-            counts["malloc"] -= counts["flight_recorder"]
-        on_host = (value for key, value in counts.items() if key not in ("resident", "device_tensors"))
-        counts["unexplained"] = counts["resident"] - sum(on_host)
+        counts = self.last = self.counts()
+        on_host = (it for key, it in counts.items() if key not in ("resident", "device_tensors"))
+        counts = {**counts, "unexplained": counts["resident"] - sum(on_host)}
         self.history.add(self.count, counts)
         self.write({"counts": [self.count * self.stride, counts]})
         if self.ring:
             filling = {"shapes": self.shapes.count, "ring": self.ring.share_filled()}
             self.write({"filling": [self.count, filling]})
 
+    def counts(self) -> dict[str, int]:
+        counts = {key: value - self.own[key] for key, value in allocators.count().items()}
+        if self.ring and self.ring.entry_bytes and "malloc" in counts:
+            counts["flight_recorder"] = self.ring.size()
+            counts["malloc"] -= counts["flight_recorder"]
+        return counts
+
     def look_into_growth(self) -> None:
-        if self.count < max(FIRST_SUSPECTED[self.unit], 2 * self.began_at):
+        if self.count < max(FIRST_SUSPECTED[self.unit], 2 * self.began_at, self.collected_at + 3):
             return
         rate = self.history.steady_rate()
         if rate:
@@ -139,58 +161,56 @@ class Sampler:
                 return
         elif self.inspection or self.count < FIRST_RARE or not self.history.has_risen():
             return
-        if not self.collects and self.has_left_garbage():
-            self.collects, self.history = True, History()
-            self.write({"garbage": self.count * self.stride})
-            return self.sample()
-        with self.own_work():
-            self.inspection = Inspection()
-        self.began_at, self.explained_rate = self.count, rate
-        if rate:
-            self.inspection.trace()
+        # Either way, the garbage has been collected before the walk.
+        if not self.collects and self.has_left_garbage(rate):
+            # What the first collection finds may be from the job's start.
+            is_recurring, self.collected_at = self.collected_at > 0, self.count
+            if is_recurring:
+                self.collects, self.history = True, History()
+                self.write({"garbage": self.count * self.stride})
+                self.sample()
+            return
+        self.inspection, self.began_at, self.explained_rate = Inspection(), self.count, rate
+        self.inspection.trace() if rate else self.leave_out_own_work()
 
-    def has_left_garbage(self) -> bool:
-        """Whether collecting frees as much as half of the growth. The first steps leave more."""
-        started, before = time.monotonic(), held(allocators.count())
-        found = census.collect()
-        self.own_seconds += time.monotonic() - started
-        return found > 0 and 2 * (before - held(allocators.count())) > self.history.rise()
+    def has_left_garbage(self, rate: int) -> bool:
+        """Whether collecting frees as much as half of the growth since it was last done."""
+        found, freed = census.collect(), held(self.last) - held(self.counts())
+        rise = rate * (self.count - self.collected_at) if rate else self.history.rise()
+        self.leave_out_own_work()
+        return found > 0 and 2 * freed > rise
 
     def finish_inspection(self, is_last: bool) -> None:
         assert self.inspection
-        is_traced, steps = self.inspection.is_traced, self.count - self.began_at
-        self.inspection.end_tracing()
-        with self.own_work():
-            explanation, self.inspection = self.inspection.finish(), None
-            explanation["step"] = self.count * self.stride
-            if is_traced:
-                spans = [max(steps - LEAD_STEPS, 1) * self.stride, steps * self.stride]
-                self.write({"traced": [spans, explanation]})
-            else:
-                self.write({"held": [steps * self.stride, explanation]})
-            # Python's allocator and the tensors have their sites already.
-            traced = sum(site[1] for site in explanation["sites"]) / TRACED_STEPS
-            has_tensors = explanation["counts"].get("tensors", (0, 0))[1] > 0
-            unlocated = self.history.steady_rate(["malloc"]) > 2 * traced
-            if is_traced and unlocated and not (has_tensors or is_last or self.unit == "second"):
-                self.native = NativeSearch()
-            del explanation
+        inspection, self.inspection = self.inspection, None
+        steps = self.count - self.began_at
+        inspection.end_tracing() if inspection.is_traced else census.collect()
+        explanation = {**inspection.finish(), "step": self.count * self.stride}
+        if not inspection.is_traced:
+            return self.write({"held": [steps * self.stride, explanation]})
+        spans = [max(steps - LEAD_STEPS, 1) * self.stride, steps * self.stride]
+        self.write({"traced": [spans, explanation]})
+        # Python's objects and the tensors have their sites already.
+        traced = sum(site[1] for site in explanation["sites"]) / TRACED_STEPS
+        has_tensors = explanation["counts"].get("tensors", (0, 0))[1] > 0
+        is_unlocated = self.history.steady_rate(["malloc"]) > 2 * traced and not has_tensors
+        if is_unlocated and not is_last:
+            self.native = NativeSearch()
+            self.native.start()
 
-    def finish_native_search(self) -> None:
-        assert self.native
-        self.native.stop()
-        with self.own_work():
-            self.write({"native": self.native.finish(self.stride)})
-            self.native = None
+    def leave_out_own_work(self) -> None:
+        """What the probe has added since the last sample is taken from all later ones.
 
-    @contextlib.contextmanager
-    def own_work(self) -> Iterator[None]:
-        """What it leaves behind is left out of all later samples."""
-        census.collect()
-        started, before = time.monotonic(), allocators.count()
-        yield
-        self.own.update({key: it - before.get(key, it) for key, it in allocators.count().items()})
-        self.own_seconds += time.monotonic() - started
+        In traced steps the job's part cannot be told from the probe's. The job is taken to have kept
+        its pace in those few, and the steps around them decide.
+        """
+        if self.collects:
+            gc.collect()
+        steps = self.count - self.history.last_count()
+        for key, value in self.counts().items():
+            pace = self.history.pace(key) if key in HELD else 0
+            if key != "flight_recorder":
+                self.own[key] += value - self.last.get(key, value) - int(pace * steps)
 
     def stop_tracing(self) -> None:
         if self.inspection and self.inspection.is_traced:
@@ -224,14 +244,23 @@ class History:
             if 2 * counts[at - 1] >= counts[self.length - 1]
         ]
 
+    def last_count(self) -> int:
+        return self.columns["count"][self.length - 1]
+
+    def pace(self, key: str) -> float:
+        """Its typical rise per step."""
+        rates = [rise / steps for rise, steps in self.rises(key)]
+        return max(statistics.median_low(rates), 0) if len(rates) >= 2 else 0
+
     def steady_rate(self, keys: Any = HELD) -> int:
         """The bytes per step of those counts that rise all the time, and fast enough to matter."""
-        total = 0.0
-        for key in keys:
-            rates = [rise / steps for rise, steps in self.rises(key)]
-            if len(rates) >= 2 and (rate := statistics.median_low(rates)) > STEADY_BYTES[key]:
-                total += rate
-        return int(total)
+        return int(sum(self.pace(key) for key in keys if self.is_steady(key)))
+
+    def is_steady(self, key: str) -> bool:
+        rates = sorted(rise / steps for rise, steps in self.rises(key))
+        if key != "malloc" or len(rates) < 2:
+            return self.pace(key) > STEADY_BYTES[key]
+        return rates[len(rates) // 4] > max(STEADY_BYTES[key], WARM_UP_BYTES / self.last_count())
 
     def rise(self, keys: Any = HELD) -> float:
         return sum(rise for key in keys for rise, _ in self.rises(key))

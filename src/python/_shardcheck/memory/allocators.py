@@ -16,14 +16,15 @@ from typing import Any
 TYPICAL_BLOCK_BYTES = 64
 ALLOCATED = re.compile(rb"bytes in allocated blocks\s*=\s*([\d,]+)")
 REPORT_BYTES = 8192
-# Python keeps this many freed tuples of each size for reuse.
-SPARE_TUPLES, SPARE_TUPLE_SIZES = 2000, range(1, 21)
+# Python keeps this many freed tuples of each size for reuse, and dicts, lists and floats.
+SPARE_TUPLES, SPARE_TUPLE_SIZES, SPARE_OTHERS = 2000, range(1, 21), 100
 
 
 def count() -> dict[str, int]:
     """Without the books of a script's own tracemalloc."""
+    counts = {"python": python_bytes()}
     books = _tracemalloc.get_tracemalloc_memory()
-    counts = {"python": python_bytes(), "resident": resident_bytes() - books}
+    counts["resident"] = resident_bytes() - books
     if hasattr(libc(), "mallinfo2"):
         info = libc().mallinfo2()
         counts.update(malloc=info.uordblks + info.hblkhd - books, malloc_retained=info.fordblks)
@@ -56,17 +57,22 @@ def python_bytes() -> int:
 
 
 def settle_interpreter() -> None:
-    """Two stores of Python's take thousands of steps to fill. One is emptied, and the other filled."""
-    # The cache of attributes keeps each name that C code has looked up.
-    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
+    """Python's own stores take thousands of steps to fill, so each is emptied or filled at once."""
+    forget_attribute_names()
     was_enabled = gc.isenabled()
     if was_enabled:
         gc.collect(1)
     gc.disable()
     for size in SPARE_TUPLE_SIZES:
         list(itertools.islice(zip(*[itertools.repeat(None)] * size), SPARE_TUPLES))
+    [({"key": None}, [], index + 0.5) for index in range(SPARE_OTHERS)]
     if was_enabled:
         gc.enable()
+
+
+def forget_attribute_names() -> None:
+    """Python's cache of attributes keeps each name that C code has looked up."""
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
 
 
 def forget_shared_storages() -> None:

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from .allocators import forget_shared_storages, resident_bytes
+from .allocators import forget_attribute_names, forget_shared_storages, resident_bytes
 
 # The references that `getrefcount` sees from two lists and its own argument.
 OWN_REFERENCES = 3
@@ -19,6 +19,7 @@ OWN_REFERENCES = 3
 def collect() -> int:
     """Gives the number of objects that were garbage."""
     forget_shared_storages()
+    forget_attribute_names()
     # A script that turned the collector off really keeps its garbage.
     return gc.collect() if gc.isenabled() else 0
 
@@ -69,11 +70,22 @@ def count_tensors(objects: list[Any], kinds: collections.Counter[type]) -> dict[
         for tensor in tensors:
             # Sparse and some other tensors have no storage.
             with contextlib.suppress(RuntimeError):
-                if tensor.is_cpu:
-                    storage = tensor.untyped_storage()
-                    storages[storage.data_ptr()] = has_gpu and tensor.is_pinned(), storage.nbytes()
+                if tensor.is_cpu and tensor.numel():
+                    start, size = extent(tensor)
+                    own = has_gpu and tensor.is_pinned(), size
+                    storages[start] = max(own, storages.get(start, own))
     return {
         "tensors": len(tensors),
         "cpu_tensors": sum(size for is_pinned, size in storages.values() if not is_pinned),
         "pinned_tensors": sum(size for is_pinned, size in storages.values() if is_pinned),
     }
+
+
+def extent(tensor: Any) -> tuple[int, int]:
+    """Where its storage starts, and how far it reaches into that.
+
+    Asking for the storage would make an object that lives as long as it does, and count as growth.
+    """
+    offset, itemsize = tensor.storage_offset(), tensor.element_size()
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return tensor.data_ptr() - offset * itemsize, (offset + last + 1) * itemsize

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _tracemalloc
 import collections
+import contextlib
 import gc
 import marshal
 import sys
@@ -87,7 +88,9 @@ def live_bytes_by_stack() -> collections.Counter[Stack]:
     stacks: collections.Counter[Stack] = collections.Counter()
     for stack, size in whole.items():
         lines = essence(stack)
-        if not (lines[0][0].startswith(OWN_FOLDER) or any(each[0] == __file__ for each in stack)):
+        # The probe is inside a `with` at the end, and a script's own tracing may keep one frame only.
+        is_own = lines[0][0].startswith((OWN_FOLDER, contextlib.__file__))
+        if not (is_own or any(each[0] == __file__ for each in stack)):
             stacks[lines] += size
     return stacks
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,6 +38,8 @@ class Parameter:
     asked_factor: float = 1.0
     # For each backward pass, the twin's gradient in the plain run and then in each perturbed one.
     expected: dict[int, list[Sketch]] = field(default_factory=dict)
+    # The same from a run in which only the backward was perturbed, if there was one.
+    backward_only: dict[int, Sketch] = field(default_factory=dict)
     # Passes before this one are no longer in the gradient.
     first_pass: int = 0
     discarded_passes: int = 0
@@ -106,10 +109,14 @@ class Parameter:
 
     def start_over(self, number: int) -> None:
         self.first_pass, self.discarded_passes = number, 0
-        self.expected, self.clips = {}, []
+        self.expected, self.backward_only, self.clips = {}, {}, []
         self.after_backward, self.doubt, self.is_unscaled = None, None, False
 
-    def expect(self, number: int, run: int, gradient: Sketch) -> None:
+    def expect(self, number: int, run: int | None, gradient: Sketch) -> None:
+        if run is None:
+            earlier = self.backward_only.get(number, sketch.zero())
+            self.backward_only[number] = sketch.add(earlier, gradient)
+            return
         runs = self.expected.setdefault(number, [])
         runs.extend(sketch.zero() for _ in range(len(runs), run + 1))
         runs[run] = sketch.add(runs[run], gradient)
@@ -126,8 +133,14 @@ class Parameter:
             total = sketch.add(total, plain)
             for run, each in enumerate(perturbed):
                 deviations[run] = sketch.add(deviations[run], sketch.add(each, plain, -1.0))
+        numbers = [number for number in self.expected if number >= self.first_pass]
+        backward = None
+        if numbers and all(number in self.backward_only for number in numbers):
+            each = (sketch.add(self.backward_only[it], self.expected[it][0], -1.0) for it in numbers)
+            backward = functools.reduce(sketch.add, each)
         return {
             "sketch": total,
+            "backward_deviation": backward,
             "deviations": [[float(f"{each:.3g}") for each in run] for run in deviations],
             "magnitude": sum(sketch.norm(runs[0]) for runs in passes),
         }

@@ -36,6 +36,7 @@ class Replay:
         self.masks: list[list[tuple[str, list[torch.Tensor]]]] = []
         self.amplitude = 0.0
         self.run = self.pass_number = 0
+        self.is_backward_only = False
         self.alone = Alone("its forward or backward")
 
     def gather(self, has_masks: bool) -> None:
@@ -66,6 +67,18 @@ class Replay:
             pairs = 3 if self.alone.makes_choices() else 2 if is_small else 1
             for self.run in range(1, 1 + 2 * pairs):  # noqa: B020
                 self.run_once()
+            if self.amplitude > precision.TF32 / 2 and self.is_forward_exact():
+                self.run, self.is_backward_only = 1, True
+                self.run_once()
+
+    def is_forward_exact(self) -> bool:
+        """Where the twin's forward has the job's very bits, only the backward can round otherwise.
+
+        That matters in 16 bits, where the forward's sensitivity makes up most of the tolerance.
+        """
+        outputs = [each for call in self.calls for each in call.outputs.values()]
+        is_whole = not (self.model.is_split or self.model.is_compiled or self.model.is_stage)
+        return is_whole and bool(outputs) and all(each.twin == each.job for each in outputs)
 
     def choose_amplitude(self) -> float:
         amplitude = precision.amplitude(self.alone.dtypes | self.model.reduction_dtypes())
@@ -76,7 +89,7 @@ class Replay:
     def run_once(self) -> None:
         for salt, (parameter, weight) in enumerate(self.weights.items()):
             data = weight.detach().copy_(self.gathered[parameter])
-            precision.perturb(data, self.amplitude, self.run, salt)
+            precision.perturb(data, self.amplitude, 0 if self.is_backward_only else self.run, salt)
         for index, call in enumerate(self.calls):
             self.backward(call, self.forward(call, index))
 
@@ -179,7 +192,8 @@ class Replay:
     def take(self, parameter: Parameter, weight: torch.Tensor) -> None:
         """Each gradient is sketched and freed as it arrives."""
         with unobserved():
-            parameter.expect(self.pass_number, self.run, sketch.sketch(weight.grad))
+            run = None if self.is_backward_only else self.run
+            parameter.expect(self.pass_number, run, sketch.sketch(weight.grad))
         weight.grad = None
 
     def records(self) -> list[dict[str, Any]]:
