@@ -62,7 +62,9 @@ def main(shardcheck: str) -> None:
     plain_s, plain_peak, parameters = measure([])
     # With more steps than the job has, it lives to write its figures.
     audited_s, peak, _ = measure([os.path.abspath(shardcheck), "audit", "--steps", "9", "--"])
-    print(f"a step: {plain_s:.2f} s alone, {audited_s:.2f} s audited: {audited_s / plain_s:.1f} times")
+    print(
+        f"a step: {plain_s:.2f} s alone, {audited_s:.2f} s audited: {audited_s / plain_s:.1f} times"
+    )
     extra = peak - plain_peak
     print(f"extra memory: {extra / 2**20:.0f} MiB, {extra / parameters:.1f} times the parameters")
 

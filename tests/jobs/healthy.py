@@ -28,7 +28,9 @@ class Texts(Dataset):
         return 100_000
 
     def __getitem__(self, index):
-        tokens = torch.randint(VOCABULARY, (LENGTH,), generator=torch.Generator().manual_seed(index))
+        tokens = torch.randint(
+            VOCABULARY, (LENGTH,), generator=torch.Generator().manual_seed(index)
+        )
         return {"input_ids": tokens, "labels": tokens}
 
 

@@ -78,7 +78,7 @@ fn short_a_missing_all_reduce_is_named_under_torchrun_and_after_a_merge() {
 #[ignore = "needs PyTorch 2.10.0; ci/pytorch runs it"]
 fn short_right_and_wrong_jobs_get_their_verdicts() {
     let jobs = "OneProcess NeverCleared DdpBypassed DdpSameBatch Hsdp FsdpOverTp SpNormsUnreduced \
-        LocalTp ShardedByHand ShardedByHandBiasOnEachRank Scaler ClippedByLocalNorm TpDropout \
+        LocalTp ShardedByHand ShardedByHandBiasOnEachRank Scaler ClippedByLocalNorm RecomputedSelectively \
         OnMetaUntied TooLarge Saves/Resumes OneProcess/LoadedTransposed";
     suite("2_10", &format!("--dtype float32 {jobs}"));
     suite("2_10", "--dtype bfloat16 Fsdp TpHeadNormUnreduced");

@@ -14,6 +14,9 @@ use crate::report::audit::Check;
 const GUESSED: &str = "the outputs differ, and so may the order in which plain shards were put \
     together; confirm it with --twin MODULE:FUNCTION";
 
+const BY_RANK: &str = "the twin gives other outputs on each rank, so a part of the plan is left in \
+    it; supply one with --twin MODULE:FUNCTION";
+
 /// One rank's forward.
 struct Forward<'a> {
     model: &'a Model,
@@ -45,6 +48,7 @@ pub fn judge(step: &Joined, model: &Across<Model>, ledger: &mut Ledger) -> bool 
             let is_guess =
                 forward.model.has_guessed_layout && !forward.adds_up(cause) && masks.is_none();
             let doubt = forward.call.doubt.as_deref().or(is_guess.then_some(GUESSED));
+            let doubt = doubt.or((masks.is_none() && forward.has_other_twins()).then_some(BY_RANK));
             differs = true;
             match doubt {
                 Some(doubt) => ledger.cannot_compare(Check::Outputs, &forward.name(result), doubt),
@@ -101,6 +105,13 @@ impl<'a> Forward<'a> {
 
     fn agrees(&self, output: &Output) -> bool {
         self.fits(output, output.job)
+    }
+
+    fn has_other_twins(&self) -> bool {
+        let pairs =
+            self.peers.iter().filter_map(|peer| peer.twin_results.zip(self.call.twin_results));
+        self.peers.len() > 1
+            && pairs.into_iter().any(|(a, b)| a.distance(b) > self.amplitude * b.norm())
     }
 
     fn on_peers(&self, output: &Output) -> Vec<Sketch> {

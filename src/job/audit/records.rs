@@ -103,6 +103,8 @@ pub struct Call {
     pub batch: String,
     /// Why outputs that differ may still be right.
     pub doubt: Option<String>,
+    /// The sum of all that the twin returned.
+    pub twin_results: Option<Sketch>,
     /// In the order in which modules returned them.
     pub outputs: Vec<Output>,
     /// The module and the digest of each dropout mask that covers a whole activation.

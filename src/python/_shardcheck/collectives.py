@@ -11,7 +11,7 @@ from typing import Any
 DUMPS = ("_dump_fr_trace", "_dump_nccl_trace")
 SIZE_SETTINGS = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 DEFAULT_ENTRIES = 2000
-# Measured on 2.10 and 2.16: an entry in the ring's vector, what it owns, and each frame of its stack.
+# Measured on 2.10 and 2.16: an entry in the ring's vector, what it owns, and a frame of its stack.
 SLOT_BYTES, ENTRY_BYTES, FRAME_BYTES = 512, 200, 16
 # A longer name keeps the buffer of the stream that made it.
 LONGEST_INLINE_NAME, NAME_BYTES = 15, 560

@@ -2,11 +2,12 @@
 
 import torch
 import torch.distributed as dist
-from job import Job, cannot_tell, finds, passes
 from net import cross_entropy
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
+
+from job import Job, cannot_tell, finds, passes
 
 
 class OneProcess(Job):

@@ -5,7 +5,7 @@ import os
 import tempfile
 
 import torch
-from accelerate import Accelerator, DistributedType, PartialState, FullyShardedDataParallelPlugin
+from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, PartialState
 from torch.distributed.fsdp import FSDPModule
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
@@ -83,7 +83,9 @@ def main():
         PartialState(cpu=True).distributed_type = DistributedType.MULTI_GPU
     elif int(os.environ["WORLD_SIZE"]) > torch.cuda.device_count():
         # NCCL lets ranks share a GPU only if it takes them for different machines.
-        os.environ.update(NCCL_HOSTID=f"rank{os.environ['RANK']}", NCCL_SOCKET_IFNAME="lo", LOCAL_RANK="0")
+        os.environ.update(
+            NCCL_HOSTID=f"rank{os.environ['RANK']}", NCCL_SOCKET_IFNAME="lo", LOCAL_RANK="0"
+        )
     PartialState(cpu=arguments.device == "cpu")
     with tempfile.TemporaryDirectory() as folder:
         model = AutoModelForCausalLM.from_pretrained(NAME)

@@ -26,7 +26,9 @@ def audit(shardcheck, flags, ranks, function, out):
     with tempfile.TemporaryDirectory() as folder:
         os.mkfifo(f"{folder}/status")
         command = [shardcheck, "audit", "--json", "--out", out, *flags, "--", "sh", "-c", HAND_OVER]
-        process = subprocess.Popen([*command, folder], stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+        process = subprocess.Popen(
+            [*command, folder], stdout=subprocess.PIPE, stderr=subprocess.PIPE
+        )
         handed = Path(folder, "environment")
         while not handed.exists() and process.poll() is None:
             time.sleep(0.005)

@@ -1,6 +1,6 @@
 """A training job, of which each case changes a few methods.
 
-    torchrun --nproc-per-node 2 tests/jobs/audit/train.py CASE [--dtype bfloat16] [--device cuda]
+torchrun --nproc-per-node 2 tests/jobs/audit/train.py CASE [--dtype bfloat16] [--device cuda]
 """
 
 import hashlib

@@ -5,10 +5,11 @@ import os
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from job import Job, cannot_tell, finds, passes
-from net import HIDDEN, WIDTH, Net, cross_entropy
+from net import HIDDEN, WIDTH, Mlp, Net, cross_entropy
 from torch import nn
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
+from job import Job, cannot_tell, finds, passes
 
 
 class Reduce(torch.autograd.Function):
@@ -31,7 +32,9 @@ def reduced(x):
 
 
 def own_slab(parameter, dim):
-    return nn.Parameter(parameter.detach().chunk(dist.get_world_size(), dim)[dist.get_rank()].clone())
+    return nn.Parameter(
+        parameter.detach().chunk(dist.get_world_size(), dim)[dist.get_rank()].clone()
+    )
 
 
 class LocalTp(Job):
@@ -64,6 +67,25 @@ class LocalTpReducedInBackwardToo(LocalTp):
 
     expected = finds("gradient-factor", "blocks.1.mlp", "2 times the right value")
     reduces_output_gradient = True
+
+
+class OffsetMlp(Mlp):
+    rank = 0
+
+    def forward(self, x):
+        return super().forward(x) + (self.rank if self.up.weight.shape[0] == HIDDEN else 0)
+
+
+class PlanLeftInTheTwin(LocalTp):
+    """Its module acts on a setting of the plan's that the twin cannot tell from the model's."""
+
+    expected = cannot_tell("other outputs on each rank")
+    net = (("mlp", OffsetMlp),)
+
+    def parallelize(self, model):
+        for block in model.blocks:
+            block.mlp.rank = self.rank
+        return super().parallelize(model)
 
 
 class ShardedMlp(nn.Module):

@@ -5,11 +5,12 @@ import contextlib
 import torch
 import torch.distributed as dist
 from data_parallel import Ddp, Fsdp, OneProcess
-from job import cannot_tell, finds, local, passes
 from tensor_parallel import Tp, TpHeadNorm
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 from torch.nn import utils
+
+from job import cannot_tell, finds, local, passes
 
 
 class DdpAccumulates(Ddp):
@@ -94,7 +95,9 @@ class Scaler(Autocast):
 
     def set_up(self):
         super().set_up()
-        self.scaler = torch.amp.GradScaler(self.device.type, self.initial_scale, backoff_factor=2**-8)
+        self.scaler = torch.amp.GradScaler(
+            self.device.type, self.initial_scale, backoff_factor=2**-8
+        )
 
     def backward(self, tokens, labels, is_last):
         self.scaler.scale(self.loss(tokens, labels)).backward()
@@ -216,6 +219,41 @@ class TwoOptimizers(Fsdp):
 class UpdateNormalizedByShard(TwoOptimizers):
     expected = finds("value-update", "Normalized")
     length = staticmethod(lambda tensor: local(tensor).float().norm())
+
+
+class Container(torch.optim.Optimizer):
+    def __init__(self, parameters, optimizers):
+        super().__init__(parameters, {})
+        self.optimizers = optimizers
+
+    def step(self):
+        for optimizer in self.optimizers:
+            optimizer.step()
+
+
+class OptimizersInAContainer(TwoOptimizers):
+    def make_optimizers(self):
+        return [Container(self.model.parameters(), super().make_optimizers())]
+
+
+class OwnMomentum(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+        self.pairs = [(it, torch.zeros_like(it)) for it in self.param_groups[0]["params"]]
+
+    @torch.no_grad()
+    def step(self):
+        for parameter, momentum in self.pairs:
+            parameter.sub_(momentum.mul_(0.9).add_(parameter.grad), alpha=0.1)
+
+
+class OptimizerWithItsOwnTensors(Ddp):
+    """A copy of this optimizer would step the job's weights a second time."""
+
+    expected = cannot_tell("keeps tensors outside")
+
+    def make_optimizers(self):
+        return [OwnMomentum(self.model.parameters())]
 
 
 class StepWithClosure(Ddp):

@@ -1,18 +1,19 @@
-"""What models are made of: dropout, recomputation, ties, meta tensors, compilation, several nets."""
+"""What models are made of: dropout, recomputation, ties, meta tensors, compilation and more."""
 
 import functools
 
 import torch
 import torch.nn.functional as F
 from data_parallel import Ddp, Fsdp, Hsdp, OneProcess
-from job import Job, cannot_tell, finds, passes
 from local_tensors import LocalTp
 from net import VOCABULARY, WIDTH, Net, cross_entropy, initialize
 from tensor_parallel import Sp, Tp, TpHeadNormUnreduced
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+from job import Job, cannot_tell, finds, passes
 
 DROPOUT = (("dropout", 0.2),)
 
@@ -48,13 +49,26 @@ class Recomputed(FsdpDropout):
         return model
 
 
+class RecomputedSelectively(TpDropout):
+    """It saves the results of products by their order, which the probe's own must not enter."""
+
+    def build(self):
+        model = super().build()
+        saved = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
+        context = functools.partial(create_selective_checkpoint_contexts, saved)
+        model.run_block = functools.partial(checkpoint, use_reentrant=False, context_fn=context)
+        return model
+
+
 class RecomputedWithOtherMasks(Ddp):
     expected = finds("gradient-differs", "blocks.*.mlp.down.weight")
     net = DROPOUT
 
     def build(self):
         model = super().build()
-        model.run_block = functools.partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+        model.run_block = functools.partial(
+            checkpoint, use_reentrant=False, preserve_rng_state=False
+        )
         return model
 
 
@@ -107,7 +121,9 @@ class Unused(Job):
 class HeadReplaced(OneProcess):
     def build(self):
         model = super().build()
-        model.head = nn.Sequential(nn.ReLU(), nn.Linear(WIDTH, VOCABULARY)).to(self.device, self.dtype)
+        model.head = nn.Sequential(nn.ReLU(), nn.Linear(WIDTH, VOCABULARY)).to(
+            self.device, self.dtype
+        )
         model.norm.register_forward_hook(lambda _, __, output: 2 * output)
         return model
 
@@ -236,7 +252,9 @@ class Convolutional(Ddp):
         return nn.Sequential(*layers, nn.Flatten(), nn.Linear(200, 1)).to(self.device, self.dtype)
 
     def loss(self, tokens, labels):
-        images = torch.randn(4, 3, 12, 12, generator=torch.Generator().manual_seed(int(tokens.sum())))
+        images = torch.randn(
+            4, 3, 12, 12, generator=torch.Generator().manual_seed(int(tokens.sum()))
+        )
         return self.model(images.to(self.device, self.dtype)).square().mean()
 
 
@@ -251,7 +269,9 @@ class Adversarial(Job):
 
         torch.manual_seed(0)
         self.model, self.critic = self.wrap_generator(mlp(10)), DistributedDataParallel(mlp(1))
-        self.optimizers = [torch.optim.Adam(it.parameters(), 1e-2) for it in (self.critic, self.model)]
+        self.optimizers = [
+            torch.optim.Adam(it.parameters(), 1e-2) for it in (self.critic, self.model)
+        ]
 
     def step(self, step):
         noise, real = (it.to(self.dtype) / VOCABULARY for it in self.batch(step, 0))

@@ -3,11 +3,12 @@
 import torch
 import torch.distributed.checkpoint as checkpoint
 from data_parallel import Ddp, Fsdp, OneProcess
-from job import finds, passes
 from loops import DdpAccumulates
 from net import cross_entropy
 from tensor_parallel import Tp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+from job import finds, passes
 
 
 class Saves(Fsdp):
@@ -22,7 +23,9 @@ class Resumes(Ddp):
     first = 1
 
     def restore(self, model, optimizer):
-        set_state_dict(self.model, self.optimizers, model_state_dict=model, optim_state_dict=optimizer)
+        set_state_dict(
+            self.model, self.optimizers, model_state_dict=model, optim_state_dict=optimizer
+        )
 
     def train(self):
         model, optimizer = get_state_dict(self.model, self.optimizers)

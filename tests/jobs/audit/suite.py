@@ -14,8 +14,9 @@ import forked
 import torch
 import torch._dynamo  # Optimizers import it, which would take each rank seconds.
 import train  # noqa: F401
-from job import CASES
 from runs import ONLY_IN_PAIRS, PAIRS
+
+from job import CASES
 
 
 def flaws(expected, status, report):
@@ -52,8 +53,8 @@ class Suite:
         shares = [it["error"] / it["tolerance"] for it in errors if it["tolerance"]]
         share = f"{max(shares):9.2f} of the tolerance" if shares else " " * 26
         causes = " ".join(it["cause"] for it in report["findings"][:1])
-        verdict = "FAILED" if found else "ok"
-        print(f"{verdict:6} {name:48} {time.time() - start:5.1f} s {share} {report['verdict']} {causes}")
+        verdict, seconds = "FAILED" if found else "ok", time.time() - start
+        print(f"{verdict:6} {name:48} {seconds:5.1f} s {share} {report['verdict']} {causes}")
         if found or self.arguments.verbose:
             texts = [it["message"] for it in report["findings"]] + report["problems"]
             texts += report.get("audit", {}).get("warnings", [])
@@ -63,7 +64,13 @@ class Suite:
     def job(self, case, dtype):
         start, out = time.time(), Path(f"{case.__name__}-{dtype}")
         status, report = self.audit(case, dtype, out)
-        self.check(f"{case.__name__} {dtype}", flaws(case.expected, status, report), report, start, [out / "log"])
+        self.check(
+            f"{case.__name__} {dtype}",
+            flaws(case.expected, status, report),
+            report,
+            start,
+            [out / "log"],
+        )
 
     def unchanged(self, case, dtype):
         """The audit is given more steps than the job has, so that the job prints its weights."""
@@ -73,7 +80,7 @@ class Suite:
         logs = [out / "log", out / "plain"]
         audited, plain = (sorted(re.findall("weights of .*", it.read_text())) for it in logs)
         is_same = audited == plain and len(plain) == case.ranks()
-        found = [] if is_same and report["verdict"] == "pass" else ["the audit changes its weights"]
+        found = [] if is_same and report["programs"] > 0 else ["the audit changes its weights"]
         self.check(f"{case.__name__} {dtype} unchanged", found, report, start, logs)
 
     def pair(self, first, second, expected, dtype):
@@ -87,7 +94,9 @@ class Suite:
 
     def run(self):
         def is_wanted(name):
-            return not self.arguments.names or any(re.fullmatch(it, name) for it in self.arguments.names)
+            return not self.arguments.names or any(
+                re.fullmatch(it, name) for it in self.arguments.names
+            )
 
         for dtype in self.arguments.dtype or ["float32", "bfloat16"]:
             for name, case in CASES.items():
@@ -97,12 +106,13 @@ class Suite:
                     continue
                 if not self.arguments.unchanged:
                     self.job(case, dtype)
-                elif case.expected.status == 0:
+                elif case.expected.status != 1:
                     self.unchanged(case, dtype)
             for first, second, expected in [] if self.arguments.unchanged else PAIRS:
                 if is_wanted(f"{first.__name__}/{second.__name__}"):
                     self.pair(first, second, expected, dtype)
-        print(f"{self.runs - self.failures} of {self.runs} as expected, on PyTorch {torch.__version__}")
+        right = self.runs - self.failures
+        print(f"{right} of {self.runs} as expected, on PyTorch {torch.__version__}")
         return 1 if self.failures or not self.runs else 0
 
 
@@ -112,7 +122,9 @@ def main():
     parser.add_argument("--shardcheck", required=True, type=os.path.abspath)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], action="append")
-    parser.add_argument("--unchanged", action="store_true", help="check that weights keep their bits")
+    parser.add_argument(
+        "--unchanged", action="store_true", help="check that weights keep their bits"
+    )
     parser.add_argument("--out", help="a folder in which to keep the reports")
     parser.add_argument("--verbose", action="store_true")
     arguments = parser.parse_args()

@@ -3,7 +3,6 @@
 import torch
 import torch.distributed as dist
 from data_parallel import Fsdp
-from job import Job, finds, local, passes
 from net import VOCABULARY, GatedMlp, cross_entropy
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import (
@@ -14,6 +13,8 @@ from torch.distributed.tensor.parallel import (
     loss_parallel,
     parallelize_module,
 )
+
+from job import Job, finds, local, passes
 
 
 class Tp(Job):
@@ -56,7 +57,9 @@ class TpHeadNorm(Tp):
 class TpHeadNormUnreduced(Tp):
     """A norm over each head sees only this rank's heads."""
 
-    expected = finds("gradient-unreduced", "blocks.*.attention.q_norm.weight", "all-reduce is missing")
+    expected = finds(
+        "gradient-unreduced", "blocks.*.attention.q_norm.weight", "all-reduce is missing"
+    )
     net = TpHeadNorm.net
 
 

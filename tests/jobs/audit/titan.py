@@ -13,6 +13,7 @@ from pathlib import Path
 
 import tokenizers
 import torch
+from torch.distributed.fsdp import FSDPModule
 
 
 def use_the_cpu():
@@ -26,6 +27,13 @@ def use_the_cpu():
     module.empty_cache = module.reset_peak_memory_stats = lambda: None
     utils.device_type, utils.device_module = "cpu", module
     torch.distributed.barrier = lambda barrier=torch.distributed.barrier, **_: barrier()
+
+    # Gloo cannot scale while it reduces.
+    def divide(module, factor, set_factor=FSDPModule.set_gradient_divide_factor):
+        set_factor(module, factor)
+        module.set_force_sum_reduction_for_comms(True)
+
+    FSDPModule.set_gradient_divide_factor = divide
 
     from torchtitan.models import llama3
     from torchtitan.models.common.attention import ScaledDotProductAttention

@@ -8,6 +8,7 @@ import loops  # noqa: F401
 import models  # noqa: F401
 import runs  # noqa: F401
 import tensor_parallel  # noqa: F401
+
 from job import CASES
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """Audits the tensor-parallel plan of every causal model in transformers, at tiny sizes.
 
 Each plan is audited on two ranks, and compared with an audit of one process. Then the same two runs
-are made without shardcheck, and their weights and gradients compared element by element: that must agree with
-the verdict.
+are made without shardcheck, and their weights and gradients compared element by element: that
+must agree with the verdict.
 """
 
 import argparse
@@ -39,10 +39,10 @@ SIZES = {
     " kv_lora_rank expert_ffn_hidden_size moe_shared_expert_intermediate_size index_head_dim",
     8: "head_dim v_head_dim global_head_dim linear_key_head_dim linear_value_head_dim"
     " hidden_size_per_layer_input swa_head_dim",
-    4: "num_attention_heads n_head rotary_dim num_experts num_local_experts n_routed_experts moe_num_experts"
-    " qk_rope_head_dim qk_nope_head_dim linear_num_value_heads zero_expert_num",
-    2: "num_hidden_layers n_layer num_key_value_heads num_experts_per_tok moe_k moe_topk linear_num_key_heads"
-    " index_n_heads",
+    4: "num_attention_heads n_head rotary_dim num_experts num_local_experts n_routed_experts"
+    " moe_num_experts qk_rope_head_dim qk_nope_head_dim linear_num_value_heads zero_expert_num",
+    2: "num_hidden_layers n_layer num_key_value_heads num_experts_per_tok moe_k moe_topk"
+    " linear_num_key_heads index_n_heads",
     1: "n_group topk_group first_k_dense_replace bos_token_id eos_token_id",
     0: "pad_token_id num_kv_shared_layers",
 }
@@ -100,13 +100,19 @@ def train(folder, steps, gradients=None):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options).train()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, foreach=False)
     for step in range(steps):
-        tokens = torch.randint(2, VOCABULARY, (2, 12), generator=torch.Generator().manual_seed(step))
+        tokens = torch.randint(
+            2, VOCABULARY, (2, 12), generator=torch.Generator().manual_seed(step)
+        )
         loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
         loss.backward()
         if gradients:
-            trained = [(name, it.grad) for name, it in model.named_parameters() if it.grad is not None]
+            trained = [
+                (name, it.grad) for name, it in model.named_parameters() if it.grad is not None
+            ]
             trained += [(f"{LOADED}{name}", it.detach()) for name, it in model.named_parameters()]
-            whole = {name: it.full_tensor() if isinstance(it, DTensor) else it for name, it in trained}
+            whole = {
+                name: it.full_tensor() if isinstance(it, DTensor) else it for name, it in trained
+            }
             torch.save({"loss": loss.detach(), **whole}, f"{gradients}-{os.environ['RANK']}.pt")
             return
         optimizer.step()
@@ -154,7 +160,9 @@ def sweep(name, folder, arguments):
     texts = [it["message"] for report in reports for it in report["findings"][:1]]
     texts += [it for report in reports for it in report["problems"][:1]]
     tensor, error, loss_error = plain
-    texts.append(f"without shardcheck, {tensor} is off by {error:.1e}, the loss by {loss_error:.1e}")
+    texts.append(
+        f"without shardcheck, {tensor} is off by {error:.1e}, the loss by {loss_error:.1e}"
+    )
     details = "\n".join(texts).replace("\n", "\n    ")
     is_wrong = error > 1e-2
     # A twin takes the job's weights, so only the comparison sees that they were loaded wrongly.

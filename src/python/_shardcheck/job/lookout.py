@@ -10,7 +10,6 @@ import atexit
 import contextlib
 import faulthandler
 import os
-import sys
 import time
 from typing import Any
 
@@ -102,12 +101,16 @@ class Lookout:
         path = os.path.join(self.folder, f"{host}-{pid}")
         with self.lock, contextlib.suppress(OSError):
             if not self.stand:
-                self.stand.update(version=VERSION, pid=pid, rank=0, ranks=1, stall=self.stall, began=time.time())
+                self.stand.update(
+                    version=VERSION, pid=pid, rank=0, ranks=1, stall=self.stall, began=time.time()
+                )
                 self.point_life_at(f"{path}.life")
                 with contextlib.suppress(OSError):
                     fcntl.flock(self.life, fcntl.LOCK_EX)
             if dist := distributed():
-                self.stand.update(is_distributed=True, rank=dist.get_rank(), ranks=dist.get_world_size())
+                self.stand.update(
+                    is_distributed=True, rank=dist.get_rank(), ranks=dist.get_world_size()
+                )
             self.stand.update(changes, host=host, steps=self.steps)
             with open(f"{path}.draft", "w") as file:
                 json.dump(self.stand, file)

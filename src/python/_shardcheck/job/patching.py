@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable
+from typing import Any, Callable, cast
 
 import torch
 
@@ -14,7 +14,7 @@ is_in_compiled_code = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
 
 def around(owner: Any, name: str, is_wanted: Callable[[], bool], follow: Function) -> Function:
-    """Replaces a function by `follow(original, ...)`, outside compiled code and while that is wanted."""
+    """Replaces a function by `follow(original, ...)`, except in compiled code."""
     original = getattr(owner, name)
 
     @functools.wraps(original)
@@ -23,7 +23,7 @@ def around(owner: Any, name: str, is_wanted: Callable[[], bool], follow: Functio
             return original(*arguments, **keywords)
         return follow(original, *arguments, **keywords)
 
-    hide_from_compiler(followed.__code__)
+    hide_from_compiler(cast(Any, followed).__code__)
     setattr(owner, name, followed)
     return followed
 

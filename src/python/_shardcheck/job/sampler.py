@@ -61,7 +61,9 @@ class Sampler:
         self.began_at = self.settles_at = self.collected_at = self.explained_rate = 0
         # A loader's workers of later epochs have the same name, and are left alone.
         own = f"{os.getppid()}-{worker[0]}-{worker[1]}" if worker else f"{os.getpid()}-{unit}"
-        self.path = os.path.join(os.environ["SHARDCHECK_FOLDER"], f"{os.uname().nodename}-{own}.jsonl")
+        self.path = os.path.join(
+            os.environ["SHARDCHECK_FOLDER"], f"{os.uname().nodename}-{own}.jsonl"
+        )
         self.is_active = not os.path.exists(self.path)
         process = {"version": VERSION, "unit": unit, "pid": os.getpid(), "rank": rank()}
         torch = getattr(sys.modules.get("torch"), "__version__", None)
@@ -201,8 +203,8 @@ class Sampler:
     def leave_out_own_work(self) -> None:
         """What the probe has added since the last sample is taken from all later ones.
 
-        In traced steps the job's part cannot be told from the probe's. The job is taken to have kept
-        its pace in those few, and the steps around them decide.
+        In traced steps the job's part cannot be told from the probe's. The job is taken to have
+        kept its pace in those few, and the steps around them decide.
         """
         if self.collects:
             gc.collect()
@@ -239,7 +241,10 @@ class History:
         counts, values, ring = (self.columns[it] for it in ("count", key, "flight_recorder"))
         error = RING_ERROR if key == "malloc" else 0
         return [
-            (values[at] - values[at - 1] - error * (ring[at] - ring[at - 1]), counts[at] - counts[at - 1])
+            (
+                values[at] - values[at - 1] - error * (ring[at] - ring[at - 1]),
+                counts[at] - counts[at - 1],
+            )
             for at in range(1, self.length)
             if 2 * counts[at - 1] >= counts[self.length - 1]
         ]

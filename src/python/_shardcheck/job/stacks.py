@@ -83,7 +83,9 @@ def frames(places: Iterable[Place]) -> list[dict[str, Any]]:
             "line": line or 0,
             "name": frame.f_code.co_name,
             # Only the innermost lines can be the wait.
-            "code": linecache.getline(frame.f_code.co_filename, line or 0).strip() if at < 3 else "",
+            "code": linecache.getline(frame.f_code.co_filename, line or 0).strip()
+            if at < 3
+            else "",
         }
         for at, (frame, line) in enumerate(places)
     ]

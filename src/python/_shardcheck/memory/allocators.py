@@ -12,7 +12,7 @@ import re
 import sys
 from typing import Any
 
-# Python's own allocator is asked for a report. Without one, its blocks are taken to be of this size.
+# Where Python's own allocator gives no report, its blocks are taken to be of this size.
 TYPICAL_BLOCK_BYTES = 64
 ALLOCATED = re.compile(rb"bytes in allocated blocks\s*=\s*([\d,]+)")
 REPORT_BYTES = 8192
@@ -53,11 +53,15 @@ def python_bytes() -> int:
         write(ctypes.c_void_p(file))
         libc().fclose(ctypes.c_void_p(file))
     found = ALLOCATED.search(report.value)
-    return int(found[1].replace(b",", b"")) if found else TYPICAL_BLOCK_BYTES * sys.getallocatedblocks()
+    return (
+        int(found[1].replace(b",", b""))
+        if found
+        else TYPICAL_BLOCK_BYTES * sys.getallocatedblocks()
+    )
 
 
 def settle_interpreter() -> None:
-    """Python's own stores take thousands of steps to fill, so each is emptied or filled at once."""
+    """Python's own stores take thousands of steps to fill, so each is emptied or filled."""
     forget_attribute_names()
     was_enabled = gc.isenabled()
     if was_enabled:
@@ -76,7 +80,7 @@ def forget_attribute_names() -> None:
 
 
 def forget_shared_storages() -> None:
-    """Every DataLoader with workers fills this cache with dead entries for its first 128 batches."""
+    """A DataLoader with workers fills this cache with dead entries for its first 128 batches."""
     shared = getattr(sys.modules.get("torch.multiprocessing.reductions"), "shared_cache", None)
     if shared:
         with shared.lock:

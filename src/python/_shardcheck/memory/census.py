@@ -1,4 +1,4 @@
-"""Counts what a process holds by walking all its objects. The keys are those of the verifier's accounts."""
+"""Counts what a process holds by walking all its objects. The keys name accounts."""
 
 from __future__ import annotations
 

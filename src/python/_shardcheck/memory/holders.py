@@ -37,7 +37,7 @@ class Lengths:
             self.lengths.append(length)
 
     def grown(self, objects: list[Any]) -> list[tuple[str, int, dict[str, Any]]]:
-        """Those that gained the most bytes, each with its name, its rise, and what an item costs."""
+        """Those that gained the most bytes: the name, the rise, and what an item costs."""
         before = dict(zip(self.ids, self.lengths))
         rises = (
             (length - before.get(id(each), length), each) for each, length in containers(objects)
@@ -46,7 +46,9 @@ class Lengths:
         weighed = [(rise, each, weigh(each, rise)) for rise, each in most]
         weighed.sort(key=lambda it: -it[0] * sum(it[2].values()))
         named = ((describe(each), rise, each, cost) for rise, each, cost in weighed[:MOST_NAMED])
-        return [(text, rise, {**cost, "room": room(each)}) for text, rise, each, cost in named if text]
+        return [
+            (text, rise, {**cost, "room": room(each)}) for text, rise, each, cost in named if text
+        ]
 
 
 def containers(objects: list[Any]) -> Iterator[tuple[Any, int]]:

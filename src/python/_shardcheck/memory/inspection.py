@@ -60,7 +60,9 @@ class Inspection:
             counts, *now = walk(objects)
             containers = self.lengths.grown(objects)
         first, *before = marshal.loads(self.before)
-        types, native = (collections.Counter(a) - collections.Counter(b) for a, b in zip(now, before))
+        types, native = (
+            collections.Counter(a) - collections.Counter(b) for a, b in zip(now, before)
+        )
         stacks = collections.Counter(marshal.loads(self.marked) if self.marked else {})
         return {
             "counts": {key: (it, it - first.get(key, it)) for key, it in counts.items()},
@@ -81,14 +83,14 @@ def walk(objects: list[Any]) -> tuple[dict[str, int], dict[str, int], dict[str, 
 def live_bytes_by_stack() -> collections.Counter[Stack]:
     """Each stack is cut down to the allocating line and the nearest line of the user's."""
     census.collect()
-    whole: dict[Stack, int] = {}
+    whole: dict[Any, int] = {}
     # `tracemalloc.Snapshot` would wrap each of a million traces in objects.
     for trace in _tracemalloc._get_traces():
         whole[trace[2]] = whole.get(trace[2], 0) + trace[1]
     stacks: collections.Counter[Stack] = collections.Counter()
     for stack, size in whole.items():
         lines = essence(stack)
-        # The probe is inside a `with` at the end, and a script's own tracing may keep one frame only.
+        # A script's own tracing may keep one frame only, which for the probe may be contextlib's.
         is_own = lines[0][0].startswith((OWN_FOLDER, contextlib.__file__))
         if not (is_own or any(each[0] == __file__ for each in stack)):
             stacks[lines] += size

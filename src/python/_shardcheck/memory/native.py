@@ -18,21 +18,25 @@ from typing import Any
 from ..places import OWN_FOLDER, Stack, essence, site_of
 from .allocators import libc
 
-# A window's last step leaves what the next would replace. So a short window is taken from a long one.
+# A window's last step leaves what the next would replace, so a short one is taken from a long one.
 SHORT_STEPS, LONG_STEPS = 1, 5
 MOST_NAMED = 4
 
 
 class NativeSearch:
     def __init__(self) -> None:
-        self.memray = importlib.import_module("memray") if importlib.util.find_spec("memray") else None
+        self.memray = (
+            importlib.import_module("memray") if importlib.util.find_spec("memray") else None
+        )
         self.folder = tempfile.TemporaryDirectory()
         self.running = contextlib.ExitStack()
         self.foreign: collections.Counter[Stack] = collections.Counter()
         self.steps = 0
 
     def start(self) -> None:
-        self.running.enter_context(ForeignCalls(self.foreign if self.steps else collections.Counter()))
+        self.running.enter_context(
+            ForeignCalls(self.foreign if self.steps else collections.Counter())
+        )
         if self.memray:
             # It refuses if the script runs a tracker of its own.
             with contextlib.suppress(RuntimeError):
@@ -69,7 +73,9 @@ class NativeSearch:
     def leaked(self, is_long: bool) -> collections.Counter[Stack]:
         sites: collections.Counter[Stack] = collections.Counter()
         if self.memray and os.path.exists(self.capture(is_long)):
-            for record in self.memray.FileReader(self.capture(is_long)).get_leaked_allocation_records():
+            for record in self.memray.FileReader(
+                self.capture(is_long)
+            ).get_leaked_allocation_records():
                 stack = [(file, line) for _, file, line in record.stack_trace()]
                 # Python's own allocator takes its arenas from mmap.
                 is_mapped = record.allocator == self.memray.AllocatorType.MMAP
@@ -80,7 +86,7 @@ class NativeSearch:
 
 
 class ForeignCalls:
-    """While it is entered, it adds up by how much each call through ctypes changes malloc's count."""
+    """While it is entered, it adds up how each call through ctypes changes malloc's count."""
 
     def __init__(self, sites: collections.Counter[Stack]) -> None:
         self.by_stack: collections.Counter[Stack] = collections.Counter()

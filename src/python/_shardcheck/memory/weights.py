@@ -22,7 +22,7 @@ POINTER_BYTES = 8
 def weigh(container: Any, rise: int) -> dict[str, float]:
     """For one item: the bytes of Python's objects, the tensors, and the bytes of their data."""
     count = min(rise, MOST_ITEMS)
-    pending, seen, storages = newest(container, count), set(), {}
+    pending, seen, storages = newest(container, count), set[int](), {}
     tensor_type = getattr(sys.modules.get("torch"), "Tensor", ())
     sized = {*SIZED, getattr(sys.modules.get("numpy"), "ndarray", bytes)}
     python, tensors = POINTER_BYTES * count, 0
@@ -51,7 +51,7 @@ def newest(container: Any, count: int) -> list[Any]:
 
 
 def storage_of(tensor: Any) -> dict[int, int]:
-    """Nothing for a sparse tensor, or for a wrapper such as DTensor, whose own tensor is counted."""
+    """Nothing for a sparse tensor, or for a wrapper such as DTensor, whose tensor counts."""
     torch = sys.modules["torch"]
     if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
         with contextlib.suppress(RuntimeError), torch._C.DisableTorchFunction():

@@ -69,7 +69,9 @@ class Rank:
         # The threads of gloo, NCCL and the driver do not count, since they poll while a rank hangs.
         clock = ThreadClock((b"pt_autograd",))
         while watch.recv(1):
-            pythons = {each.native_id for each in threading.enumerate()} - {threading.get_native_id()}
+            pythons = {each.native_id for each in threading.enumerate()} - {
+                threading.get_native_id()
+            }
             progress = {"lines": self.lines_run, "busy": clock.seconds(pythons)}
             wire.send(watch, {"collectives": collectives.begun(), **progress})
         os._exit(1)

@@ -14,7 +14,9 @@ from ..lookout import Lookout
 
 def install(lookout: Lookout) -> None:
     """A Python that never imports PyTorch pays nothing."""
-    after_import({"torch": lambda _: importlib.import_module(".patches", __name__).install(lookout)})
+    after_import(
+        {"torch": lambda _: importlib.import_module(".patches", __name__).install(lookout)}
+    )
 
 
 class Unsupported(Exception):

@@ -18,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..lookout import Lookout
 from . import Unsupported, capacity, describe, graph, origins, peers, sketch, twin, wrappers
 from .calls import Call, exits
+from .isolation import unobserved
 from .journal import Journal
 from .layout import local_of, settled
 from .models import Model
@@ -61,7 +62,7 @@ class Auditor:
         """Nothing that goes wrong in the probe may reach the job."""
         self.is_busy = True
         try:
-            with torch.no_grad():
+            with torch.no_grad(), unobserved():
                 yield
         except Exception as error:
             self.has_given_up = True
@@ -69,7 +70,11 @@ class Auditor:
                 # The job must go on, to show whether it hangs by itself.
                 self.last_step += STEPS_AFTER_RELEASE
             last = traceback.extract_tb(error.__traceback__)[-1]
-            place = "" if isinstance(error, Unsupported) else f" at {os.path.basename(last.filename)}:{last.lineno}"
+            place = (
+                ""
+                if isinstance(error, Unsupported)
+                else f" at {os.path.basename(last.filename)}:{last.lineno}"
+            )
             with contextlib.suppress(Exception):
                 peers.give_up()
                 self.journal.write("problem", describe(error, "the probe") + place)
@@ -161,7 +166,9 @@ class Auditor:
             for parameter in self.parameters.values():
                 parameter.before_backward(self.passes)
             leaves = {key: it for m in self.models for key, it in m.gathered_leaves().items()}
-            watch = graph.Backward(self.graph, self.passes, inputs, lambda it: leaves.get(id(it), it))
+            watch = graph.Backward(
+                self.graph, self.passes, inputs, lambda it: leaves.get(id(it), it)
+            )
             watch.watch(roots, gradients)
             self.loss_reduction = graph.loss_reduction(roots[0])
         run()
@@ -199,7 +206,13 @@ class Auditor:
             self.is_busy = was_busy
         with self.working():
             for parameter, record in records.items():
-                parameter.clips.append({**record, "members": len(records), "after": parameter.piece(parameter.tensor.grad)})
+                parameter.clips.append(
+                    {
+                        **record,
+                        "members": len(records),
+                        "after": parameter.piece(parameter.tensor.grad),
+                    }
+                )
         return result
 
     def note_unscaled(self, optimizer: torch.optim.Optimizer) -> None:
@@ -224,7 +237,7 @@ class Auditor:
                 self.graph.direct.pop(id(parameter.tensor), None)
 
     def only_makes_state(self, optimizer: torch.optim.Optimizer) -> bool:
-        """`get_state_dict` gives a fresh optimizer its state by a step of zeros, at a rate of zero."""
+        """`get_state_dict` gives a fresh optimizer its state by a step at a rate of zero."""
         known = (self.parameters.get(id(each)) for each in tensors_of(optimizer))
         has_rate = any(group.get("lr", 1) != 0 for group in optimizer.param_groups)
         return not has_rate and not any(it and it.after_backward for it in known)

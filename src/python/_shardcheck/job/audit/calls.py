@@ -63,6 +63,8 @@ class Call:
         self.passes: dict[int, Pass] = {}
         # Why a twin that differs may not mean that the job is wrong.
         self.doubt: str | None = None
+        # All that the twin returned, as one sketch.
+        self.twin_results: Sketch | None = None
         self.counts: collections.Counter[str] = collections.Counter()
         self.stack = [self.name]
         self.start = wrappers.sequence_number()
@@ -104,7 +106,7 @@ def floats(result: Any, enters_objects: bool = False) -> Iterator[tuple[str, tor
 
 
 def exits(modules: dict[str, torch.nn.Module], result: Any) -> dict[str, torch.Tensor]:
-    """The tensors by which a loss may depend on a forward: its results, and those left on modules."""
+    """What a loss may use of a forward: its results, and the tensors left on modules."""
     found = dict(floats(result, enters_objects=True))
     for name, module in modules.items():
         for key, value in vars(module).items():

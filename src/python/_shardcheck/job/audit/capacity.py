@@ -39,7 +39,9 @@ def free_host_bytes() -> int:
     # A container's limit, which is "max" if it has none. Cached files give way to the twin.
     with contextlib.suppress(OSError, ValueError, IndexError):
         group = Path("/sys/fs/cgroup")
-        free = min(free, int((group / "memory.max").read_text()) - field(group / "memory.stat", "anon"))
+        free = min(
+            free, int((group / "memory.max").read_text()) - field(group / "memory.stat", "anon")
+        )
     return free
 
 

@@ -112,7 +112,9 @@ class Backward:
                 return None
             is_wanted = self.inputs is None or id(leaf) in self.inputs
             is_trained = isinstance(leaf, torch.nn.Parameter) or source is None
-            return functools.partial(self.receive_direct, leaf) if is_wanted and is_trained else None
+            return (
+                functools.partial(self.receive_direct, leaf) if is_wanted and is_trained else None
+            )
         target = self.graph.span(node)
         if target is None or target == source:
             return None
@@ -175,7 +177,7 @@ def is_cast_of_leaf(node: Any) -> bool:
 
 
 def loss_reduction(loss: Any) -> str:
-    """Whether a loss is plainly a mean or a sum over its batch, which tells how ranks combine it."""
+    """Whether a loss is plainly a mean or a sum over its batch. Ranks combine it alike."""
     node = node_of(loss)
     while node is not None and any(each in node.name() for each in NEUTRAL):
         node = node.next_functions[0][0] if len(node.next_functions) == 1 else None

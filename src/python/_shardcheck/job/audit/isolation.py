@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 import torch.utils.checkpoint as checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from . import Unsupported
+from . import Unsupported, nested
+from .layout import local_of
 
 COLLECTIVES = {"c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd"}
 CHOICES = {"topk", "sort", "argsort", "argmax", "argmin"}
-GENERATORS = ("_checkpoint_without_reentrant_generator", "_checkpoint_without_reentrant_generator_impl")
+GENERATORS = (
+    "_checkpoint_without_reentrant_generator",
+    "_checkpoint_without_reentrant_generator_impl",
+)
 
 
 class Alone(TorchDispatchMode):
@@ -23,9 +27,11 @@ class Alone(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, subject: str) -> None:
+    def __init__(self, subject: str, protected: Iterable[torch.Tensor] = ()) -> None:
+        """It also refuses to write to the `protected` tensors."""
         super().__init__()
         self.subject = subject
+        self.protected = set(map(storage_of, protected))
         self.dtypes: set[torch.dtype] = set()
         self.operators: set[str] = set()
 
@@ -40,6 +46,10 @@ class Alone(TorchDispatchMode):
         name = getattr(operator, "_opname", "")
         if getattr(operator, "namespace", None) in COLLECTIVES:
             raise Unsupported(f"{self.subject} has collectives of its own ({name.strip('_')})")
+        if self.protected and self.protected.intersection(
+            written(operator, arguments, keywords or {})
+        ):
+            raise Unsupported(f"{self.subject} keeps tensors outside its groups and its state")
         result = operator(*arguments, **(keywords or {}))
         self.operators.add(name)
         if isinstance(result, torch.Tensor):
@@ -49,6 +59,24 @@ class Alone(TorchDispatchMode):
     def makes_choices(self) -> bool:
         """A choice, as of experts, can fall the other way by rounding and change much."""
         return bool(self.operators & CHOICES)
+
+
+def storage_of(tensor: torch.Tensor) -> int:
+    with unobserved():
+        return id(tensor) if tensor.is_sparse else int(torch._C._storage_id(local_of(tensor)))
+
+
+def written(operator: Any, arguments: Any, keywords: dict[str, Any]) -> Iterator[int]:
+    """The storages that an op is about to change."""
+    for at, each in enumerate(getattr(getattr(operator, "_schema", None), "arguments", ())):
+        if each.alias_info and each.alias_info.is_write:
+            value = arguments[at] if at < len(arguments) else keywords.get(each.name)
+            yield from (storage_of(tensor) for _, tensor in nested.tensors(value))
+
+
+def unobserved() -> Any:
+    """Hides the probe's own ops from dispatch modes. A selective checkpoint would save them."""
+    return torch.utils._python_dispatch._disable_current_modes()
 
 
 @contextlib.contextmanager

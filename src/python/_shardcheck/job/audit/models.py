@@ -49,7 +49,9 @@ class Model:
         self.names = {id(module): name for name, module in self.modules.items()}
         everything = [layer for layers in self.layers.values() for layer in layers]
         self.is_compiled = any(map(wrappers.is_compiled, everything))
-        self.ddp = next((it for it in everything if wrappers.is_a(it, "DistributedDataParallel")), None)
+        self.ddp = next(
+            (it for it in everything if wrappers.is_a(it, "DistributedDataParallel")), None
+        )
         self.fsdp = [group for layer in everything for group in wrappers.fsdp_groups(layer)]
         self.slots: dict[Slot, Parameter] = {}
         self.parameters: list[Parameter] = []

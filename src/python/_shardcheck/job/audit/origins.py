@@ -21,6 +21,8 @@ class Origin:
     ties: dict[str, object] = field(default_factory=dict)
     # Integer attributes as the constructor left them, such as a count of heads.
     sizes: dict[str, int] = field(default_factory=dict)
+    # The attributes to which a plan has given a process group or a mesh.
+    groups: set[str] = field(default_factory=set)
     # The ids of the hooks that a constructor registered, which belong to the model.
     own_hooks: set[int] = field(default_factory=set)
     parents: list[weakref.ref[torch.nn.Module]] = field(default_factory=list)
@@ -55,6 +57,11 @@ def note_child(parent: torch.nn.Module, _: str, child: torch.nn.Module | None) -
 def note_size(module: torch.nn.Module, name: str, old: int) -> None:
     if not is_constructing():
         origin(module).sizes.setdefault(name, old)
+
+
+def note_group(module: torch.nn.Module, name: str) -> None:
+    if not is_constructing():
+        origin(module).groups.add(name)
 
 
 def note_hook(module: torch.nn.Module, handle: Any) -> None:

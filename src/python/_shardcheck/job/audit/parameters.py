@@ -136,8 +136,10 @@ class Parameter:
         numbers = [number for number in self.expected if number >= self.first_pass]
         backward = None
         if numbers and all(number in self.backward_only for number in numbers):
-            each = (sketch.add(self.backward_only[it], self.expected[it][0], -1.0) for it in numbers)
-            backward = functools.reduce(sketch.add, each)
+            parts = (
+                sketch.add(self.backward_only[it], self.expected[it][0], -1.0) for it in numbers
+            )
+            backward = functools.reduce(sketch.add, parts)
         return {
             "sketch": total,
             "backward_deviation": backward,

@@ -11,16 +11,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.autograd.graph import GradientEdge
+from torch.nn import Module
 from torch.nn.modules import module as modules
 from torch.optim import optimizer as optimizers
 
 from .. import patching
 from ..lookout import Lookout
 from ..patching import Function
-from . import origins, wrappers
+from . import origins, update, wrappers
 from .auditor import Auditor
-
-Module = torch.nn.Module
 
 
 def install(lookout: Lookout) -> None:
@@ -43,6 +42,10 @@ def note_origins(auditor: Auditor) -> None:
         old = vars(module).get(name)
         if type(old) is int and type(value) is int and value != old:
             origins.note_size(module, name, old)
+        elif old is None and (
+            wrappers.is_a(value, "ProcessGroup") or wrappers.is_a(value, "DeviceMesh")
+        ):
+            origins.note_group(module, name)
         original(module, name, value)
 
     def register_hook(original: Function, module: Module, *rest: Any, **keywords: Any) -> Any:
@@ -80,7 +83,8 @@ def follow_backwards(auditor: Auditor) -> None:
         run = functools.partial(original, *bound.args, **bound.kwargs)
         roots, gradients = listed(given["tensors"]), given.get("grad_tensors")
         if not roots:
-            return run()
+            run()
+            return
         inputs = None if given.get("inputs") is None else set(map(id, listed(given["inputs"])))
         gradients = [None] * len(roots) if gradients is None else listed(gradients)
         auditor.backward(run, roots, gradients, inputs)
@@ -130,7 +134,7 @@ def follow_scalers(auditor: Auditor) -> None:
 
 
 def follow_steps(auditor: Auditor) -> None:
-    """An optimizer's step may call another's, or its own in a base class. The outermost counts."""
+    """A step may call that of a base class. The outermost counts, unless it is a container's."""
     depth = 0
 
     def initialize(original: Function, optimizer: Any, *arguments: Any, **keywords: Any) -> None:
@@ -139,7 +143,7 @@ def follow_steps(auditor: Auditor) -> None:
 
     def before(optimizer: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         nonlocal depth
-        if auditor.is_busy:
+        if auditor.is_busy or update.is_container(optimizer):
             return None
         depth += 1
         if depth > 1 or auditor.has_given_up:
@@ -168,7 +172,7 @@ def follow_steps(auditor: Auditor) -> None:
 
     def after(optimizer: Any, *_: Any) -> None:
         nonlocal depth
-        if not auditor.is_busy:
+        if not (auditor.is_busy or update.is_container(optimizer)):
             depth -= 1
             if depth == 0:
                 auditor.after_step(optimizer)

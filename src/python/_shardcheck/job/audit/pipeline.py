@@ -1,7 +1,7 @@
 """Turns the calls of a pipeline's stage into calls of the whole model, which `--twin` supplies.
 
-Each rank then replays the first stage's arguments and the last stage's incoming gradients, and keeps
-the gradients of its own parameters.
+Each rank then replays the first stage's arguments and the last stage's incoming gradients, and
+keeps the gradients of its own parameters.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ class Stage:
     """What one rank tells the others."""
 
     weights: dict[Slot, torch.Tensor]
-    # For each micro-batch: its arguments on the first stage, and its results' gradients on the last.
+    # For each micro-batch: its arguments on the first stage, and its gradients on the last.
     arguments: list[Any]
     gradients: list[dict[str, torch.Tensor]]
     calls: int
@@ -46,7 +46,9 @@ def join(model: Model, calls: list[Call], gathered: dict[Parameter, torch.Tensor
     if len(firsts) != 1 or len(lasts) != 1 or any(it.calls != len(calls) for it in line):
         raise Unsupported("its ranks do not make one pipeline with one backward for each forward")
     model.stages = len(line)
-    borrow_weights(model, {slot: it for stage in line for slot, it in stage.weights.items()}, gathered)
+    borrow_weights(
+        model, {slot: it for stage in line for slot, it in stage.weights.items()}, gathered
+    )
 
     def placed(value: Any) -> Any:
         return nested.mapped(value, lambda tensor: tensor.to(model.device))

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 
 import torch
 
-# A perturbation moves each number by up to this share of itself. For 16 bits that is one unit in the
-# last place. For more it is 64 units, which also covers the rounding of long sums.
+# A perturbation moves each number by up to this share of itself. For 16 bits that is one unit in
+# the last place. For more it is 64 units, which also covers the rounding of long sums.
 AMPLITUDES = {
     torch.float64: 2.0**-46,
     torch.complex128: 2.0**-46,
@@ -66,4 +66,6 @@ def perturb(tensor: torch.Tensor, amplitude: float, run: int, salt: int) -> torc
 @functools.cache
 def pattern(device: torch.device) -> torch.Tensor:
     draw = random.Random("shardcheck perturbation").uniform
-    return torch.tensor([draw(-1, 1) for _ in range(PERIOD)] * 2, dtype=torch.float32, device=device)
+    return torch.tensor(
+        [draw(-1, 1) for _ in range(PERIOD)] * 2, dtype=torch.float32, device=device
+    )

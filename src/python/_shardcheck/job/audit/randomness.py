@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as functional
 
 from . import Unsupported
+from .isolation import unobserved
 from .layout import cut_dimension, is_dtensor
 
 
@@ -80,16 +81,18 @@ def recording_masks(masks: list[Mask], place: Callable[[], str]) -> Any:
     """A sharded activation draws other numbers than the twin's whole one, so masks are kept."""
 
     def record(dropout: Any, input: torch.Tensor, p: float, inplace: bool) -> Any:
-        before, was_zero = RandomState(input.device), input.detach() == 0
+        with unobserved():
+            before, was_zero = RandomState(input.device), input.detach() == 0
         output = dropout(input, p, True, inplace)
-        kept = output.detach() != 0
-        # A zero does not show whether it was kept. DTensor's generator cannot be rewound to ask.
-        if is_dtensor(input):
-            kept |= was_zero
-        elif was_zero.any():
-            with preserved(input.device):
-                before.restore()
-                kept |= was_zero & (dropout(torch.ones_like(input), p, True, inplace) != 0)
+        with unobserved():
+            kept = output.detach() != 0
+            # A zero does not show whether it was kept. DTensor's generator cannot be rewound.
+            if is_dtensor(input):
+                kept |= was_zero
+            elif was_zero.any():
+                with preserved(input.device):
+                    before.restore()
+                    kept |= was_zero & (dropout(torch.ones_like(input), p, True, inplace) != 0)
         masks.append(Mask(place(), kept))
         return output
 

@@ -13,7 +13,7 @@ import torch
 
 from . import Unsupported, nested, peers, pipeline, precision, sketch
 from .calls import Call, Output, exits, floats, measured
-from .isolation import Alone, check_leaves, without_recomputation
+from .isolation import Alone, check_leaves, unobserved, without_recomputation
 from .layout import Region, chunk_sizes, cut_dimension, is_dtensor, settled, whole_of
 from .models import Model
 from .parameters import Parameter
@@ -47,7 +47,9 @@ class Replay:
         if self.model.is_stage:
             pipeline.join(self.model, self.calls, self.gathered)
         for call in self.calls:
-            inputs = [sketch.sketch(tensor.detach()) for _, tensor in nested.tensors(call.arguments)]
+            inputs = [
+                sketch.sketch(tensor.detach()) for _, tensor in nested.tensors(call.arguments)
+            ]
             self.batches.append(digest(inputs))
         if has_masks:
             own = [[mask.kept.cpu() for mask in call.masks] for call in self.calls]
@@ -65,7 +67,7 @@ class Replay:
             self.amplitude = self.choose_amplitude()
             is_small = sum(each.numel() for each in self.weights.values()) < SMALL_MODEL
             pairs = 3 if self.alone.makes_choices() else 2 if is_small else 1
-            for self.run in range(1, 1 + 2 * pairs):  # noqa: B020
+            for self.run in range(1, 1 + 2 * pairs):
                 self.run_once()
             if self.amplitude > precision.TF32 / 2 and self.is_forward_exact():
                 self.run, self.is_backward_only = 1, True
@@ -107,6 +109,8 @@ class Replay:
                 result = twin.modules[call.name](*arguments, **keywords)
         if self.run == 0:
             call.doubt = call.doubt or doubt(call, twin, RandomState(device))
+            results = (sketch.finite_sketch(it.detach()) for _, it in floats(result))
+            call.twin_results = functools.reduce(sketch.add, results, sketch.zero())
         return exits(twin.modules, result)
 
     def guard(self) -> Any:
@@ -151,7 +155,9 @@ class Replay:
             if options:
                 nearest = min(options, key=lambda option: sketch.distance(option[0], output.job))
                 output.twin, output.slab = nearest
-        elif output.twin is not None and tuple(tensor.shape) == (output.slab or output.region).shape:
+        elif (
+            output.twin is not None and tuple(tensor.shape) == (output.slab or output.region).shape
+        ):
             output.noise = max(output.noise, sketch.distance(values(output.slab), output.twin))
 
     def backward(self, call: Call, found: dict[str, torch.Tensor]) -> None:
@@ -198,10 +204,6 @@ class Replay:
 
     def records(self) -> list[dict[str, Any]]:
         return [call_record(call, batch) for call, batch in zip(self.calls, self.batches)]
-
-
-def unobserved() -> Any:
-    return torch.utils._python_dispatch._disable_current_modes()
 
 
 def gather_call(call: Call) -> None:
@@ -270,4 +272,11 @@ def call_record(call: Call, batch: str) -> dict[str, Any]:
         for (name, number, path), output in call.outputs.items()
     ]
     masks = [(it.module, digest(sketch.sketch(it.kept))) for it in call.masks if it.is_whole]
-    return {"module": call.name, "batch": batch, "doubt": call.doubt, "outputs": outputs, "masks": masks}
+    return {
+        "module": call.name,
+        "batch": batch,
+        "doubt": call.doubt,
+        "twin_results": call.twin_results,
+        "outputs": outputs,
+        "masks": masks,
+    }

@@ -52,8 +52,8 @@ class Step:
                 model.no_twin = model.no_twin or PIPELINE
             if model.is_stage and len(self.auditor.models) > 1:
                 model.no_twin = "a rank holds several stages of the pipeline, or several models"
-            has_masks = any(call.masks for call in model.pending)
-            own[model.name] = (model.no_twin, bool(model.pending), has_masks)
+            drops = any(call.masks for call in model.pending)
+            own[model.name] = (model.no_twin, bool(model.pending), drops)
         ranks = peers.exchange(own)
         records = []
         for model in self.models:
@@ -90,7 +90,10 @@ class Step:
     def model_record(self, model: Model, replay: Replay) -> dict[str, Any]:
         optimized = self.auditor.optimized()
         buffers = {
-            joined(name, key): {"piece": sketch.piece(local_of(buffer), region_of(buffer)), "epsilon": precision.epsilon(buffer.dtype)}
+            joined(name, key): {
+                "piece": sketch.piece(local_of(buffer), region_of(buffer)),
+                "epsilon": precision.epsilon(buffer.dtype),
+            }
             for name, module in model.modules.items()
             for key, buffer in module._buffers.items()
             if buffer is not None and not buffer.is_meta
@@ -138,7 +141,7 @@ class Step:
         if is_plain and (tensor._backward_hooks or tensor._post_accumulate_grad_hooks):
             doubt = doubt or "a hook of the job's may change its gradient"
         groups = self.optimizer.param_groups
-        group = next((it for it in groups if any(each is tensor for each in it["params"])), {})
+        group: Any = next((it for it in groups if any(each is tensor for each in it["params"])), {})
         fused_scale = getattr(self.optimizer, "grad_scale", None)
         wholes = [] if parameter.slabs else [sketch.sketch(whole_of(each)) for each in direct]
         state = update.states(self.optimizer, tensor)
@@ -177,7 +180,9 @@ class Step:
             }
             count = self.optimizer.state.get(tensor, {}).get("step")
             counts += [] if count is None else [int(count)]
-        has_hooks = self.optimizer._optimizer_step_pre_hooks or self.optimizer._optimizer_step_post_hooks
+        has_hooks = (
+            self.optimizer._optimizer_step_pre_hooks or self.optimizer._optimizer_step_post_hooks
+        )
         return {
             **self.record,
             "count": max(counts, default=None),
@@ -211,7 +216,10 @@ def has_gradient(parameter: Parameter) -> bool:
 def clip_record(parameter: Parameter, order: float) -> dict[str, Any]:
     """A gradient before it is clipped, with this rank's share of its norm of that order."""
     gradient = parameter.tensor.grad
-    record = {"before": parameter.piece(gradient), "is_unscaled": parameter.is_unscaled}
+    record: dict[str, Any] = {
+        "before": parameter.piece(gradient),
+        "is_unscaled": parameter.is_unscaled,
+    }
     if order != 2:
         local = local_of(settled(gradient))
         share = torch.linalg.vector_norm(local.double(), order) if local.numel() else 0.0

@@ -36,7 +36,9 @@ class Twin:
         # The modules whose forward the job had replaced or hooked in a way that was left out.
         self.altered: list[str] = []
         sources = {name: it for name, it in self.model.template.items() if call.covers(name)}
-        self.modules = {name: object.__new__(wrappers.own_class(it)) for name, it in sources.items()}
+        self.modules: dict[str, Any] = {
+            name: object.__new__(wrappers.own_class(it)) for name, it in sources.items()
+        }
         self.copies: dict[int, Any] = {id(it.tensor): weight for it, weight in weights.items()}
         self.copies.update({id(sources[name]): it for name, it in self.modules.items()})
         for name, module in self.modules.items():
@@ -83,6 +85,7 @@ class Twin:
             new = state.get(key)
             if type(new) is int and 0 < new < old and peers.world_size() * new % old == 0:
                 state[key] = old
+        state.update(dict.fromkeys(built.groups if is_split else ()))
         forward = state.get("_original_forward", state.get("forward"))
         if is_own_method(forward, source) and (not is_split or "_original_forward" in state):
             state["forward"] = forward
@@ -161,7 +164,9 @@ def supplied(specification: str, job_model: torch.nn.Module) -> torch.nn.Module 
     try:
         function = getattr(imported(module_name), function_name)
         parameters = inspect.signature(function).parameters.values()
-        takes_model = any(it.default is it.empty and it.kind < it.VAR_POSITIONAL for it in parameters)
+        takes_model = any(
+            it.default is it.empty and it.kind < it.VAR_POSITIONAL for it in parameters
+        )
         twin = function(job_model) if takes_model else function()
     except Exception as error:
         raise Unsupported(describe(error, f"--twin {specification}")) from error

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from . import Unsupported, precision, sketch
+from . import Unsupported, nested, precision, sketch
 from .isolation import Alone
 from .layout import Region, is_dtensor, local_of, settled
 from .parameters import Parameter
@@ -28,6 +28,16 @@ def innermost(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
     """ZeRO steps another optimizer on this rank's share of the parameters."""
     inner = getattr(optimizer, "optim", None)
     return inner if isinstance(inner, torch.optim.Optimizer) else optimizer
+
+
+def is_container(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether it steps other optimizers, as torchtitan's does. Their steps are then the ones audited."""
+    values = [value for key, value in vars(optimizer).items() if key != "optim"]
+    groups = (
+        it.values() if isinstance(it, dict) else it if isinstance(it, (list, tuple)) else [it]
+        for it in values
+    )
+    return any(isinstance(each, torch.optim.Optimizer) for group in groups for each in group)
 
 
 def states(optimizer: torch.optim.Optimizer, tensor: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -50,8 +60,7 @@ def settings(group: dict[str, Any]) -> dict[str, float]:
 def predict(
     optimizer: torch.optim.Optimizer, parameters: list[Parameter], may_gather: bool
 ) -> dict[Parameter, Prediction]:
-    is_builtin = type(optimizer).__module__.startswith("torch.optim.")
-    if is_builtin and type(optimizer).__name__ in ELEMENTWISE:
+    if is_builtin(optimizer) and type(optimizer).__name__ in ELEMENTWISE:
         # One at a time, so that the copies take little memory.
         copies = (Copy(optimizer, [it], is_whole=is_irregular(optimizer, it)) for it in parameters)
         return {key: value for each in copies for key, value in each.predict(runs=1).items()}
@@ -61,11 +70,17 @@ def predict(
     return Copy(optimizer, parameters, is_whole=True).predict(runs=3)
 
 
+def is_builtin(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(type(optimizer).__module__.startswith("torch.optim."))
+
+
 def is_irregular(optimizer: torch.optim.Optimizer, parameter: Parameter) -> bool:
     """Whether its gradient or its state is sharded otherwise than it is."""
     tensor = parameter.tensor
     others = [tensor.grad, *states(optimizer, tensor).values()]
-    return any(is_dtensor(it) and it.placements != getattr(tensor, "placements", ()) for it in others)
+    return any(
+        is_dtensor(it) and it.placements != getattr(tensor, "placements", ()) for it in others
+    )
 
 
 class Copy:
@@ -75,7 +90,11 @@ class Copy:
         self, optimizer: torch.optim.Optimizer, parameters: list[Parameter], is_whole: bool
     ) -> None:
         self.optimizer, self.is_whole = optimizer, is_whole
-        self.alone = Alone("the optimizer")
+        # A copy of a class of the user's may still refer to the job's own tensors.
+        held = [] if is_builtin(optimizer) else [it for _, it in nested.tensors(vars(optimizer))]
+        self.alone = Alone(
+            "the optimizer", held + [it.grad for it in held if it.is_leaf and it.grad is not None]
+        )
         self.tensors = {}
         for parameter in parameters:
             tensor = parameter.tensor
@@ -103,7 +122,7 @@ class Copy:
         return predictions
 
     def measure(self, parameter: Parameter, result: torch.Tensor) -> sketch.Sketch:
-        """What is shaped like the parameter is measured where this rank holds it, and else whole."""
+        """What is shaped like the parameter is measured where this rank holds it."""
         region = parameter.region(parameter.tensor)
         if result.shape != self.tensors[parameter][0].shape:
             return sketch.sketch(result, Region.whole(result.shape))
