@@ -104,6 +104,12 @@ class ByHandSeedsDiffer(ByHand):
         return self.rank
 
 
+def avoid_gloos_average(module):
+    """On PyTorch 2.8 it is a sum (pytorch/pytorch#162338), which the audit rightly finds."""
+    if torch.__version__ < "2.9":
+        module.set_force_sum_reduction_for_comms(True)
+
+
 class Fsdp(Job):
     options = ()
 
@@ -113,6 +119,7 @@ class Fsdp(Job):
     def parallelize(self, model):
         for module in [*model.blocks, model]:
             fully_shard(module, mesh=self.data_mesh(), **dict(self.options))
+            avoid_gloos_average(module)
         return model
 
 
@@ -135,7 +142,7 @@ class FsdpWithoutRoot(Job):
 
     def parallelize(self, model):
         for block in model.blocks:
-            fully_shard(block, mesh=self.mesh)
+            avoid_gloos_average(fully_shard(block, mesh=self.mesh))
         return model
 
     def make_optimizers(self):

@@ -69,18 +69,39 @@ class LocalTpReducedInBackwardToo(LocalTp):
     reduces_output_gradient = True
 
 
-class OffsetMlp(Mlp):
+class LossOverOwnTokens(LocalTp):
+    """Each rank takes the loss of its own tokens, so the logits' gradients must be summed."""
+
+    sums = True
+
+    def parallelize(self, model):
+        model.head.register_forward_hook(
+            lambda _, __, logits: Reduce.apply(logits, False, self.sums)
+        )
+        return super().parallelize(model)
+
+    def loss(self, tokens, labels):
+        logits, labels = (it.chunk(2, 1)[self.rank] for it in (self.model(tokens), labels))
+        return cross_entropy(logits, labels) / 2
+
+
+class LossOverOwnTokensUnsummed(LossOverOwnTokens):
+    expected = finds("gradient-unreduced", "all-reduce is missing")
+    sums = False
+
+
+class ScaledMlp(Mlp):
     rank = 0
 
     def forward(self, x):
-        return super().forward(x) + (self.rank if self.up.weight.shape[0] == HIDDEN else 0)
+        return super().forward(x) * (1 + self.rank if self.up.weight.shape[0] == HIDDEN else 1)
 
 
 class PlanLeftInTheTwin(LocalTp):
     """Its module acts on a setting of the plan's that the twin cannot tell from the model's."""
 
     expected = cannot_tell("other outputs on each rank")
-    net = (("mlp", OffsetMlp),)
+    net = (("mlp", ScaledMlp),)
 
     def parallelize(self, model):
         for block in model.blocks:

@@ -45,6 +45,8 @@ class Pass:
     # Otherwise it began with a given gradient, as on the earlier stages of a pipeline.
     is_from_loss: bool
     gradients: dict[str, torch.Tensor] = field(default_factory=dict)
+    # For each of those, how many ranks' gradients add up to the whole.
+    parts: dict[str, int] = field(default_factory=dict)
 
 
 class Call:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from . import Unsupported, nested, peers, pipeline, precision, sketch
-from .calls import Call, Output, exits, floats, measured
+from .calls import Call, Output, Pass, exits, floats, measured
 from .isolation import Alone, check_leaves, unobserved, without_recomputation
 from .layout import Region, chunk_sizes, cut_dimension, is_dtensor, settled, whole_of
 from .models import Model
@@ -22,6 +22,8 @@ from .twin import Twin
 
 # With fewer elements a twin costs little, and one perturbation says little about its noise.
 SMALL_MODEL = 1 << 22
+# Gradients that differ by this share do so by more than rounding.
+APART = 0.1
 
 
 class Replay:
@@ -51,9 +53,27 @@ class Replay:
                 sketch.sketch(tensor.detach()) for _, tensor in nested.tensors(call.arguments)
             ]
             self.batches.append(digest(inputs))
+        if self.model.is_split:
+            self.count_gradient_parts()
         if has_masks:
             own = [[mask.kept.cpu() for mask in call.masks] for call in self.calls]
             self.masks = peers.exchange_tensors(list(zip(self.batches, own)), self.model.device)
+
+    def count_gradient_parts(self) -> None:
+        """Where ranks share a forward and its result gets another gradient on each, those add up."""
+        own = {}
+        for call, batch in zip(self.calls, self.batches):
+            for position, each in enumerate(call.passes.values()):
+                for path, gradient in each.gradients.items():
+                    key = f"{len(own)} {call.name} {batch} {position} {path}"
+                    own[key] = each, path, sketch.sketch(gradient)
+        ranks = peers.exchange({key: values for key, (_, _, values) in own.items()})
+        for key, (each, path, _) in own.items():
+            parts: list[sketch.Sketch] = []
+            for values in (rank[key] for rank in ranks if key in rank):
+                if all(sketch.distance(values, it) > APART * sketch.norm(it) for it in parts):
+                    parts.append(values)
+            each.parts[path] = max(len(parts), 1)
 
     def run_all(self) -> None:
         for parameter, whole in self.gathered.items():
@@ -175,22 +195,25 @@ class Replay:
             paths = [path for path in each.gradients if path in found]
             if self.run == 0 and len(paths) < len(each.gradients):
                 call.doubt = call.doubt or "the twin lacks a result that the loss uses"
-            gradients = [self.incoming(call, it, each.gradients[it], found[it]) for it in paths]
+            gradients = [self.incoming(call, it, each, found[it]) for it in paths]
             self.pass_number = each.number
             if wanted and paths:
                 outputs, is_last = [found[path] for path in paths], position == len(call.passes)
                 with self.guard():
                     torch.autograd.backward(outputs, gradients, not is_last, inputs=wanted)
 
-    def incoming(
-        self, call: Call, path: str, gradient: torch.Tensor, output: torch.Tensor
-    ) -> torch.Tensor:
-        if gradient.shape != output.shape:
+    def incoming(self, call: Call, path: str, backward: Pass, output: torch.Tensor) -> torch.Tensor:
+        """The command takes the mean over ranks, so a part of a sum is multiplied by their number."""
+        gradient = backward.gradients[path]
+        if gradient.shape == output.shape:
+            gradient = (
+                gradient * backward.parts[path] if backward.parts.get(path, 1) > 1 else gradient
+            )
+        else:
             recorded = call.outputs.get((call.name, 0, path))
             if recorded is None or recorded.slab is None:
                 shapes = f"{list(gradient.shape)} in the job and {list(output.shape)} in the twin"
                 raise Unsupported(f"its result{path} is {shapes}")
-            # The ranks' slabs add up to the whole gradient, and the command takes their mean.
             gradient = recorded.slab.embed(gradient) * recorded.slab.parts
         copy = gradient.to(output.device, copy=self.run > 0).contiguous()
         return precision.perturb(copy, self.amplitude, self.run, -1).to(output.dtype)
