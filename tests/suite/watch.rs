@@ -112,6 +112,7 @@ fn short_the_spec_leak_is_found_in_a_script_that_traces_itself() {
             "80 specs",
             "_dispatch.py",
             "_op_schema.py",
+            "held from native code",
             "this is pytorch/pytorch#181761; 2.8.0 and 2.16.0",
         ],
     );

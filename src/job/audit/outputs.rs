@@ -47,8 +47,8 @@ pub fn judge(step: &Joined, model: &Across<Model>, ledger: &mut Ledger) -> bool 
             let cause = forward.first_to_part().unwrap_or(result);
             let is_guess =
                 forward.model.has_guessed_layout && !forward.adds_up(cause) && masks.is_none();
-            let doubt = forward.call.doubt.as_deref().or(is_guess.then_some(GUESSED));
-            let doubt = doubt.or((masks.is_none() && forward.has_other_twins()).then_some(BY_RANK));
+            let by_rank = (masks.is_none() && forward.has_other_twins()).then_some(BY_RANK);
+            let doubt = forward.call.doubt.as_deref().or(by_rank).or(is_guess.then_some(GUESSED));
             differs = true;
             match doubt {
                 Some(doubt) => ledger.cannot_compare(Check::Outputs, &forward.name(result), doubt),

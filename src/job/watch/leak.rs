@@ -110,7 +110,7 @@ fn measure(process: &Process) -> Measured {
 fn add_counts(memory: &mut PythonMemory, step: u64, counts: &[(Account, i64, f64)]) {
     let most_objects = (memory.rate(Account::Python) / LEAST_OBJECT_BYTES)
         .max(memory.rate(Account::Malloc) / TENSOR_HEADER_BYTES);
-    for &(account, value, rate) in counts {
+    for &(account, value, rate) in counts.iter().filter(|(_, value, _)| *value > 0) {
         let carrier = match account {
             Account::CpuTensors => Some(Account::Malloc),
             Account::PinnedTensors => Some(Account::Unexplained),

@@ -75,7 +75,21 @@ def local_of(tensor: torch.Tensor) -> torch.Tensor:
 
 def whole_of(tensor: torch.Tensor) -> torch.Tensor:
     """For a DTensor this is a collective of its mesh."""
-    return local_of(on_mesh(tensor).full_tensor() if is_dtensor(tensor) else tensor)
+    if not is_dtensor(tensor):
+        return local_of(tensor)
+    if not any(hasattr(each, "split_factor") for each in tensor.placements):
+        return local_of(on_mesh(tensor).full_tensor())
+    # PyTorch 2.8 puts uneven strided shards together in the wrong order.
+    tensor = on_mesh(settled(tensor))
+    region = region_of(tensor)
+    sizes = [size if own is None else len(own) for size, own in zip(region.shape, region.indices)]
+    whole = region.embed(local_of(tensor).reshape(sizes)).clone(
+        memory_format=torch.contiguous_format
+    )
+    for axis, each in enumerate(tensor.placements):
+        if hasattr(each, "dim"):
+            torch.distributed.all_reduce(whole, group=tensor.device_mesh.get_group(axis))
+    return whole
 
 
 def settled(tensor: torch.Tensor) -> torch.Tensor:
