@@ -8,7 +8,8 @@ use super::{Account, Measured, Rate, Site, TENSOR_HEADER_BYTES};
 
 /// What grows less than this, beside the largest of its kind, is not named.
 const SMALLEST_SHARE: f64 = 0.01;
-const SMALLEST_OBJECT_BYTES: i64 = 16;
+/// Less than this in a step may be the call that leads to the probe.
+const SMALLEST_OBJECT_BYTES: i64 = 24;
 
 /// Each figure is a rise over the window, as `inspection.py` sends it.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -61,9 +62,19 @@ impl Explanation {
                 full_at_step: room.map(|room| self.step + (room as f64 / per_step) as u64),
             }
         };
-        let grown = self.containers.iter().filter(|it| it.1 >= least);
-        let weight = |it: &Rate| it.bytes_per_step.unwrap_or(it.per_step);
-        large(grown.map(rate).collect(), weight)
+        let mut named: Vec<Rate> = Vec::new();
+        for rate in self.containers.iter().filter(|it| it.1 >= least).map(rate) {
+            // Each layer may have a list of the same name.
+            match named.iter_mut().find(|it| it.name == rate.name) {
+                Some(it) => {
+                    it.per_step += rate.per_step;
+                    it.bytes_per_step =
+                        it.bytes_per_step.zip(rate.bytes_per_step).map(|(a, b)| a + b);
+                }
+                None => named.push(rate),
+            }
+        }
+        large(named, |it| it.bytes_per_step.unwrap_or(it.per_step))
     }
 
     /// What the containers gained in Python's own objects.

@@ -5,7 +5,8 @@ import sys
 
 
 def start() -> None:
-    if sys.version_info >= (3, 9):  # noqa: UP036
+    # A launcher may pass the path on without the other variables.
+    if sys.version_info >= (3, 9) and "SHARDCHECK_FOLDER" in os.environ:
         from _shardcheck.job import audit, hooks, lookout
 
         (audit if "SHARDCHECK_AUDIT_STEPS" in os.environ else hooks).install(lookout.Lookout())

@@ -60,8 +60,8 @@ class Replay:
             self.masks = peers.exchange_tensors(list(zip(self.batches, own)), self.model.device)
 
     def count_gradient_parts(self) -> None:
-        """Where ranks share a forward and its result gets another gradient on each, those add up."""
-        own = {}
+        """Where ranks share a forward and give its result different gradients, those add up."""
+        own: dict[str, tuple[Pass, str, sketch.Sketch]] = {}
         for call, batch in zip(self.calls, self.batches):
             for position, each in enumerate(call.passes.values()):
                 for path, gradient in each.gradients.items():
@@ -203,7 +203,7 @@ class Replay:
                     torch.autograd.backward(outputs, gradients, not is_last, inputs=wanted)
 
     def incoming(self, call: Call, path: str, backward: Pass, output: torch.Tensor) -> torch.Tensor:
-        """The command takes the mean over ranks, so a part of a sum is multiplied by their number."""
+        """The command takes the mean over ranks, so a part of a sum is scaled up."""
         gradient = backward.gradients[path]
         if gradient.shape == output.shape:
             gradient = (

@@ -31,7 +31,7 @@ def innermost(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
 
 
 def is_container(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether it steps other optimizers, as torchtitan's does. Their steps are then the ones audited."""
+    """Whether it steps other optimizers, as torchtitan's does. Their steps are audited."""
     values = [value for key, value in vars(optimizer).items() if key != "optim"]
     groups = (
         it.values() if isinstance(it, dict) else it if isinstance(it, (list, tuple)) else [it]
