@@ -78,8 +78,8 @@ class Watcher:
             time.sleep(1)
             with self.lock:
                 if self.sampler and self.sampler.unit != "second":
-                    return
-                if is_importing() or is_launcher():
+                    self.sampler.end_overdue_window()
+                elif is_importing() or is_launcher():
                     self.stop_tracing()
                 else:
                     self.sample_by("second").advance()

@@ -31,12 +31,15 @@ WARM_UP_BYTES = 64 << 10
 # The flight recorder's size is known to within this share.
 RING_ERROR = 0.15
 FIRST_SUSPECTED = {"step": 8, "batch": 8, "second": 5}
+# A short job first needs the samples for a verdict.
+FIRST_NATIVE = {"step": 16, "batch": 16, "second": 5}
 # Before this, a single rise is taken for a part of the warm-up.
 FIRST_RARE = 64
 # A traced window: steps in which the job replaces what it had, and then the measured ones.
 LEAD_STEPS, TRACED_STEPS = 1, 4
 # After those, the job frees what the probe made it keep.
 SETTLING_STEPS = 2
+OVERDUE_SECONDS, OVERDUE_STEPS = 10, 30
 # Growth that has been explained is looked at again only while the probe has had less of the time.
 TIME_SHARE = 0.02
 MOST_SAMPLES = 512
@@ -52,10 +55,13 @@ class Sampler:
         self.shapes: Any = None
         # What the probe's own work has added to each count.
         self.own: collections.Counter[str] = collections.Counter()
-        self.started, self.own_seconds = time.monotonic(), 0.0
+        self.started = self.advanced_at = time.monotonic()
+        self.own_seconds = 0.0
         self.last: dict[str, int] = {}
         # Whether the job leaves garbage that only a full collection frees.
         self.collects = False
+        # Whether malloc grows by more than the traced sites explain.
+        self.is_unlocated = False
         self.inspection: Inspection | None = None
         self.native: NativeSearch | None = None
         self.began_at = self.settles_at = self.collected_at = self.explained_rate = 0
@@ -84,7 +90,8 @@ class Sampler:
         try:
             if self.is_active:
                 self.take_what_is_due(is_last)
-                self.own_seconds += time.monotonic() - started
+                self.advanced_at = time.monotonic()
+                self.own_seconds += self.advanced_at - started
         except Exception as error:
             self.stop_tracing()
             self.write({"problem": f"{type(error).__name__}: {error}"})
@@ -100,10 +107,15 @@ class Sampler:
             return
         self.sample()
         if self.inspection and (is_last or self.count >= 2 * self.began_at):
-            self.finish_inspection(is_last)
+            self.finish_inspection()
             self.leave_out_own_work()
-        if not is_last:
+        if is_last:
+            return
+        if not self.is_unlocated:
             self.look_into_growth()
+        elif self.count >= FIRST_NATIVE[self.unit]:
+            self.native, self.is_unlocated = NativeSearch(), False
+            self.native.start()
 
     def is_busy_with_window(self, is_last: bool) -> bool:
         """Takes a traced window a step further. No sample is taken within one."""
@@ -111,7 +123,7 @@ class Sampler:
             if self.count == self.began_at + LEAD_STEPS and not is_last:
                 self.inspection.mark()
             if self.count == self.began_at + LEAD_STEPS + TRACED_STEPS or is_last:
-                self.finish_inspection(is_last)
+                self.finish_inspection()
             self.settles_at = self.count + SETTLING_STEPS
         elif self.native:
             if self.native.advance() or is_last:
@@ -182,7 +194,7 @@ class Sampler:
         self.leave_out_own_work()
         return found > 0 and 2 * freed > rise
 
-    def finish_inspection(self, is_last: bool) -> None:
+    def finish_inspection(self) -> None:
         assert self.inspection
         inspection, self.inspection = self.inspection, None
         steps = self.count - self.began_at
@@ -195,10 +207,7 @@ class Sampler:
         # Python's objects and the tensors have their sites already.
         traced = sum(site[1] for site in explanation["sites"]) / TRACED_STEPS
         has_tensors = explanation["counts"].get("tensors", (0, 0))[1] > 0
-        is_unlocated = self.history.steady_rate(["malloc"]) > 2 * traced and not has_tensors
-        if is_unlocated and not is_last:
-            self.native = NativeSearch()
-            self.native.start()
+        self.is_unlocated = self.history.steady_rate(["malloc"]) > 2 * traced and not has_tensors
 
     def leave_out_own_work(self) -> None:
         """What the probe has added since the last sample is taken from all later ones.
@@ -214,7 +223,15 @@ class Sampler:
             if key != "flight_recorder":
                 self.own[key] += value - self.last.get(key, value) - int(pace * steps)
 
+    def end_overdue_window(self) -> None:
+        """Tracing must not slow an evaluation, or whatever else follows a step."""
+        typical = (self.advanced_at - self.started) / max(self.count, 1)
+        if time.monotonic() - self.advanced_at > max(OVERDUE_SECONDS, OVERDUE_STEPS * typical):
+            self.stop_tracing()
+
     def stop_tracing(self) -> None:
+        if self.native or (self.inspection and self.inspection.is_traced):
+            self.settles_at, self.explained_rate = self.count + SETTLING_STEPS, 0
         if self.inspection and self.inspection.is_traced:
             self.inspection.close()
             self.inspection = None
