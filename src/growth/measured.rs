@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::PythonMemory;
+use super::{Account, PythonMemory};
 use crate::base::figures::Figure;
 
 /// What a loop held and how that grew. Counts are those of the rank that holds the most.
@@ -109,8 +109,15 @@ pub enum SteadyState {
 impl Measured {
     /// The holder or the site that accounts for the most bytes, to end a headline.
     pub(crate) fn largest_cause(&self) -> Option<String> {
-        let holder = self.python.as_ref().and_then(|memory| memory.holders.first());
-        let site = self.sites.first();
+        const LEAST_SHARE: f64 = 0.1;
+        let memory = self.python.as_ref()?;
+        // A kept tensor may keep a graph, which neither its holder nor its site is charged with.
+        let total =
+            self.growth_per_step?.heap_bytes.filter(|_| memory.rate(Account::Tensors) == 0.0);
+        let least = LEAST_SHARE * total.unwrap_or(0.0);
+        let holder =
+            memory.holders.first().filter(|it| it.bytes_per_step.is_none_or(|it| it >= least));
+        let site = self.sites.first().filter(|it| it.bytes_per_step >= least);
         // A holder is what to change, and a site only where its items were made.
         let outweighs = |it: &&super::Rate| {
             site.zip(it.bytes_per_step).is_none_or(|(site, held)| 2.0 * held >= site.bytes_per_step)

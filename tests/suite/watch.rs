@@ -266,6 +266,18 @@ fn growth_that_a_bounded_store_may_explain_is_unchecked_with_the_steps_that_it_t
 }
 
 #[test]
+fn a_harmless_list_is_not_blamed_for_a_native_leak() {
+    let item = json!({"python": 32, "tensors": 0, "data": 0, "room": null});
+    let walk = json!({"step": 12, "containers": [["the list `floats`", 4, item]]});
+    let records = |step: u64| {
+        let counts = json!({"counts": [step, {"malloc": 1200 * step}]});
+        vec![counts, json!({"traced": [[4, 4], walk]}), json!({"native": {"has_memray": false}})]
+    };
+    let words = ["is allowed\n", "pip install memray"];
+    assert_finds(&verdict_of(records, 1).0, "leak-malloc-in-use", &words);
+}
+
+#[test]
 fn the_headline_projects_what_the_table_adds_up_to_and_names_the_heaviest_holder() {
     let item =
         |tensors, data| json!({"python": 32, "tensors": tensors, "data": data, "room": null});

@@ -147,10 +147,15 @@ fn finding(
         Finding::new(Kind::Leak, message).about(&format!("{}{place}", account.name()));
     finding.notes.extend(catalogue::naming(&measured.sites, process.identity.torch.as_deref()));
     finding.describe_growth(measured);
-    if cause.is_empty() && process.native.as_ref().is_some_and(|it| !it.has_memray) {
+    if cause.is_empty() && account == Account::Malloc {
+        let means = match &process.native {
+            Some(search) if search.has_memray => None,
+            Some(_) => Some("`pip install memray` for the job's Python"),
+            None => Some("run more steps, with memray installed"),
+        };
         finding
             .notes
-            .push("to find the line under which native code allocates: pip install memray".into());
+            .extend(means.map(|it| format!("to find where native code allocates it, {it}")));
     }
     finding
 }
