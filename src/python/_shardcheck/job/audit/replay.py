@@ -93,6 +93,11 @@ class Replay:
                 self.run, self.is_backward_only = 1, True
                 self.run_once()
 
+    def release(self) -> None:
+        """The weights' hooks refer back to this, so only a collection would free them otherwise."""
+        self.gathered.clear()
+        self.weights.clear()
+
     def is_forward_exact(self) -> bool:
         """Where the twin's forward has the job's very bits, only the backward can round otherwise.
 

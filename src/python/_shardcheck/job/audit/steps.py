@@ -63,6 +63,7 @@ class Step:
             replay = Replay(model, live_calls(model))
             if any(has_calls) and not model.no_twin:
                 self.run(replay, any(has_masks))
+            replay.release()
             records.append(self.model_record(model, replay))
             for call in model.pending:
                 call.passes = {}
