@@ -28,9 +28,9 @@ def logs_on_rank_zero():
 
 
 @reason
-def gathers_on_rank_zero():
+def sums_a_dtensor_on_rank_zero():
     if rank == 0:
-        net[0].weight.full_tensor().sum().item()
+        net[0].weight.sum().full_tensor().item()
 
 
 @reason

@@ -184,7 +184,7 @@ fn short_a_rank_that_leaves_or_dies_is_named_and_a_slow_one_is_a_note() {
 fn every_reason_gets_its_diagnosis_on_every_version() {
     for (version, command) in [("2_8", WATCH), ("2_10", AUDIT), ("2_16", WATCH)] {
         for (job, words) in [
-            ("gathers_on_rank_zero", &["rank 0 is in", "hangs.py:33"][..]),
+            ("sums_a_dtensor_on_rank_zero", &["rank 0 is in", "hangs.py:33"][..]),
             ("waits_on_rank_zero", &["rank 0 is in", "hangs.py:40"]),
             ("other_order", &["rank 0 is in all_reduce", "in group 1", "in group 2"]),
             ("both_receive", &["rank", "recv"]),

@@ -295,7 +295,7 @@ fn finding(parties: &[Party]) -> Box<Finding> {
     let mut finding = Finding::new(Kind::Divergence, sentence(parties));
     finding.notes.push(match parties[0].state {
         State::Left => "the others still need it: ranks may have different numbers of batches",
-        State::Died => "it left no error, as after a kill for memory or a crash in native code",
+        State::Died => "it left no error, as after a kill for memory, or the abort of gloo when sizes differ",
         State::Raised(_) => "the others still wait for it",
         _ => "no collective has all its ranks: each must call the same ones, in the same order and groups",
     }.to_owned());
