@@ -56,7 +56,8 @@ impl Look {
     }
 
     fn innermost(&self) -> Option<&Frame> {
-        self.stack.iter().find(|frame| !frame.is_in("torch/_ops.py"))
+        let passes_on = |it: &&Frame| it.is_in("torch/_ops.py") || it.name == "__torch_function__";
+        self.stack.iter().find(|frame| !passes_on(frame))
     }
 
     /// Such as `loading data`, if it is known to be no wait for other ranks.
