@@ -47,6 +47,8 @@ pub mod report;
 
 mod job;
 
+pub mod ops;
+
 pub mod campaign;
 
 pub use api::{Options, Search, Searched, TargetKind, Verifier};

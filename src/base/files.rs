@@ -1,7 +1,7 @@
 //! Files that appear whole, and temporary folders.
 
 use std::fs::{self, Permissions};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
@@ -20,6 +20,15 @@ pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
         tempfile::Builder::new().suffix(DRAFT_SUFFIX).permissions(ordinary).tempfile_in(folder)?;
     draft.write_all(bytes)?;
     Ok(draft.persist(path).map(drop)?)
+}
+
+/// A file's bytes, unless it has more than these.
+pub fn read_at_most(path: &Path, most: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    if fs::File::open(path)?.take(most + 1).read_to_end(&mut bytes)? as u64 > most {
+        return Err(io::Error::other(format!("it has more than {most} bytes")));
+    }
+    Ok(bytes)
 }
 
 /// A temporary folder, in memory where there is such a place.

@@ -18,6 +18,11 @@ pub fn printable(text: &str) -> String {
     text.chars().map(replace).collect()
 }
 
+/// Users' text for a message of one line.
+pub fn shortened(text: &str) -> String {
+    printable(text).chars().take(MAX_QUOTED_CHARS).collect()
+}
+
 pub fn panic_message(panic: &(dyn Any + Send)) -> &str {
     let text = panic.downcast_ref::<String>().map(String::as_str);
     text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message")

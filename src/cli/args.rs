@@ -8,6 +8,7 @@ use std::time::Duration;
 use clap::builder::{PathBufValueParser, PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 use shardcheck::audit::DEFAULT_STEPS;
+use shardcheck::report::{Filed, Report, ReportError};
 use shardcheck::watch::{DEFAULT_STALL, DEFAULT_THRESHOLD_MIB};
 use shardcheck::{Fault, Known, TargetKind, Torch};
 
@@ -45,6 +46,8 @@ pub enum Command {
     Audit(Audit),
     /// Tell why a PyTorch job's memory grows or why it hangs, without a change to its script
     Watch(Watch),
+    /// Check every op in PyTorch's op database on DTensors, against the same call on plain tensors
+    Ops(Ops),
     /// Find where two audited runs part, or compare two reports as Markdown for a pull request
     Compare(Compare),
     /// Fuzz for hours, or go on doing so; ci/campaign builds the fuzz targets and calls this
@@ -90,6 +93,40 @@ pub struct Check {
     /// Keep the random programs in this folder, for `run` on another version
     #[arg(long, value_name = "DIR", conflicts_with = "workloads_only")]
     pub save_programs: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Ops {
+    /// Check only these ops, such as cumsum or F.mse_loss
+    #[arg(value_name = "NAME")]
+    pub names: Vec<String>,
+    /// Start no case after this long, such as 90s or 1h [default: 10m without --cases]
+    #[arg(long, value_parser = humantime::parse_duration)]
+    pub time: Option<Duration>,
+    /// Give each op at most this many cases
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+    pub cases: Option<u64>,
+    /// Cases to run at once [default: the number of cores]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=MAX_JOBS))]
+    pub jobs: Option<u16>,
+    /// Run only this case, such as a finding's case.toml
+    #[arg(long = "case", value_name = "FILE", num_args = 1.., conflicts_with_all = ["names", "time", "cases"])]
+    pub files: Vec<PathBuf>,
+    #[command(flatten)]
+    pub recall: Recall,
+}
+
+#[derive(Args)]
+pub struct Recall {
+    /// An earlier report on this PyTorch, whose findings are not shrunk again
+    #[arg(long, value_name = "REPORT")]
+    recall: Option<PathBuf>,
+}
+
+impl Recall {
+    pub fn findings(&self) -> Result<Vec<Filed>, ReportError> {
+        self.recall.as_deref().map_or(Ok(Vec::new()), |path| Ok(Report::open(path)?.findings))
+    }
 }
 
 #[derive(Args)]
@@ -210,7 +247,7 @@ pub struct Common {
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "Options for --target torch")]
+#[command(next_help_heading = "Options for ops and --target torch")]
 pub struct PyTorch {
     /// A Python that has PyTorch 2.8 or later [default: that into which pip put this command, or python3]
     #[arg(long, global = true, value_name = "PATH")]

@@ -49,7 +49,7 @@ impl Context {
         self.conclude(report);
     }
 
-    fn conclude(&mut self, report: Report) {
+    pub fn conclude(&mut self, report: Report) {
         report.problems.iter().for_each(|each| console::complain(DOUBTFUL, "unchecked", each));
         self.report = report;
         self.name_page();

@@ -8,6 +8,7 @@ use std::{fs, io};
 use shardcheck::audit::AuditError;
 use shardcheck::campaign::CampaignError;
 use shardcheck::contract::Target;
+use shardcheck::ops::OpsError;
 use shardcheck::report::{Filed, Replay, Report, ReportError, Status};
 use shardcheck::watch::WatchError;
 use shardcheck::{Case, Known, Options, SourceError, TargetKind, Verdict, Verifier};
@@ -32,6 +33,8 @@ pub enum Refusal {
     Audit(#[from] AuditError),
     #[error(transparent)]
     Watch(#[from] WatchError),
+    #[error(transparent)]
+    Ops(#[from] OpsError),
     #[error("{0} has no loop with statements to repeat")]
     NoLoop(String),
     #[error("{0}")]
@@ -44,6 +47,7 @@ impl Refusal {
     pub fn status(&self) -> Status {
         match self {
             Self::Unavailable(_)
+            | Self::Ops(OpsError::Unusable(_))
             | Self::Audit(AuditError::Unrunnable { .. })
             | Self::Watch(WatchError::Unrunnable { .. } | WatchError::Unattachable { .. })
             | Self::Campaign(CampaignError::Unrunnable { .. } | CampaignError::Unusable(_)) => {

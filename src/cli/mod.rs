@@ -8,6 +8,7 @@ mod compare;
 mod console;
 mod context;
 mod memory;
+mod ops;
 mod watch;
 
 use std::io;
@@ -82,6 +83,7 @@ fn execute(command: Command, common: Common, pytorch: &PyTorch, options: Options
             Err(error) => Err(error.into()),
         },
         Command::Campaign(campaign) => context.campaign(campaign, pytorch.python.is_some()),
+        Command::Ops(ops) => context.ops(ops, pytorch),
         Command::Audit(audit) => context.audit(audit),
         Command::Merge { folders } if command.merges_audits() => context.merge_audits(folders),
         Command::Watch(watch) => context.watch(watch),
@@ -96,7 +98,7 @@ fn execute(command: Command, common: Common, pytorch: &PyTorch, options: Options
     if let Err(refusal) = &result {
         context.problem(refusal.status(), refusal);
     }
-    if context.report.programs == 0 && context.report.refused > 0 {
+    if context.report.programs == 0 && context.report.refused > 0 && context.report.ops.is_none() {
         context.problem(Status::Unchecked, "the target refused every program");
     }
     // NCCL is known only once it has been used.
@@ -109,7 +111,10 @@ fn execute(command: Command, common: Common, pytorch: &PyTorch, options: Options
     {
         context.report.seconds = start.elapsed().as_secs_f64();
     }
-    if matches!(command, Command::Check(_) | Command::Run { .. } | Command::Leak(_)) {
+    if matches!(
+        command,
+        Command::Check(_) | Command::Run { .. } | Command::Leak(_) | Command::Ops(_)
+    ) {
         context.save(result.is_ok());
     }
     let Context { report, page, .. } = context;

@@ -26,6 +26,7 @@ pub use message::{
 pub use world::{World, serve};
 
 use crate::base::interrupt::Interrupt;
+use crate::finding::root::Blamed;
 use crate::finding::{Case, Repro};
 
 /// A runtime under test. The jobs of a [`Search`](crate::Search) share one.
@@ -54,6 +55,12 @@ pub trait Target: Send + Sync {
     /// Whether a case also fails without being observed, which rules out that observing made the fault.
     fn reproduces(&self, _case: &Case, _interrupt: &Interrupt) -> bool {
         true
+    }
+
+    /// The op of its own at which a case first goes wrong.
+    #[doc(hidden)]
+    fn blame(&self, _case: &Case, _interrupt: &Interrupt) -> Option<Blamed> {
+        None
     }
 }
 

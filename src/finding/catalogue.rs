@@ -1,38 +1,111 @@
 //! Faults of PyTorch that are known, each from a file in `catalogue/`.
 
+use std::sync::LazyLock;
+
+use include_dir::{Dir, include_dir};
 use serde::Deserialize;
 
-use crate::growth::Site;
+use super::root::Root;
+use super::{Finding, Kind};
 
-const FILES: [&str; 1] = [include_str!("../../catalogue/fused-adamw-leak.toml")];
+static FILES: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/catalogue");
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Entry {
-    title: String,
-    /// The number of its issue in pytorch/pytorch.
-    upstream: u32,
-    /// The versions that were tried, and have it or not.
-    affected: Vec<String>,
-    free: Vec<String>,
-    leaks_in: String,
+/// `docs/pytorch-findings.md` describes the keys.
+#[derive(Debug, Deserialize)]
+pub struct Entry {
+    #[serde(skip)]
+    pub name: &'static str,
+    /// The whole file, which is an op's case too unless it has a program.
+    #[serde(skip)]
+    pub text: &'static str,
+    pub title: String,
+    pub kind: Kind,
+    /// The number of its report in pytorch/pytorch.
+    pub upstream: Option<u32>,
+    /// The versions that were tried, and have it or not. Both lists ascend.
+    pub affected: Vec<String>,
+    #[serde(default)]
+    pub free: Vec<String>,
+    pub root: Option<Root>,
+    /// What a job must run to meet it, if that is not its root.
+    #[serde(default)]
+    pub meets: Vec<Root>,
+    pub leaks_in: Option<String>,
+    pub program: Option<String>,
 }
 
-fn entries() -> impl Iterator<Item = Entry> {
-    FILES.iter().map(|text| basic_toml::from_str(text).expect("a test reads the catalogue"))
+pub fn entries() -> &'static [Entry] {
+    static ENTRIES: LazyLock<Vec<Entry>> = LazyLock::new(|| {
+        let read = |file: &'static include_dir::File<'_>| {
+            let (name, text) = file.path().file_stem()?.to_str().zip(file.contents_utf8())?;
+            Some(Entry { name, text, ..basic_toml::from_str(text).ok()? })
+        };
+        FILES.files().map(|file| read(file).expect("a test reads the catalogue")).collect()
+    });
+    &ENTRIES
 }
 
-/// A sentence on the fault that leaks at these sites, unless this version is known to be free of it.
-pub(crate) fn naming(sites: &[Site], version: Option<&str>) -> Option<String> {
-    let release = version.and_then(|it| it.split('+').next()).unwrap_or_default();
-    let Entry { title, upstream, affected, free, .. } = entries().find(|entry| {
-        sites.iter().any(|site| site.function.as_ref() == Some(&entry.leaks_in))
-            && entry.free.iter().all(|it| it != release)
-    })?;
-    let [affected, free] = [affected, free].map(|versions| versions.join(" and "));
-    Some(format!(
-        "this is pytorch/pytorch#{upstream}; {free} are free of it\n  {title}, as seen on {affected}"
-    ))
+/// The fault that a finding shows, unless this version is known to be free of it.
+pub fn of(finding: &Finding, version: &str) -> Option<&'static Entry> {
+    let shows = |entry: &&Entry| match (&entry.root, &finding.root) {
+        (Some(own), Some(root)) => {
+            own.covers(root) && entry.kind.is_loud() == finding.kind.is_loud()
+        }
+        _ => entry.leaks_in.as_ref().is_some_and(|it| finding.leaks_in.contains(it)),
+    };
+    let closeness =
+        |entry: &&Entry| (entry.affects(version), entry.root.as_ref().map(|it| it.traits.len()));
+    entries().iter().filter(|entry| !entry.spares(version)).filter(shows).max_by_key(closeness)
+}
+
+/// Adds a note on the known fault that a finding shows.
+pub fn name(finding: &mut Finding, version: &str) {
+    let note = of(finding, version).map(Entry::note);
+    // A leak's notes are long, and those of a crash start with its error.
+    let at = if finding.kind == Kind::Leak { 0 } else { finding.notes.len() };
+    finding.notes.splice(at..at, note);
+}
+
+/// The numbers of a version such as `2.10.0+cpu`.
+fn numbers(version: &str) -> Vec<u32> {
+    version.split(['.', '+']).map_while(|part| part.parse().ok()).collect()
+}
+
+impl Entry {
+    pub fn affects(&self, version: &str) -> bool {
+        self.affected.iter().any(|it| numbers(it) == numbers(version))
+    }
+
+    /// Whether it was tried on this version, and did not show.
+    pub fn spares(&self, version: &str) -> bool {
+        self.free.iter().any(|it| numbers(it) == numbers(version))
+    }
+
+    /// The latest version before this one that is free of it.
+    pub fn last_good(&self, version: &str) -> Option<&str> {
+        self.free.iter().rfind(|it| numbers(it) < numbers(version)).map(String::as_str)
+    }
+
+    /// Whether a job that runs this meets it.
+    pub fn is_met_by(&self, run: &Root) -> bool {
+        let own = self.root.iter().filter(|_| self.meets.is_empty());
+        own.chain(&self.meets).any(|it| it.covers(run))
+    }
+
+    pub fn note(&self) -> String {
+        let own = || format!("the known fault {}", self.name);
+        let name = self.upstream.map_or_else(own, |number| format!("pytorch/pytorch#{number}"));
+        let free = match &self.free[..] {
+            [] => String::new(),
+            [one] => format!("; {one} is free of it"),
+            several => format!("; {} are free of it", several.join(" and ")),
+        };
+        format!(
+            "this is {name}{free}\n  {}, as seen on {}",
+            self.title,
+            self.affected.join(" and ")
+        )
+    }
 }
 
 #[cfg(test)]
@@ -40,14 +113,24 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_fault_is_named_by_its_site_but_not_on_a_version_without_it() {
-        for entry in entries() {
-            let (location, callers, function) = (String::new(), Vec::new(), Some(entry.leaks_in));
-            let sites = [Site { location, callers, function, bytes_per_step: 1.0 }];
-            let named = naming(&sites, Some(&entry.affected[0])).unwrap();
-            assert!(named.contains(&format!("#{};", entry.upstream)), "{named}");
-            assert_eq!(naming(&sites, Some(&format!("{}+cpu", entry.free[0]))), None);
+    fn each_fault_is_named_but_not_on_a_version_without_it() {
+        for entry in entries().iter().filter(|it| it.root.is_some() || it.leaks_in.is_some()) {
+            let mut finding = Finding::new(entry.kind, "");
+            (finding.root, finding.leaks_in) =
+                (entry.root.clone(), entry.leaks_in.iter().cloned().collect());
+            let named = |version: &str| of(&finding, &format!("{version}+cpu")).map(|it| it.name);
+            assert!(
+                entry.affected.iter().all(|it| named(it) == Some(entry.name)),
+                "{}",
+                entry.name
+            );
+            assert!(entry.free.iter().all(|it| named(it) != Some(entry.name)), "{}", entry.name);
+            assert!(
+                [&entry.free, &entry.affected]
+                    .iter()
+                    .all(|it| it.is_sorted_by_key(|it| numbers(it)))
+            );
         }
-        assert_eq!(naming(&[], None), None);
+        assert!(of(&Finding::new(Kind::Leak, ""), "2.10.0").is_none());
     }
 }

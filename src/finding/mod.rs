@@ -3,6 +3,7 @@
 pub(crate) mod catalogue;
 mod known;
 mod outcome;
+pub(crate) mod root;
 
 use std::fmt;
 use std::sync::Arc;
@@ -14,6 +15,7 @@ pub use known::Known;
 pub use outcome::{LeakOutcome, Outcome, Timing, Verdict};
 
 use crate::growth::{Measured, Site};
+use root::{Blamed, Root};
 
 /// The class of a finding. Shrinking preserves it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -34,6 +36,13 @@ pub enum Kind {
     Leak,
     /// FSDP's collectives are not those that it owes.
     Traffic,
+}
+
+impl Kind {
+    /// Whether a job would notice it by itself.
+    pub(crate) fn is_loud(self) -> bool {
+        matches!(self, Self::Divergence | Self::Crash)
+    }
 }
 
 impl fmt::Display for Kind {
@@ -94,6 +103,14 @@ pub struct Finding {
     pub step: Option<u64>,
     /// The dtypes, shapes and placements of the statement's operands.
     pub operands: Vec<String>,
+    /// The other causes that have its root, each of which [`Known`] may list instead.
+    pub forms: Vec<String>,
+    pub(crate) root: Option<Root>,
+    pub(crate) blamed: Option<Blamed>,
+    /// What goes wrong, for a title where no op is blamed.
+    pub(crate) subject: Option<String>,
+    /// The functions in which a leak is allocated.
+    pub(crate) leaks_in: Vec<String>,
     pub(crate) trial: Trial,
     pub(crate) claim: Option<Claim>,
     /// The shrunk case of its cause, where it took one to tell the cause.
@@ -113,6 +130,11 @@ impl Finding {
             statement: None,
             step: None,
             operands: Vec::new(),
+            forms: Vec::new(),
+            root: None,
+            blamed: None,
+            subject: None,
+            leaks_in: Vec::new(),
             trial: Trial::Main,
             claim: None,
             case: None,
@@ -141,6 +163,11 @@ impl Finding {
         self
     }
 
+    pub(crate) fn blame(&mut self, blamed: Blamed) {
+        self.notes.push(blamed.note());
+        (self.root, self.blamed) = (Some(blamed.root()), Some(blamed));
+    }
+
     /// Adds the sites that grew most.
     pub(crate) fn name_sites(&mut self, sites: &[Site]) {
         const MOST_NAMED: usize = 3;
@@ -151,6 +178,7 @@ impl Finding {
     pub(crate) fn describe_growth(&mut self, measured: &Measured) {
         const MOST_NAMED: usize = 5;
         let Some(memory) = &measured.python else { return };
+        self.leaks_in = measured.sites.iter().filter_map(|site| site.function.clone()).collect();
         self.notes.extend(memory.growth_phrase().map(|phrase| format!("per step: {phrase}")));
         let (sites, mut remarks) = (measured.sites.iter().take(MOST_NAMED), memory.remarks());
         self.notes.extend(remarks.drain(..memory.holders.len()));

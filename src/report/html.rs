@@ -73,6 +73,7 @@ pub(super) fn page(report: &Report) -> String {
             (programs)
         }
         @if let Some(audit) = &report.audit { (audit.section()) }
+        @if let Some(ops) = &report.ops { (ops.section(&report.findings)) }
         @if !report.refusals.is_empty() {
             section {
                 h2 { "Refused" }
@@ -112,7 +113,7 @@ fn finding(report: &Report, finding: &Filed) -> Markup {
     let facts: Vec<_> =
         step.iter().chain(&finding.operands).map(String::as_str).chain(notes.lines()).collect();
     html! {
-        section.finding {
+        section.finding id=(finding.cause) {
             h2 { (if finding.known { "Known finding " } else { "Finding " }) code { (finding.cause) } }
             @if !(report.is_of_job() && report.new_findings().next() == Some(finding)) { p { (text(report, headline)) } }
             @if !finding.program.is_empty() {
@@ -124,6 +125,7 @@ fn finding(report: &Report, finding: &Filed) -> Markup {
                 }
             }
             @if !facts.is_empty() { pre { (prose(&facts.join("\n"))) } }
+            @for line in finding.also() { p { "It is " (line) "." } }
             @if !finding.found_in.is_empty() { p { "Found in " (finding.found_in.join(", ")) "." } }
             @if let Some(repro) = &finding.repro { details { summary { "Without shardcheck" } pre { (repro.script) } } }
             pre.replay { (finding.replay) }

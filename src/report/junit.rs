@@ -32,10 +32,14 @@ fn cases(report: &Report) -> Vec<TestCase<'_>> {
     let random = report.random.iter().filter(|random| random.failed == 0 && random.programs > 0);
     let random = random.map(|_| ("random", "random programs", Status::Pass));
     let audit = report.audit.iter().map(|_| ("audit", "audit", report.verdict));
+    let rows = report.ops.iter().flat_map(|ops| &ops.table);
+    let ops = rows.filter(|row| row.cases.right > 0 && row.cases.wrong == 0);
+    let ops = ops.map(|row| ("ops", &*row.name, Status::Pass));
     let passed = loops
         .chain(files)
         .chain(random)
         .chain(audit)
+        .chain(ops)
         .filter(|(.., verdict)| *verdict == Status::Pass);
     let passed = passed.map(|(class, name, _)| TestCase { class, name, flaw: None });
     findings.chain(problems).chain(passed).collect()

@@ -114,6 +114,7 @@ pub(super) fn page(report: &Report) -> String {
         ));
     }
     report.audit.iter().for_each(|audit| audit.add_to(&mut page));
+    report.ops.iter().for_each(|ops| ops.add_to(&mut page));
     if let Some(campaign) = &report.campaign {
         page.start("### Campaign");
         page.start(summary::progress(report, campaign));

@@ -10,6 +10,7 @@ mod folder;
 mod html;
 mod junit;
 mod markdown;
+pub(crate) mod ops;
 mod save;
 mod summary;
 mod text;
@@ -32,6 +33,7 @@ use crate::growth::{Growth, Measured, SteadyState};
 use crate::program::coverage::Summary;
 use audit::Audit;
 use campaign::Campaign;
+use ops::Ops;
 use watched::Watched;
 
 /// Raised when a field changes its meaning. Fields may be added without that.
@@ -123,6 +125,9 @@ pub struct Report {
     /// From `audit`, and from `merge` and `compare` on its folders. Its steps are the programs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub audit: Option<Audit>,
+    /// From `ops`, `upgrade` and a campaign on PyTorch.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ops: Option<Ops>,
 }
 
 /// A finding as it is reported. It displays as a compiler's error does.
@@ -156,6 +161,15 @@ pub struct Filed {
     /// For a finding in PyTorch. Its files are saved beside `path`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub repro: Option<Repro>,
+    /// For a finding in PyTorch: the `aten` op or the step of dispatch at fault, and what it takes to show it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub root: Option<String>,
+    /// The other causes that have this root.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub forms: Vec<String>,
+    /// From `ops`: the op database's names of all that show it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ops: Vec<String>,
 }
 
 /// Counts of observed elements.

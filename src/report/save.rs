@@ -8,11 +8,12 @@ use shardcheck_model::Program;
 use super::Filed;
 use crate::api::{Options, TargetKind};
 use crate::base::files::replace;
-use crate::finding::{Case, Finding, Kind, Trial};
+use crate::finding::{Case, Finding, Kind, Known, Trial};
 use crate::program::source::file_text;
 use crate::runtimes::torch::Torch;
 
 const PROGRAM_FILE: &str = "program.shard";
+const CASE_FILE: &str = "case.toml";
 pub(super) const SCRIPT_FILE: &str = "repro.py";
 const INPUT_FILE: &str = "input.bin";
 
@@ -53,6 +54,53 @@ impl Filed {
             path,
             known: false,
             repro: repro.clone(),
+            root: finding.root.as_ref().map(ToString::to_string),
+            forms: finding.forms.clone(),
+            ops: Vec::new(),
+        }
+    }
+
+    /// Describes the case of an op, whose file starts with its call.
+    pub(crate) fn of_op(finding: &Finding, case: String, torch: &Torch, out: &Path) -> Self {
+        let path = free_path(out, &finding.cause, CASE_FILE, case.as_bytes());
+        let replay = format!("shardcheck ops --case {}{}", quoted(&path), flags(torch));
+        Self {
+            kind: finding.kind,
+            program: case,
+            statements: 1,
+            line: Some(1),
+            path,
+            root: finding.root.as_ref().map(ToString::to_string),
+            ..Self::of_input(finding.cause.clone(), message(finding), &[], out, |_| replay)
+        }
+    }
+
+    /// Its cause, and the others that have its root.
+    pub(crate) fn names(&self) -> impl Iterator<Item = &String> {
+        [&self.cause].into_iter().chain(&self.forms)
+    }
+
+    /// Whether these list its cause or one of its forms.
+    pub fn is_listed(&self, known: &Known) -> bool {
+        self.names().any(|name| known.contains(name))
+    }
+
+    /// Whether the other is the same fault, though it may have been met in another form.
+    pub(crate) fn is_like(&self, other: &Self) -> bool {
+        let is_rooted_alike = self.root.is_some()
+            && self.root == other.root
+            && self.kind.is_loud() == other.kind.is_loud();
+        is_rooted_alike
+            || self.names().any(|it| *it == other.cause)
+            || other.forms.contains(&self.cause)
+    }
+
+    /// Lists more causes under it.
+    pub fn add_forms<'a>(&mut self, causes: impl IntoIterator<Item = &'a String>) {
+        for cause in causes {
+            if self.names().all(|name| name != cause) {
+                self.forms.push(cause.clone());
+            }
         }
     }
 
@@ -81,6 +129,9 @@ impl Filed {
             replay,
             known,
             repro: None,
+            root: None,
+            forms: Vec::new(),
+            ops: Vec::new(),
         }
     }
 
@@ -122,7 +173,10 @@ impl Filed {
             let own = Path::new(&self.path).parent().and_then(Path::file_name).unwrap_or_default();
             (INPUT_FILE, fs::read(folder.join(own).join(INPUT_FILE))?)
         } else {
-            (PROGRAM_FILE, self.program.clone().into_bytes())
+            (
+                if self.ops.is_empty() { PROGRAM_FILE } else { CASE_FILE },
+                self.program.clone().into_bytes(),
+            )
         };
         let path = free_path(out, &self.cause, file, &bytes);
         let replay = self.replay.replacen(&quoted(&self.path), &quoted(&path), 1);
@@ -156,6 +210,11 @@ fn quoted(path: &str) -> String {
     shlex::try_quote(&path).unwrap_or_default().into_owned()
 }
 
+fn flags(torch: &Torch) -> String {
+    let device = if torch.on_gpu { " --device cuda" } else { "" };
+    format!(" --python {}{device}", quoted(&torch.python().to_string_lossy()))
+}
+
 fn command(replay: Replay, path: &str, seed: u64, options: &Options, is_plain: bool) -> String {
     let verb = match replay {
         Replay::Run => "run",
@@ -168,8 +227,7 @@ fn command(replay: Replay, path: &str, seed: u64, options: &Options, is_plain: b
     }
     if options.target == TargetKind::Torch {
         let torch = &options.torch;
-        command += &format!(" --python {}", quoted(&torch.python().to_string_lossy()));
-        command.extend(torch.on_gpu.then_some(" --device cuda"));
+        command += &flags(torch);
         if torch.cutoff_steps != Torch::default().cutoff_steps {
             command += &format!(" --cutoff {}", torch.cutoff_steps);
         }

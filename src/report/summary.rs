@@ -19,6 +19,11 @@ impl Report {
     pub(super) fn is_of_job(&self) -> bool {
         self.audit.is_some() || !self.watched.is_empty()
     }
+
+    /// Whether it is of an op sweep alone, whose cases are its programs.
+    pub(super) fn is_of_ops(&self) -> bool {
+        self.ops.is_some() && self.random.is_none()
+    }
 }
 
 /// Processes of a job that agree are shown once, with a line that names the others.
@@ -51,6 +56,7 @@ pub(super) fn distinct_workloads(report: &Report) -> Vec<(&Workload, Option<Stri
 pub(super) fn checked(report: &Report) -> Count {
     match (&report.audit, &report.watched[..]) {
         (Some(_), _) => Count(report.programs, "step"),
+        (None, []) if report.is_of_ops() => Count(report.programs, "case"),
         (None, []) => Count(report.programs, "program"),
         (None, _) => Count(report.programs, "watched loop"),
     }

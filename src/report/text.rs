@@ -4,6 +4,7 @@ use std::fmt::{self, Display};
 use std::path::Path;
 
 use super::campaign::Activity;
+use super::ops::some_of;
 use super::save::SCRIPT_FILE;
 use super::{FileResult, Filed, Random, Report, Status, Workload, accounts, summary};
 use crate::base::figures::{Count, Figure};
@@ -13,6 +14,16 @@ use crate::growth::Held;
 /// A longer program is quoted only at the line of the finding.
 const MAX_QUOTED_LINES: usize = 16;
 const MOST_REFUSALS: usize = 8;
+
+impl Filed {
+    /// A line each on its other ops and forms.
+    pub(super) fn also(&self) -> impl Iterator<Item = String> {
+        let ops = (self.ops.len() > 1).then(|| format!("shown by {}", some_of(&self.ops)));
+        ops.into_iter().chain(
+            (!self.forms.is_empty()).then(|| format!("also met as {}", some_of(&self.forms))),
+        )
+    }
+}
 
 impl Display for Filed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -26,6 +37,7 @@ impl Display for Filed {
                 None => notes.push(line.to_owned()),
             }
         }
+        notes.extend(self.also());
         if !self.found_in.is_empty() {
             notes.push(format!("found in {}", printable(&self.found_in.join(", "))));
         }
@@ -154,6 +166,7 @@ impl Display for Report {
         }
         self.files.iter().try_for_each(|file| writeln!(f, "{file}"))?;
         self.random.iter().try_for_each(|random| writeln!(f, "{random}"))?;
+        self.ops.iter().try_for_each(|ops| writeln!(f, "{ops}"))?;
         if self.random.is_some() && self.refused > 0 {
             writeln!(f, "refused most often:")?;
             for (reason, programs) in summary::refusals(self).into_iter().take(MOST_REFUSALS) {

@@ -145,8 +145,8 @@ fn finding(
     let place = if process.identity.worker.is_some() { " in worker" } else { "" };
     let mut finding =
         Finding::new(Kind::Leak, message).about(&format!("{}{place}", account.name()));
-    finding.notes.extend(catalogue::naming(&measured.sites, process.identity.torch.as_deref()));
     finding.describe_growth(measured);
+    catalogue::name(&mut finding, process.identity.torch.as_deref().unwrap_or_default());
     if cause.is_empty() && account == Account::Malloc {
         let means = match &process.native {
             Some(search) if search.has_memray => None,

@@ -18,6 +18,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::translate::is_taken;
+use super::world::Ranks;
 use super::{Torch, wire};
 use crate::python;
 
@@ -37,14 +38,29 @@ const LOOPBACK: &str = if cfg!(target_os = "linux") { "lo" } else { "lo0" };
 #[derive(Deserialize)]
 #[serde(untagged)]
 enum Greeting {
-    Ready { torch: String, python: String, support: Vec<String> },
-    Problem { problem: String },
+    Ready {
+        torch: String,
+        python: String,
+        support: Vec<String>,
+        simulates: bool,
+        environment: Vec<String>,
+    },
+    Problem {
+        problem: String,
+    },
 }
 
 #[derive(Debug)]
 pub struct Interpreter {
     /// Such as `PyTorch 2.10.0 on Python 3.12.1`.
     pub version: String,
+    /// Such as `2.10.0`.
+    pub release: String,
+    /// What else an issue should say of it.
+    pub environment: Vec<String>,
+    pub on_gpu: bool,
+    /// Whether one of its processes can stand for all ranks.
+    pub simulates: bool,
     link: Mutex<UnixStream>,
     keeper: Option<JoinHandle<io::Result<()>>>,
     folder: TempDir,
@@ -58,9 +74,11 @@ impl Interpreter {
             Self::spawn(python, device).map_err(|error| format!("cannot start {name}: {error}"))?;
         let greeting = wire::receive(this.link.get_mut().unwrap_or_else(PoisonError::into_inner));
         match greeting {
-            Ok((Greeting::Ready { torch, python, support }, _)) => {
+            Ok((Greeting::Ready { torch, python, support, simulates, environment }, _)) => {
                 debug_assert!(support.iter().all(|name| is_taken(name)), "{support:?}");
                 this.version = format!("PyTorch {torch} on Python {python}");
+                this.release = torch.split('+').next().unwrap_or_default().to_owned();
+                (this.simulates, this.environment) = (simulates, environment);
                 Ok(this)
             }
             Ok((Greeting::Problem { problem }, _)) => Err(format!("cannot use {name}: {problem}")),
@@ -98,8 +116,9 @@ impl Interpreter {
             drop(command);
             child?.wait().map(drop)
         })?;
-        let (version, link) = (String::new(), Mutex::new(link));
-        Ok((Self { version, link, keeper: Some(keeper), folder }, log))
+        let (version, release, environment, simulates) = Default::default();
+        let (on_gpu, link, keeper) = (device == "cuda", Mutex::new(link), Some(keeper));
+        Ok((Self { version, release, environment, on_gpu, simulates, link, keeper, folder }, log))
     }
 
     /// It goes with the interpreter, however the verifier ends.
@@ -108,13 +127,17 @@ impl Interpreter {
     }
 
     /// Forks a rank for each two of the sockets. With none, it kills the world's ranks.
-    pub fn order(&self, world: &Path, sockets: &[BorrowedFd<'_>]) -> io::Result<()> {
+    pub fn order(&self, world: &Path, ranks: Ranks, sockets: &[BorrowedFd<'_>]) -> io::Result<()> {
         let mut space = vec![MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(sockets.len()))];
         let mut attached = SendAncillaryBuffer::new(&mut space);
         if !sockets.is_empty() {
             attached.push(SendAncillaryMessage::ScmRights(sockets));
         }
-        self.tell(&json!({"world": world.to_string_lossy()}), &mut attached).map(drop)
+        let (Ranks::Real(count) | Ranks::Simulated(count)) = ranks;
+        let is_simulated = matches!(ranks, Ranks::Simulated(_));
+        let order =
+            json!({"world": world.to_string_lossy(), "ranks": count, "is_simulated": is_simulated});
+        self.tell(&order, &mut attached).map(drop)
     }
 
     /// The imports and then the definitions of `support.py` that some code needs.

@@ -22,13 +22,18 @@ pub struct Question<'a> {
     pub subjects: &'a [String],
     pub timed: bool,
     pub probe: Option<Probe>,
+    /// Work for the op sweep, instead of lines.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub task: Option<serde_json::Value>,
+    /// Whether to check each `aten` op as it runs.
+    pub blames: bool,
 }
 
 /// It comes with a program's first question.
 #[derive(Serialize)]
 pub struct Start {
-    axes: Vec<Name>,
-    sizes: Vec<usize>,
+    pub axes: Vec<Name>,
+    pub sizes: Vec<usize>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -46,6 +51,8 @@ pub struct Answer {
     pub counts: Option<Counts>,
     pub explanation: Option<Explanation>,
     pub collectives: Collectives,
+    /// Of a task.
+    pub result: serde_json::Value,
     #[serde(skip)]
     pub elements: Vec<f64>,
 }
@@ -64,8 +71,12 @@ pub struct Raised {
     pub text: String,
     /// PyTorch's file and line.
     pub place: Option<String>,
-    /// The reason, if PyTorch declined rather than broke.
-    pub refusal: Option<String>,
+    /// The text without what differs from one program to the next.
+    pub reason: String,
+    /// Whether PyTorch declined rather than broke.
+    pub is_refusal: bool,
+    /// Whether it came from choosing placements, which all ranks do alike.
+    pub is_of_rule: bool,
     pub is_out_of_memory: bool,
 }
 
@@ -84,6 +95,15 @@ impl Start {
         let (axes, sizes) = axes.unzip();
         Self { axes, sizes }
     }
+
+    pub fn of_sizes(sizes: &[usize]) -> Self {
+        let axes = (0..sizes.len()).map(|axis| format!("axis{axis}").into()).collect();
+        Self { axes, sizes: sizes.to_vec() }
+    }
+
+    pub fn ranks(&self) -> usize {
+        self.sizes.iter().product()
+    }
 }
 
 impl Raised {
@@ -93,8 +113,12 @@ impl Raised {
 }
 
 impl Meta {
+    pub fn new(shape: &[usize], dtype: &str) -> Self {
+        Self { shape: shape.to_vec(), dtype: dtype.to_owned() }
+    }
+
     pub fn of(dense: &Dense) -> Self {
-        Self { shape: dense.shape.clone(), dtype: dense.dtype.name().to_owned() }
+        Self::new(&dense.shape, dense.dtype.name())
     }
 
     fn dtype(&self) -> Result<DType, String> {

@@ -1,13 +1,14 @@
 //! PyTorch as a target: a process for each rank, which runs each instruction as a line of Python.
 
-mod interpreter;
-mod message;
+pub mod interpreter;
+pub mod message;
 mod pool;
 mod repro;
+pub mod script;
 mod settings;
-mod translate;
+pub mod translate;
 mod wire;
-mod world;
+pub mod world;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,9 +22,11 @@ use crate::contract::{
     Capabilities, Drive, Earlier, Exit, Failure, FailureKind, Halted, Observation, Ranks, Reply,
     Request, Response, Setup, Target,
 };
+use crate::finding::root::Blamed;
 use crate::finding::{Case, Repro};
 use message::{Answer, Meta, Question, Start};
 use pool::{Pool, Used};
+use script::{Ending, Script};
 use translate::{Translator, Values};
 use world::{Breakdown, Timeout, World};
 
@@ -60,18 +63,10 @@ impl TorchTarget {
         Self { torch, pool: Arc::default() }
     }
 
-    /// NCCL spins where gloo waits. On the CPU a busy rank is merely slow.
-    fn timeout(&self, is_reused: bool) -> Timeout {
-        match is_reused {
-            _ if self.torch.on_gpu => Timeout::Line(60.0, FailureKind::Divergence),
-            false => Timeout::Line(300.0, FailureKind::Declined),
-            true => Timeout::Line(5.0, FailureKind::Declined),
-        }
-    }
-
     fn fresh_world(&self, ranks: usize, interrupt: &Interrupt) -> Result<World, Breakdown> {
         let unavailable = |message| (0, Failure::new(FailureKind::Unavailable, message));
-        World::start(self.pool.interpreter(&self.torch).map_err(unavailable)?, ranks, interrupt)
+        let interpreter = self.pool.interpreter(&self.torch).map_err(unavailable)?;
+        World::start(interpreter, world::Ranks::Real(ranks), interrupt)
     }
 
     fn run(&self, setup: &Setup<'_>, drive: &mut Drive<'_>) -> Result<(), Breakdown> {
@@ -86,7 +81,7 @@ impl TorchTarget {
             history: &used.history,
             mesh,
             interrupt,
-            timeout: self.timeout(reuse.is_some()),
+            timeout: Timeout::of_program(self.torch.on_gpu, reuse.is_some()),
             translator: Translator::new(mesh, Values::Given, is_plain),
             start: Some(Start::of(mesh, is_plain)),
             response: Response::default(),
@@ -139,24 +134,24 @@ impl Target for TorchTarget {
     }
 
     fn reproducer(&self, case: &Case) -> Option<Repro> {
-        repro::of(case, &self.torch, self.pool.interpreter(&self.torch).ok()?)
+        repro::of(case, self.pool.interpreter(&self.torch).ok()?)
     }
 
     /// Whether the script's lines raise on some rank, or end in a hang or a death.
     fn reproduces(&self, case: &Case, interrupt: &Interrupt) -> bool {
-        let (Some(lines), mesh) = (&repro::failing(case), &case.program.mesh) else { return false };
-        let start = Start::of(mesh, false);
-        let question = Question { program: Some(&start), lines, ..Question::default() };
-        let answers = self.fresh_world(mesh.ranks(), interrupt).and_then(|world| {
-            (0..world.ranks()).try_for_each(|rank| world.ask(rank, &question, &[]))?;
-            world.answers(interrupt, self.timeout(false))
-        });
-        match answers {
-            Ok(answers) => answers.iter().any(|answer| answer.error.is_some()),
-            Err((_, failure)) => {
-                !matches!(failure.kind, FailureKind::Unavailable | FailureKind::Declined)
-            }
-        }
+        let run =
+            |script: Script| script.run(self.pool.interpreter(&self.torch).ok()?, interrupt).ok();
+        repro::failing(case).and_then(run).is_some_and(|ending| !matches!(ending, Ending::Passed))
+    }
+
+    fn blame(&self, case: &Case, interrupt: &Interrupt) -> Option<Blamed> {
+        let script = repro::failing(case)?;
+        let ranks = script.mesh.ranks();
+        let world = match self.pool.take_idle(ranks) {
+            Some(used) => used,
+            None => Used { world: self.fresh_world(ranks, interrupt).ok()?, history: Vec::new() },
+        };
+        script.blame(&world.world, interrupt, Timeout::of_program(self.torch.on_gpu, true))
     }
 }
 
@@ -216,6 +211,7 @@ impl Run<'_> {
                 subjects: &subjects,
                 timed: request.wants_time,
                 probe: request.probe,
+                ..Question::default()
             };
             self.world.ask(rank, &question, &own.map(|it| &it.values[..]).collect::<Vec<_>>())?;
         }
@@ -254,8 +250,8 @@ impl Run<'_> {
 fn raised_by_all(answers: &[Answer]) -> Option<Breakdown> {
     let raised: Vec<_> =
         answers.iter().map(|answer| answer.error.as_ref()).collect::<Option<_>>()?;
-    let Some(rank) = raised.iter().position(|each| each.refusal.is_none()) else {
-        return raised[0].refusal.clone().map(declined);
+    let Some(rank) = raised.iter().position(|each| !each.is_refusal) else {
+        return Some(declined(raised[0].reason.clone()));
     };
     let kind =
         if raised[rank].is_out_of_memory { FailureKind::OutOfMemory } else { FailureKind::Error };

@@ -1,27 +1,24 @@
-//! A finding as a script that needs only PyTorch, and as the text of an issue.
+//! A program's finding as the lines of a script.
 
 use shardcheck_model::{DType, Family, Mismatch, Statement, Step, Subject};
 
-use super::Torch;
 use super::interpreter::Interpreter;
-use super::translate::{self, Translator, Values, list, number, quoted};
+use super::message::Start;
+use super::script::{Script, indented};
+use super::translate::{self, Translator, Values, list, number};
 use crate::contract::Work;
 use crate::finding::{Case, Claim, Kind, Repro, Trial};
 use crate::growth::Account;
 
 /// A script compares what it holds after a half of these with what it holds after all.
 const LEAK_STEPS: u64 = 200;
-const LAUNCH: &str = "\
-if __name__ == \"__main__\":
-    with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(main, args=(folder,), nprocs=RANKS)
-    print(\"passed\")";
 
 /// `None` if the program has a statement that PyTorch cannot be told.
-pub fn of(case: &Case, torch: &Torch, interpreter: &Interpreter) -> Option<Repro> {
-    let lines = if case.finding.kind == Kind::Leak { looping(case) } else { failing(case) }?;
-    let script = script(case, &lines, torch.device(), interpreter)?;
-    Some(Repro { issue: issue(case, &interpreter.version, torch.on_gpu, &script), script })
+pub fn of(case: &Case, interpreter: &Interpreter) -> Option<Repro> {
+    let Case { program, finding, .. } = case;
+    let script = if finding.kind == Kind::Leak { looping(case) } else { failing(case) }?;
+    let statement = finding.statement.and_then(|index| program.statements().nth(index));
+    script.repro(finding, statement.map(|statement| format!("`{statement}`")), interpreter)
 }
 
 fn lines(
@@ -37,7 +34,7 @@ fn lines(
 }
 
 /// The statements up to the one that fails, and the check that it fails.
-pub fn failing(case: &Case) -> Option<Vec<String>> {
+pub fn failing(case: &Case) -> Option<Script> {
     let Case { program, finding, .. } = case;
     let last = program.statements().nth(finding.statement?)?;
     // A run that compared no values may be of any size, and does not depend on them.
@@ -59,7 +56,7 @@ pub fn failing(case: &Case) -> Option<Vec<String>> {
         }
         None => {}
     }
-    Some(all)
+    Some(Script { mesh: Start::of(&program.mesh, false), lines: all })
 }
 
 fn check(subject: &str, claim: &Claim) -> String {
@@ -87,7 +84,7 @@ fn check(subject: &str, claim: &Claim) -> String {
     }
 }
 
-fn looping(case: &Case) -> Option<Vec<String>> {
+fn looping(case: &Case) -> Option<Script> {
     let program = &case.program;
     let (mut translator, mut all) =
         (Translator::new(&program.mesh, Values::Random, false), Vec::new());
@@ -119,76 +116,5 @@ fn looping(case: &Case) -> Option<Vec<String>> {
     all.push(format!(
         "assert counts[1] - counts[0] < {allowed}, f\"{name}, {half} steps apart: {{counts}}\""
     ));
-    Some(all)
-}
-
-fn indented(code: &str) -> String {
-    code.lines().map(|line| format!("    {line}")).collect::<Vec<_>>().join("\n")
-}
-
-fn script(
-    case: &Case,
-    lines: &[String],
-    device: &str,
-    interpreter: &Interpreter,
-) -> Option<String> {
-    let mesh = &case.program.mesh;
-    let (sizes, names) = (
-        list(mesh.axes.iter().map(|it| it.size)),
-        mesh.axes.iter().map(|it| quoted(&it.name) + ","),
-    );
-    let start = [
-        format!("device = join(rank, RANKS, folder, \"{device}\")"),
-        format!(
-            "mesh = init_device_mesh(device, {sizes}, mesh_dim_names=({}))",
-            names.collect::<Vec<_>>().join(" ")
-        ),
-    ];
-    let body: Vec<_> = start.iter().chain(lines).map(|line| indented(line)).collect();
-    let main = format!(
-        "def main(rank: int, folder: str) -> None:\n{}\n    dist.barrier()",
-        body.join("\n")
-    );
-    let own = [format!("RANKS = {}", mesh.ranks()), main, LAUNCH.to_owned()];
-    let [imports, definitions] = interpreter.support_for(&own.join("\n")).ok()?;
-    let summary = format!(
-        "\"\"\"Fails while PyTorch has the bug {}. Run it with python.\"\"\"",
-        case.finding.cause
-    );
-    let [ranks, main, launch] = own;
-    let head =
-        [summary, "from __future__ import annotations".to_owned(), imports.join("\n"), ranks];
-    let blocks = [head.join("\n\n"), main].into_iter().chain(definitions).chain([launch]);
-    Some(blocks.collect::<Vec<_>>().join("\n\n\n") + "\n")
-}
-
-fn issue(
-    Case { program, finding, .. }: &Case,
-    version: &str,
-    on_gpu: bool,
-    script: &str,
-) -> String {
-    let statement = finding.statement.and_then(|index| program.statements().nth(index));
-    let (title, expected) = match finding.kind {
-        Kind::Leak => ("memory grows with every step", "What a rank holds levels off."),
-        Kind::Divergence => {
-            ("the ranks diverge, and some wait for ever", "All ranks return, or all raise.")
-        }
-        Kind::Crash => (
-            "an internal error on valid input",
-            "The result of the same code on whole tensors, or an error which says that it is not supported.",
-        ),
-        Kind::Gradient => ("a wrong gradient", "The gradient of the same code on whole tensors."),
-        _ => ("a wrong result", "The result of the same code on whole tensors."),
-    };
-    let place = statement.map(|statement| format!("in `{statement}`")).into_iter();
-    let facts = place.chain(finding.operands.iter().cloned()).chain(finding.notes.iter().cloned());
-    let message = finding.message.replace("from the model", "from the result on whole tensors");
-    let actual = [message].into_iter().chain(facts).collect::<Vec<_>>().join("\n");
-    let backend = if on_gpu { "on GPUs over NCCL" } else { "on the CPU over gloo" };
-    format!(
-        "# [DTensor] {title}: {}\n\n## Version\n\n{version}, with {} {backend}.\n\n## Expected\n\n{expected}\n\n\
-         ## Actual\n\n````text\n{actual}\n````\n\n## To reproduce\n\n````python\n{script}````\n",
-        finding.cause, program.mesh
-    )
+    Some(Script { mesh: Start::of(&program.mesh, false), lines: all })
 }

@@ -18,6 +18,7 @@ use super::message::{Answer, Collectives, Question, Status};
 use super::wire;
 use crate::base::interrupt::Interrupt;
 use crate::contract::{Failure, FailureKind};
+use crate::finding::root::Blamed;
 
 const FIRST_LOOK: Duration = Duration::from_millis(10);
 const LONGEST_WAIT: Duration = Duration::from_millis(250);
@@ -33,8 +34,17 @@ const SIZE_MISMATCH: &str = "op.preamble.length <= op.nbytes";
 /// A rank, and why it ended the world.
 pub type Breakdown = (usize, Failure);
 
+/// How many ranks a world has, and of which kind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Ranks {
+    Real(usize),
+    /// One process stands for them all.
+    Simulated(usize),
+}
+
 #[derive(Debug)]
 pub struct World {
+    pub kind: Ranks,
     links: Vec<Link>,
     folder: TempDir,
     interpreter: Arc<Interpreter>,
@@ -51,10 +61,23 @@ struct Link {
 pub enum Timeout {
     /// They are starting.
     Start,
+    /// It is one process, and may take this long.
+    Alone(Duration),
     /// They run no collective.
     Endless,
     /// A line may take this much of each rank's processor time, and then fails in this way.
     Line(f64, FailureKind),
+}
+
+impl Timeout {
+    /// NCCL spins where gloo waits. On the CPU a busy rank is merely slow.
+    pub fn of_program(on_gpu: bool, is_reused: bool) -> Self {
+        match is_reused {
+            _ if on_gpu => Self::Line(60.0, FailureKind::Divergence),
+            false => Self::Line(300.0, FailureKind::Declined),
+            true => Self::Line(5.0, FailureKind::Declined),
+        }
+    }
 }
 
 /// How far the waiting ranks had come.
@@ -72,7 +95,7 @@ fn unavailable(error: impl std::fmt::Display) -> Breakdown {
 impl World {
     pub fn start(
         interpreter: &Arc<Interpreter>,
-        ranks: usize,
+        ranks: Ranks,
         interrupt: &Interrupt,
     ) -> Result<Self, Breakdown> {
         let world = Self::fork(interpreter, ranks).map_err(unavailable)?;
@@ -82,18 +105,22 @@ impl World {
         Ok(world)
     }
 
-    fn fork(interpreter: &Arc<Interpreter>, ranks: usize) -> io::Result<Self> {
+    fn fork(interpreter: &Arc<Interpreter>, kind: Ranks) -> io::Result<Self> {
         let folder = tempfile::tempdir_in(interpreter.folder())?;
         let (mut links, mut theirs) = (Vec::new(), Vec::new());
-        for _ in 0..ranks {
+        for _ in 0..if let Ranks::Real(count) = kind { count } else { 1 } {
             let ((work, their_work), (watch, their_watch)) =
                 (UnixStream::pair()?, UnixStream::pair()?);
             watch.set_read_timeout(Some(SILENCE))?;
             links.push(Link { work, watch });
             theirs.extend([their_work, their_watch]);
         }
-        interpreter.order(folder.path(), &theirs.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
-        Ok(Self { links, folder, interpreter: Arc::clone(interpreter) })
+        interpreter.order(
+            folder.path(),
+            kind,
+            &theirs.iter().map(AsFd::as_fd).collect::<Vec<_>>(),
+        )?;
+        Ok(Self { kind, links, folder, interpreter: Arc::clone(interpreter) })
     }
 
     pub fn ranks(&self) -> usize {
@@ -107,6 +134,24 @@ impl World {
         elements: &[&[f64]],
     ) -> Result<(), Breakdown> {
         wire::send(&self.links[rank].work, question, elements).map_err(|_| self.death(rank))
+    }
+
+    /// The answers to a question that is the same for all ranks.
+    pub fn ask_all(
+        &self,
+        question: &Question<'_>,
+        elements: &[&[f64]],
+        interrupt: &Interrupt,
+        timeout: Timeout,
+    ) -> Result<Vec<Answer>, Breakdown> {
+        (0..self.ranks()).try_for_each(|rank| self.ask(rank, question, elements))?;
+        self.answers(interrupt, timeout)
+    }
+
+    /// The op that a rank found wrong or began last, if its last question asked for that.
+    pub fn blamed(&self, rank: usize) -> Option<Blamed> {
+        serde_json::from_slice(&fs::read(self.folder.path().join(format!("{rank}.blame"))).ok()?)
+            .ok()
     }
 
     /// Every rank's answer. After an error the world is of no more use.
@@ -135,7 +180,10 @@ impl World {
                 wait = LONGEST_WAIT.min(2 * wait);
                 match timeout {
                     Timeout::Start if start.elapsed() > SILENCE => return Err(hang(&answers)),
-                    Timeout::Start | Timeout::Endless => {}
+                    Timeout::Alone(time) if start.elapsed() > time => {
+                        return Err((0, Failure::new(FailureKind::Declined, "it takes too long")));
+                    }
+                    Timeout::Start | Timeout::Alone(_) | Timeout::Endless => {}
                     Timeout::Line(seconds, kind) => {
                         self.watch(&answers, &mut progress, (seconds, kind))?
                     }
@@ -248,6 +296,6 @@ fn hang(answers: &[Option<Answer>]) -> Breakdown {
 impl Drop for World {
     fn drop(&mut self) {
         // If the interpreter is gone, so are its ranks.
-        _ = self.interpreter.order(self.folder.path(), &[]);
+        _ = self.interpreter.order(self.folder.path(), self.kind, &[]);
     }
 }

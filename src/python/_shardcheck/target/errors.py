@@ -21,7 +21,9 @@ MOST_REASON_CHARS = 110
 
 def describe(error: BaseException) -> dict[str, Any]:
     root = root_cause(error)
-    text = (str(root).strip().splitlines() or [""])[0]
+    # Some messages are given as several arguments, which would print as a tuple.
+    is_split = len(root.args) > 1 and all(isinstance(each, str) for each in root.args)
+    text = ((" ".join(root.args) if is_split else str(root)).strip().splitlines() or [""])[0]
     last = root.__traceback__
     while last and last.tb_next:
         last = last.tb_next
@@ -35,10 +37,13 @@ def describe(error: BaseException) -> dict[str, Any]:
         or (is_own_check and type(root) in DELIBERATE)
     )
     own = [frame for frame in frames if "torch/distributed/" in frame.filename]
+    where = place(own[-1].filename, own[-1].lineno or 0) if own else None
     return {
         "text": f"{type(root).__name__}: {text[:MOST_CHARS]}",
-        "place": place(own[-1].filename, own[-1].lineno or 0) if own else None,
-        "refusal": reason(text) if is_refusal else None,
+        "place": where,
+        "reason": reason(text) or f"{type(root).__name__} at {where or 'an unknown place'}",
+        "is_refusal": bool(is_refusal),
+        "is_of_rule": any(frame.filename.endswith("_sharding_prop.py") for frame in frames),
         "is_out_of_memory": isinstance(root, MemoryError) or "OutOfMemory" in type(root).__name__,
     }
 

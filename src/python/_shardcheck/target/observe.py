@@ -23,6 +23,15 @@ def decode(described: list[dict[str, Any]], elements: bytearray, device: str) ->
     return tensors
 
 
+def encode(tensor: torch.Tensor, elements: bytearray) -> dict[str, Any]:
+    """Describes a plain tensor, and appends its elements."""
+    if tensor.numel():
+        own = bytearray(tensor.numel() * FLOAT64_BYTES)
+        window(own, 0, tensor.shape).copy_(tensor)
+        elements += own
+    return {"shape": tensor.shape, "dtype": str(tensor.dtype).removeprefix("torch.")}
+
+
 def window(elements: bytearray, offset: int, shape: list[int]) -> torch.Tensor:
     flat = torch.frombuffer(elements, dtype=torch.float64, count=math.prod(shape), offset=offset)
     return flat.view(shape)
@@ -34,14 +43,10 @@ def own_shard(tensor: torch.Tensor | None, elements: bytearray) -> dict[str, Any
         return None
     with torch.no_grad():
         part, placements = own_part(tensor) if isinstance(tensor, DTensor) else (tensor, [])
-        if part.numel():
-            own = bytearray(part.numel() * FLOAT64_BYTES)
-            window(own, 0, part.shape).copy_(part)
-            elements += own
-    dtypes = [str(each.dtype).removeprefix("torch.") for each in (tensor, part)]
+        described = encode(part, elements)
     return {
-        "whole": {"shape": tensor.shape, "dtype": dtypes[0]},
-        "part": {"shape": part.shape, "dtype": dtypes[1]},
+        "whole": {"shape": tensor.shape, "dtype": str(tensor.dtype).removeprefix("torch.")},
+        "part": described,
         "placements": placements,
         "unnamed": unnamed(tensor) if isinstance(tensor, DTensor) else [],
     }
@@ -57,15 +62,20 @@ def own_part(tensor: DTensor) -> tuple[torch.Tensor, list[tuple[str, Any]]]:
         # The size of the parts of a sum decides the tolerance, so they stay apart where they can.
         is_linear = pending <= LINEAR and all(name(each) for each in at if each.is_partial())
         kept = [each if is_linear and each.is_partial() else Replicate() for each in at]
-        shape = {"shape": tensor.shape, "stride": tensor.stride()}
-        twin = DTensor.from_local(part.clone(), mesh, at, **shape)
-        # An embedding's placement holds a mask, which is used up by resolving it.
-        masks = [vars(each.mask_buffer) for each in at if hasattr(each, "mask_buffer")]
-        unused = [dict(mask) for mask in masks]
-        part, at = twin.redistribute(mesh, kept).to_local(), kept
-        for mask, state in zip(masks, unused):
-            mask.update(state)
+        part, at = redistributed_copy(tensor, kept), kept
     return part, list(zip(mesh.mesh_dim_names, map(name, at)))
+
+
+def redistributed_copy(tensor: DTensor, at: list[Any]) -> torch.Tensor:
+    """This rank's part of it. The tensor stays as it is."""
+    twin = DTensor(tensor._local_tensor.detach().clone(), tensor._spec, requires_grad=False)
+    # An embedding's placement holds a mask, which is used up by resolving it.
+    masks = [vars(each.mask_buffer) for each in tensor.placements if hasattr(each, "mask_buffer")]
+    unused = [dict(mask) for mask in masks]
+    part = twin.redistribute(tensor.device_mesh, at).to_local()
+    for mask, state in zip(masks, unused):
+        mask.update(state)
+    return part
 
 
 def unnamed(tensor: DTensor) -> list[str]:

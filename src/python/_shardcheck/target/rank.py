@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import faulthandler
 import gc
@@ -23,14 +24,18 @@ from .. import collectives
 from ..clock import ThreadClock
 from ..memory import census
 from ..memory.inspection import Inspection
-from . import errors, observe, support, wire
+from ..ops import database
+from ..ops.trial import Trial
+from . import blame, errors, observe, support, wire
+from .ranks import Ranks, SimulatedRanks, simulate
 
 PR_SET_PDEATHSIG = 1
 # The verifier tells a hang long before this.
 COLLECTIVE_TIMEOUT_SECONDS = 600
 
 
-def main(folder: str, index: int, size: int, device: str, descriptors: list[int]) -> NoReturn:
+def main(order: dict[str, Any], index: int, device: str, descriptors: list[int]) -> NoReturn:
+    folder = order["world"]
     try:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if sys.platform == "linux":
@@ -41,7 +46,7 @@ def main(folder: str, index: int, size: int, device: str, descriptors: list[int]
         os.dup2(log, 1)
         faulthandler.enable(all_threads=False)
         logging.disable(logging.WARNING)
-        Rank(folder, index, size, device).serve(work, watch)
+        Rank(folder, index, order["ranks"], device, order["is_simulated"]).serve(work, watch)
     except EOFError:
         pass
     except BaseException:
@@ -50,8 +55,14 @@ def main(folder: str, index: int, size: int, device: str, descriptors: list[int]
 
 
 class Rank:
-    def __init__(self, folder: str, index: int, size: int, device: str) -> None:
-        self.device = support.join(index, size, folder, device, COLLECTIVE_TIMEOUT_SECONDS)
+    def __init__(self, folder: str, index: int, size: int, device: str, is_simulated: bool) -> None:
+        if is_simulated:
+            simulate(size)
+        else:
+            join = support.join_on_gpu if device == "cuda" else support.join
+            join(index, size, folder, COLLECTIVE_TIMEOUT_SECONDS)
+        self.device, self.ranks = device, SimulatedRanks if is_simulated else Ranks
+        self.blame_file = os.path.join(folder, f"{index}.blame")
         self.constants = {"rank": index, "folder": folder, "device": device}
         self.meshes: dict[tuple[Any, ...], Any] = {}
         self.names: dict[str, Any] = {}
@@ -82,7 +93,14 @@ class Rank:
         try:
             if "program" in request:
                 self.begin(**request["program"])
-            reply["seconds"] = self.run(request, elements)
+            self.names["given"] = observe.decode(request["given"], elements, self.device)
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(self.blame_file)
+            if "task" in request:
+                reply["result"] = self.do(request, seen)
+            else:
+                with self.watch(request["blames"]):
+                    reply["seconds"] = self.run(request)
             subjects = (eval(subject, self.names) for subject in request["subjects"])
             reply["observations"] = [observe.own_shard(each, seen) for each in subjects]
         except (Exception, dist.checkpoint.CheckpointException) as error:
@@ -103,8 +121,20 @@ class Rank:
             self.meshes[key] = init_device_mesh(self.device, sizes, mesh_dim_names=tuple(axes))
         self.names.update(vars(support), mesh=self.meshes[key], **self.constants)
 
-    def run(self, request: dict[str, Any], elements: bytearray) -> float:
-        self.names["given"] = observe.decode(request["given"], elements, self.device)
+    def watch(self, blames: bool) -> contextlib.AbstractContextManager[Any]:
+        return blame.blaming(self.blame_file) if blames else contextlib.nullcontext()
+
+    def do(self, request: dict[str, Any], elements: bytearray) -> Any:
+        """A task of the op sweep's."""
+        [(kind, task)] = request["task"].items()
+        if kind == "names":
+            return list(database.entries())
+        if kind == "samples":
+            return database.samples(task["name"], task["seed"], self.device, elements)
+        trial = Trial(task, self.names["given"], self.ranks(self.names["mesh"]))
+        return trial.run(lambda: self.watch(request["blames"]))
+
+    def run(self, request: dict[str, Any]) -> float:
         lines = [compile(line, "<program>", "exec") for line in request["lines"]]
         if request["timed"]:
             dist.barrier()

@@ -6,7 +6,6 @@ level. A new name also goes into `TAKEN` in translate/spelling.rs.
 
 from __future__ import annotations
 
-import datetime
 import functools
 import gc
 import math
@@ -15,6 +14,7 @@ import resource  # noqa: F401
 import sys
 import tempfile  # noqa: F401
 from collections.abc import Sequence
+from datetime import timedelta
 from math import inf  # noqa: F401
 from typing import Any
 
@@ -29,20 +29,18 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 
-def join(rank: int, ranks: int, folder: str, device: str, timeout_seconds: int = 30) -> str:
-    if device == "cuda":
-        torch.cuda.set_device(rank % torch.cuda.device_count())
-        # NCCL refuses two ranks on one GPU of one host.
-        if ranks > torch.cuda.device_count():
-            os.environ["NCCL_HOSTID"] = str(rank)
-    else:
-        # Saving a checkpoint would otherwise start CUDA in every rank.
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    store = dist.FileStore(f"{folder}/store", ranks)
-    backend = "nccl" if device == "cuda" else "gloo"
-    timeout = datetime.timedelta(seconds=timeout_seconds)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timeout)
-    return device
+def join(rank: int, ranks: int, folder: str, seconds: int = 30) -> None:
+    # Saving a checkpoint would otherwise start CUDA in every rank.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    dist.init_process_group("gloo", f"file://{folder}/store", timedelta(0, seconds), ranks, rank)
+
+
+def join_on_gpu(rank: int, ranks: int, folder: str, seconds: int = 30) -> None:
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+    # NCCL refuses two ranks on one GPU of one host.
+    if ranks > torch.cuda.device_count():
+        os.environ["NCCL_HOSTID"] = str(rank)
+    dist.init_process_group("nccl", f"file://{folder}/store", timedelta(0, seconds), ranks, rank)
 
 
 def distribute(whole: torch.Tensor, mesh: DeviceMesh, at: list[Any]) -> DTensor:
@@ -57,6 +55,27 @@ def from_part(part: torch.Tensor, mesh: DeviceMesh, at: list[Any], shape: list[i
 def as_parts(whole: torch.Tensor, mesh: DeviceMesh, at: list[Any]) -> DTensor:
     shards = [Replicate() if each.is_partial() else each for each in at]
     return from_part(distribute(whole, mesh, shards).to_local(), mesh, at, list(whole.shape))
+
+
+def share(x: torch.Tensor, reduction: str, rank: int, ranks: int) -> torch.Tensor:
+    """A rank's part of a pending reduction. The parts differ, and reduce to exactly `x`."""
+    turn = (torch.arange(x.numel(), device=x.device).reshape(x.shape) + rank) % ranks
+    if reduction in ("max", "min"):
+        return x + (-turn if reduction == "max" else turn).to(x.dtype)
+    extra = x.nan_to_num(0, 0, 0)
+    part = torch.where(turn == 0, x + extra, -extra * (turn == 1))
+    return part * ranks if reduction == "avg" else part
+
+
+def weighted_sum(results: Any) -> torch.Tensor:
+    """A loss that gives neighbouring elements different gradients."""
+    terms = []
+    for y in results if isinstance(results, (list, tuple)) else [results]:
+        if y.requires_grad and y.is_floating_point():
+            y = y.full_tensor() if isinstance(y, DTensor) else y
+            weights = torch.arange(y.numel(), device=y.device).reshape(y.shape) % 7 + 1
+            terms.append((y * weights).sum())
+    return sum(terms[1:], terms[0])
 
 
 def replicated(x: torch.Tensor, mesh: DeviceMesh) -> DTensor:
@@ -227,6 +246,32 @@ def check_value(x: torch.Tensor, index: list[int], expected: float, tolerance: f
     actual = (x.full_tensor() if isinstance(x, DTensor) else x)[tuple(index)].item()
     is_right = actual == expected or abs(actual - expected) <= tolerance
     assert is_right, f"at {index}: expected {expected}, got {actual}"
+
+
+def check_close(actual: Any, expected: Any, tolerance: float) -> None:
+    if isinstance(actual, DTensor):
+        assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), actual._spec
+        actual = actual.full_tensor()
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0, equal_nan=True)
+
+
+def check_kind(actual: Any, expected: Any) -> None:
+    def kind(x: Any) -> Any:
+        if isinstance(x, (list, tuple)):
+            return [kind(each) for each in x]
+        return (x.dtype, x.shape) if isinstance(x, torch.Tensor) else type(x)
+
+    assert kind(actual) == kind(expected), f"expected {kind(expected)}, got {kind(actual)}"
+
+
+def check_independent(draws: list[DTensor]) -> None:
+    """No two ranks with different shards drew the same numbers every time."""
+    axes = [axis for axis, each in enumerate(draws[0].placements) if each.is_shard()]
+    shard = tuple(draws[0].device_mesh.get_local_rank(axis) for axis in axes)
+    drawn: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(drawn, (shard, repr([each.to_local().tolist() for each in draws])))
+    numbers = [text for text in dict(drawn).values() if any(map(str.isdigit, text))]
+    assert len(set(numbers)) == len(numbers), "shards repeat each other's random numbers"
 
 
 def check_type(x: torch.Tensor, shape: list[int], dtype: torch.dtype) -> None:

@@ -10,6 +10,7 @@ import gc
 import importlib
 import itertools
 import os
+import platform
 import shutil
 import signal
 import socket
@@ -26,6 +27,7 @@ LAZY_MODULES = [
     "torch._dynamo",
     "torch._subclasses.fake_impls",
     "torch.distributed._functional_collectives_impl",
+    "torch.distributed._local_tensor",
     "torch.distributed.fsdp._fully_shard._fsdp_collectives",
     "torch.distributed.tensor.debug",
     "torch.fx.experimental.symbolic_shapes",
@@ -78,7 +80,15 @@ def load(device: str) -> dict[str, Any]:
     # A collection in a fork would otherwise write to, and so copy, every page of the heap.
     gc.collect()
     gc.freeze()
-    return {"torch": version, "python": sys.version.split()[0], "support": reproducer.defined()}
+    facts = [f"{platform.system()} {platform.machine()}", f"Commit {torch.version.git_version}"]
+    return {
+        "torch": version,
+        "python": sys.version.split()[0],
+        "support": reproducer.defined(),
+        # A GPU is too scarce for the further processes.
+        "simulates": device == "cpu" and "torch.distributed._local_tensor" in sys.modules,
+        "environment": facts + [f"CUDA {torch.version.cuda}"] * (device == "cuda"),
+    }
 
 
 def serve(link: socket.socket, device: str, worlds: dict[str, list[int]]) -> NoReturn:
@@ -89,7 +99,7 @@ def serve(link: socket.socket, device: str, worlds: dict[str, list[int]]) -> NoR
         if "code" in order:
             wire.send(link, reproducer.needed_by(order["code"]))
         elif descriptors:
-            worlds[order["world"]] = fork(order["world"], descriptors, device)
+            worlds[order["world"]] = fork(order, descriptors, device)
         else:
             for process in worlds.pop(order["world"], []):
                 # It has not been reaped, so the number is still its own.
@@ -105,7 +115,7 @@ def tidy_after(process: int) -> None:
         os.remove(f"/dev/shm/__KMP_REGISTERED_LIB_{process}_{os.getuid()}")
 
 
-def fork(folder: str, descriptors: list[int], device: str) -> list[int]:
+def fork(order: dict[str, Any], descriptors: list[int], device: str) -> list[int]:
     """Each rank gets two of the descriptors. If it cannot be forked, they close without a word."""
     from . import rank
 
@@ -117,7 +127,7 @@ def fork(folder: str, descriptors: list[int], device: str) -> list[int]:
                 own = descriptors[2 * index : 2 * index + 2]
                 for other in {0, *descriptors} - set(own):
                     os.close(other)
-                rank.main(folder, index, size, device, own)
+                rank.main(order, index, device, own)
             processes.append(process)
     for descriptor in descriptors:
         os.close(descriptor)

@@ -1,0 +1,207 @@
+//! The root cause of a fault of PyTorch's: the first `aten` op that goes wrong, and how it was placed.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// What `blame.py` saw of one op.
+#[doc(hidden)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Blamed {
+    /// Such as `aten.add.Tensor`.
+    pub op: String,
+    /// The function that chose its placements.
+    pub rule: Option<String>,
+    pub step: Step,
+    state: State,
+    pub operands: Vec<String>,
+    #[serde(default)]
+    pub results: Vec<String>,
+    /// Of the operands as the rule had them placed.
+    pub traits: BTreeSet<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum State {
+    Begun,
+    Right,
+    Wrong,
+}
+
+/// The part of dispatching an op that is at fault. All but the first are the same for every op.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Step {
+    Op,
+    Redistribution,
+    Inplace,
+    Out,
+    View,
+    /// The rank with an empty shard raised alone.
+    #[serde(rename = "empty_shard")]
+    EmptyShard,
+    /// Shards drew the same random numbers.
+    Random,
+}
+
+/// A root cause by name, such as `mse_loss-uneven`: a place, and what the operands need to show it.
+#[doc(hidden)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(from = "String", into = "String")]
+pub struct Root {
+    pub place: String,
+    pub traits: BTreeSet<String>,
+}
+
+impl Blamed {
+    pub fn is_wrong(&self) -> bool {
+        self.state == State::Wrong
+    }
+
+    /// For ranks that all raised. `None` if that was after this op.
+    pub fn raised(self) -> Option<Self> {
+        (self.state != State::Right).then_some(Self { state: State::Wrong, ..self })
+    }
+
+    /// For ranks that parted.
+    pub fn parted(self) -> Option<Self> {
+        let is_empty = self.state == State::Begun && self.traits.contains("empty");
+        Self { step: if is_empty { Step::EmptyShard } else { self.step }, ..self }.raised()
+    }
+
+    /// For shards that drew the same numbers, which no single op's result shows.
+    pub fn repeating(self) -> Self {
+        Self { step: Step::Random, state: State::Wrong, ..self }
+    }
+
+    pub fn root(&self) -> Root {
+        let shared = |place: &str| Root { place: place.to_owned(), traits: BTreeSet::new() };
+        match self.step {
+            Step::Op => Root::of(&self.op, self.traits.clone()),
+            Step::Redistribution => Root::of("redistribute", self.traits.clone()),
+            Step::Inplace => shared("inplace_on_copy"),
+            Step::Out => shared("out_misplaced"),
+            Step::View => shared("view_of_copy"),
+            Step::EmptyShard => shared("empty_shard"),
+            Step::Random => shared("random_shards"),
+        }
+    }
+
+    /// For the title of an issue, with `symptom` such as `returns wrong values`.
+    pub fn title(&self, symptom: &str) -> String {
+        match self.step {
+            Step::Op => format!("`{}` {symptom}{}", self.op, self.root().circumstances()),
+            Step::Redistribution => {
+                format!(
+                    "Redistributing an operand changes its dtype{}",
+                    self.root().circumstances()
+                )
+            }
+            Step::Inplace => {
+                "An in-place op that needs other placements corrupts its operand".into()
+            }
+            Step::Out => "`out=` is corrupted unless it is placed as the result is".into(),
+            Step::View => {
+                "A write through a view is lost if the view needed a redistribution".into()
+            }
+            Step::EmptyShard => {
+                format!("`{}` raises only on the rank whose shard is empty", self.op)
+            }
+            Step::Random => "Shards of a random op repeat each other's numbers".into(),
+        }
+    }
+
+    pub fn note(&self) -> String {
+        let results = self.results.iter().map(|at| format!("\n  gives a result at {at}"));
+        let operands = self.operands.iter().map(|operand| format!("\n  takes {operand}"));
+        let rule = self.rule.iter().map(|rule| format!("\n  by the rule {rule}"));
+        let facts: String = operands.chain(results).chain(rule).collect();
+        format!("root cause {}: {}{facts}", self.root(), self.op)
+    }
+}
+
+impl Root {
+    /// An op's overloads and its in-place form mostly share a rule.
+    pub fn of(op: &str, traits: BTreeSet<String>) -> Self {
+        let name = op.strip_prefix("aten.").unwrap_or(op).split('.').next().unwrap_or_default();
+        Self { place: name.trim_matches('_').to_owned(), traits }
+    }
+
+    /// Whether the other has all that it takes to show this.
+    pub fn covers(&self, other: &Self) -> bool {
+        self.place == other.place && self.traits.is_subset(&other.traits)
+    }
+
+    fn telling(&self) -> impl Iterator<Item = &str> {
+        let is_implied = |it: &str| {
+            let stronger = IMPLIES.iter().filter(|(_, implied)| *implied == it);
+            stronger.into_iter().any(|(stronger, _)| self.traits.contains(*stronger))
+        };
+        self.traits.iter().map(String::as_str).filter(move |it| !is_implied(it))
+    }
+
+    /// Such as ` on uneven shards`.
+    pub fn circumstances(&self) -> String {
+        let words = self.telling().map(|each| match each {
+            "shard" => "shards",
+            "uneven" => "uneven shards",
+            "empty" => "an empty shard",
+            "partial" => "a `Partial` sum",
+            "integer" => "a `Partial` sum of integers",
+            "extreme" => "a `Partial` maximum or minimum",
+            "norm" => "a `_NormPartial`",
+            "masked" => "a `_MaskPartial`",
+            "strided" => "a `_StridedShard`",
+            _ => "a `Partial` product",
+        });
+        let words: Vec<_> = words.collect();
+        if words.is_empty() { String::new() } else { format!(" on {}", words.join(" with ")) }
+    }
+}
+
+/// A name leaves out the second trait beside the first.
+const IMPLIES: [(&str, &str); 3] =
+    [("empty", "uneven"), ("uneven", "shard"), ("integer", "partial")];
+
+impl fmt::Display for Root {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.place)?;
+        self.telling().try_for_each(|each| write!(f, "-{each}"))
+    }
+}
+
+impl From<String> for Root {
+    fn from(name: String) -> Self {
+        let mut words = name.split('-').map(str::to_owned);
+        let (place, mut traits) = (words.next().unwrap_or_default(), BTreeSet::from_iter(words));
+        for (stronger, implied) in IMPLIES {
+            traits.extend(traits.contains(stronger).then(|| implied.to_owned()));
+        }
+        Self { place, traits }
+    }
+}
+
+impl From<Root> for String {
+    fn from(root: Root) -> Self {
+        root.to_string()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_root_covers_the_same_op_with_more_traits() {
+        let root = |name: &str| Root::from(name.to_owned());
+        let traits = ["shard", "uneven", "partial"].map(str::to_owned).into();
+        let met = Root::of("aten._index_put_impl_.default", traits);
+        assert_eq!(met.to_string(), "index_put_impl-partial-uneven");
+        assert_eq!(root(&met.to_string()), met);
+        assert!(root("index_put_impl-shard").covers(&met));
+        assert!(!root("index_put_impl-empty").covers(&met) && !root("index-shard").covers(&met));
+    }
+}

@@ -1,0 +1,290 @@
+//! One call of one op with its tensors and their placements, and the file that holds it.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Deserializer, Serialize, de};
+use shardcheck_model::{Placement, Reduction};
+
+use crate::report::ops::Input;
+use crate::runtimes::torch::translate::{list, quoted};
+
+const DTYPES: [&str; 7] = ["float32", "bfloat16", "float64", "int64", "int32", "uint8", "bool"];
+const MOST_RANKS: usize = 8;
+const MOST_AXES: usize = 3;
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub struct Case {
+    /// A Python expression over the tensors' names.
+    pub call: String,
+    #[serde(default)]
+    pub form: Form,
+    #[serde(default)]
+    pub compare: Compare,
+    /// The sizes of its axes.
+    pub mesh: Vec<usize>,
+    pub tensors: BTreeMap<String, Tensor>,
+}
+
+/// What is done with the call.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+#[serde(rename_all = "lowercase")]
+pub enum Form {
+    #[default]
+    Call,
+    Backward,
+    Inplace,
+    Out,
+    /// Its result is a view, which is then written to.
+    View,
+}
+
+/// What its results must have in common with plain PyTorch's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Compare {
+    #[default]
+    Values,
+    Magnitudes,
+    Shapes,
+    /// They are random: replicas agree, and shards do not.
+    Draws,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tensor {
+    pub dtype: String,
+    pub shape: Vec<usize>,
+    #[serde(default)]
+    pub values: Vec<f64>,
+    /// With none, it stays a plain tensor.
+    #[serde(default, deserialize_with = "placements")]
+    pub at: Vec<Placement<usize>>,
+    #[serde(default)]
+    pub requires_grad: bool,
+}
+
+fn placements<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Placement<usize>>, D::Error> {
+    let parse = |text: String| {
+        let dim = text.strip_prefix("Shard(").and_then(|it| it.strip_suffix(')')?.parse().ok());
+        let mut others =
+            Reduction::ALL.map(Placement::Partial).into_iter().chain([Placement::Replicate]);
+        let found = dim.map(Placement::Shard).or(others.find(|it| it.to_string() == text));
+        found.ok_or_else(|| de::Error::custom(format!("`{text}` is no placement")))
+    };
+    Vec::<String>::deserialize(from)?.into_iter().map(parse).collect()
+}
+
+impl Case {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let case: Self = basic_toml::from_str(text).map_err(|error| error.to_string())?;
+        let ranks = case.mesh.iter().try_fold(1usize, |ranks, &size| ranks.checked_mul(size));
+        if !(1..=MOST_AXES).contains(&case.mesh.len()) || !matches!(ranks, Some(1..=MOST_RANKS)) {
+            return Err(format!("a mesh has 1 to {MOST_AXES} axes, and 1 to {MOST_RANKS} ranks"));
+        }
+        for (name, tensor) in &case.tensors {
+            tensor.flaw(&case.mesh).map_or(Ok(()), |flaw| Err(format!("`{name}` {flaw}")))?;
+        }
+        Ok(case)
+    }
+
+    pub fn ranks(&self) -> usize {
+        self.mesh.iter().product()
+    }
+
+    /// The name of its function, such as `mse_loss`.
+    pub fn op(&self) -> &str {
+        let path = self.call.split('(').next().unwrap_or_default();
+        path.rsplit('.').next().unwrap_or_default()
+    }
+
+    /// The statements that run on plain tensors and on DTensors alike.
+    pub fn lines(&self) -> Vec<String> {
+        let after = match self.form {
+            Form::Backward => Some("weighted_sum(y).backward()"),
+            Form::View => Some("(y[-1] if isinstance(y, (list, tuple)) else y).mul_(2)"),
+            _ => None,
+        };
+        [format!("y = {}", self.call)].into_iter().chain(after.map(str::to_owned)).collect()
+    }
+
+    /// The expressions that are compared afterwards. No call may change an operand unasked.
+    pub fn subjects(&self) -> Vec<String> {
+        let leaves = self.tensors.iter().filter(|(_, tensor)| tensor.requires_grad);
+        let gradients = leaves.map(|(name, _)| format!("{name}.grad"));
+        ["y".to_owned()].into_iter().chain(gradients).chain(self.tensors.keys().cloned()).collect()
+    }
+
+    /// The columns of the table in which it counts.
+    pub fn inputs(&self) -> Vec<Input> {
+        let mut inputs: Vec<_> =
+            self.tensors.values().flat_map(|tensor| tensor.layout(&self.mesh)).collect();
+        if inputs.is_empty() {
+            inputs.push(Input::Replicas);
+        }
+        inputs.extend((self.mesh.len() > 1).then_some(Input::TwoAxes));
+        let has = |dtype: &str| self.tensors.values().any(|tensor| tensor.dtype == dtype);
+        inputs.extend(has("bfloat16").then_some(Input::Bfloat16));
+        inputs.extend((!self.tensors.values().any(Tensor::is_float)).then_some(Input::Int64));
+        inputs.extend(match self.form {
+            Form::Call => None,
+            Form::Backward => Some(Input::Gradient),
+            Form::Inplace => Some(Input::InPlace),
+            Form::Out => Some(Input::Out),
+            Form::View => Some(Input::View),
+        });
+        inputs.sort();
+        inputs.dedup();
+        inputs
+    }
+
+    /// With every dimension of length `from` cut to `to`.
+    pub fn narrowed(&self, from: usize, to: usize) -> Self {
+        let mut case = self.clone();
+        for tensor in case.tensors.values_mut() {
+            for dim in
+                (0..tensor.shape.len()).filter(|&dim| tensor.shape[dim] == from).collect::<Vec<_>>()
+            {
+                tensor.narrow(dim, to);
+            }
+        }
+        case
+    }
+
+    /// Such as `a is float32[3] at [Shard(0)]`.
+    pub fn operands(&self) -> Vec<String> {
+        let placed = self.tensors.iter().filter(|(_, tensor)| !tensor.at.is_empty());
+        placed
+            .map(|(name, it)| format!("{name} is {}{:?} at {}", it.dtype, it.shape, list(&it.at)))
+            .collect()
+    }
+}
+
+impl Tensor {
+    fn flaw(&self, mesh: &[usize]) -> Option<String> {
+        let count = self.shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size));
+        let is_beyond =
+            |it: &Placement<usize>| matches!(it, Placement::Shard(dim) if *dim >= self.shape.len());
+        if !DTYPES.contains(&&*self.dtype) {
+            Some(format!("has none of the dtypes {}", DTYPES.join(", ")))
+        } else if count != Some(self.values.len()) {
+            Some(format!("has {} values, which do not fill {:?}", self.values.len(), self.shape))
+        } else if ![0, mesh.len()].contains(&self.at.len()) || self.at.iter().any(is_beyond) {
+            Some("needs a placement for each axis of the mesh, within its dimensions".to_owned())
+        } else {
+            (self.requires_grad && !self.is_float()).then(|| "can have no gradient".to_owned())
+        }
+    }
+
+    pub fn is_float(&self) -> bool {
+        self.dtype.contains("float")
+    }
+
+    /// Nothing for replicas.
+    pub fn layout(&self, mesh: &[usize]) -> Vec<Input> {
+        let mut smallest = self.shape.clone();
+        let kinds = self.at.iter().zip(mesh).filter_map(|(placement, &ranks)| match *placement {
+            Placement::Replicate => None,
+            Placement::Partial(_) => Some(Input::Pending),
+            Placement::Shard(dim) => {
+                let length = smallest[dim];
+                smallest[dim] = length.saturating_sub((ranks - 1) * length.div_ceil(ranks));
+                Some(match smallest[dim] {
+                    0 => Input::Empty,
+                    _ if length.is_multiple_of(ranks) => Input::Even,
+                    _ => Input::Uneven,
+                })
+            }
+        });
+        kinds.collect()
+    }
+
+    /// Keeps the start of a dimension.
+    pub fn narrow(&mut self, dim: usize, length: usize) {
+        let inner: usize = self.shape[dim + 1..].iter().product();
+        let rows = self.values.chunks((self.shape[dim] * inner).max(1));
+        self.values = rows.flat_map(|row| &row[..length * inner]).copied().collect();
+        self.shape[dim] = length;
+    }
+
+    /// Each with no more digits than the dtype has. Only NaN is spelled differently in Python.
+    pub fn spelled_values(&self, nan: &str) -> String {
+        list(self.values.iter().map(|&value| match &*self.dtype {
+            _ if value.is_nan() => nan.to_owned(),
+            "float64" => format!("{value:?}"),
+            "float32" | "bfloat16" => format!("{:?}", value as f32),
+            _ => format!("{value}"),
+        }))
+    }
+}
+
+fn word(value: impl Serialize) -> serde_json::Value {
+    serde_json::to_value(value).unwrap_or_default()
+}
+
+/// As the TOML that `parse` reads, with the call on the first line and a tensor on each.
+impl fmt::Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "call = {}", quoted(&self.call))?;
+        if self.form != Form::default() {
+            writeln!(f, "form = {}", word(self.form))?;
+        }
+        if self.compare != Compare::default() {
+            writeln!(f, "compare = {}", word(self.compare))?;
+        }
+        writeln!(f, "mesh = {:?}\n[tensors]", self.mesh)?;
+        for (name, tensor @ Tensor { dtype, shape, at, .. }) in &self.tensors {
+            let at = list(at.iter().map(|placement| format!("'{placement}'")));
+            let gradient = if tensor.requires_grad { ", requires_grad = true" } else { "" };
+            let values = tensor.spelled_values("nan");
+            writeln!(
+                f,
+                "{name} = {{ dtype = \"{dtype}\", shape = {shape:?}, at = {at}{gradient}, values = {values} }}"
+            )?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+pub mod tests {
+    use super::*;
+
+    pub const LOSS: &str = r#"call = "torch.nn.functional.mse_loss(a, b, reduction='mean')"
+form = "backward"
+mesh = [2, 2]
+[tensors]
+a = { dtype = "float32", shape = [3, 2], at = ['Shard(0)', 'Shard(0)'], requires_grad = true, values = [0.1, -inf, nan, 1e-7, 5.0, 6.0] }
+b = { dtype = "int64", shape = [2], at = ['Partial("max")', 'Replicate()'], values = [-7, 8] }
+"#;
+
+    #[test]
+    fn a_case_is_written_as_it_was_read() {
+        let case = Case::parse(LOSS).unwrap();
+        assert_eq!(case.to_string(), LOSS);
+        use Input::{Empty, Gradient, Pending, TwoAxes, Uneven};
+        assert_eq!(case.inputs(), [Uneven, Empty, Pending, TwoAxes, Gradient]);
+        let narrow = case.narrowed(2, 1);
+        assert_eq!(narrow.tensors["a"].spelled_values("nan"), "[0.1, nan, 5.0]");
+        assert_eq!(narrow.tensors["b"].values, [-7.0]);
+    }
+
+    #[test]
+    fn a_flawed_case_is_refused_with_its_cause() {
+        for (from, to, words) in [
+            ("[2, 2]", "[2, 0]", "ranks"),
+            ("[2, 2]", "[2]", "each axis"),
+            ("'Shard(0)']", "'Shard(2)']", "within its dimensions"),
+            ("'Replicate()'", "'Replica'", "no placement"),
+            ("[3, 2]", "[9999999999999, 9999999999999]", "do not fill"),
+            ("int64", "int65", "none of the dtypes"),
+            ("requires_grad", "require_grad", "unknown field"),
+        ] {
+            let error = Case::parse(&LOSS.replace(from, to)).unwrap_err();
+            assert!(error.contains(words), "{error}");
+        }
+    }
+}

@@ -1,0 +1,197 @@
+//! Turns an op's samples into cases, and prefers what the op has not yet met.
+
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, Hash};
+
+use rand_core::{Rng, SeedableRng};
+use rand_xorshift::XorShiftRng;
+use rustc_hash::{FxBuildHasher, FxHashMap};
+use serde::Deserialize;
+use shardcheck_model::{Placement, Reduction};
+
+use super::case::{Case, Compare, Form, Tensor};
+
+/// A mesh of two axes takes PyTorch several times as long.
+const MESHES: [&[usize]; 10] = [&[2], &[2], &[2], &[2], &[2], &[2], &[3], &[4], &[2, 2], &[2, 2]];
+const PENDING: [Reduction; 6] = {
+    use Reduction::{Avg, Max, Min, Sum};
+    [Sum, Sum, Sum, Avg, Max, Min]
+};
+const CANDIDATES: usize = 8;
+
+/// A call from the op database, as `database.py` describes it.
+#[derive(Deserialize)]
+pub struct Sample {
+    dtype: String,
+    forms: BTreeMap<Form, String>,
+    compare: Compare,
+    /// For each operand. The tensors after those are for `out=`.
+    differentiable: Vec<bool>,
+    pub tensors: Vec<Tensor>,
+}
+
+/// The cases of one op. The seed alone decides their order.
+pub struct Chooser {
+    samples: Vec<Sample>,
+    random: XorShiftRng,
+    /// How often each feature of a case has come.
+    met: FxHashMap<u64, u32>,
+}
+
+impl Chooser {
+    pub fn new(samples: Vec<Sample>, seed: u64) -> Option<Self> {
+        let (random, met) = (XorShiftRng::seed_from_u64(seed), FxHashMap::default());
+        (!samples.is_empty()).then_some(Self { samples, random, met })
+    }
+
+    pub fn next(&mut self) -> Case {
+        let candidates: Vec<_> = (0..CANDIDATES).map(|_| self.candidate()).collect();
+        let novelty = |features: &[u64]| -> f64 {
+            let counts = features.iter().map(|it| self.met.get(it).copied().unwrap_or(0));
+            counts.map(|count| 1.0 / f64::from(1 + count).powi(2)).sum::<f64>()
+                / (features.len() as f64)
+        };
+        let scored =
+            candidates.into_iter().map(|(case, features)| (novelty(&features), case, features));
+        // An op's first case is the one that it most likely supports.
+        let is_first = self.met.is_empty();
+        let plainness = |case: &Case| -((case.inputs().len() + case.ranks()) as f64);
+        let (_, case, features) = scored
+            .map(|it| if is_first { (plainness(&it.1), it.1, it.2) } else { it })
+            .max_by(|a, b| a.0.total_cmp(&b.0))
+            .expect("there are candidates");
+        features.into_iter().for_each(|feature| *self.met.entry(feature).or_default() += 1);
+        case
+    }
+
+    fn below(&mut self, bound: usize) -> usize {
+        (self.random.next_u64() % bound as u64) as usize
+    }
+
+    fn candidate(&mut self) -> (Case, Vec<u64>) {
+        // Half of all cases are of the first dtype, which has the sharpest tolerance.
+        let firsts = self.samples.iter().filter(|it| it.dtype == self.samples[0].dtype).count();
+        let among = if self.below(3) == 0 { firsts } else { self.samples.len() };
+        let index = self.below(among);
+        let form = self.below(self.samples[index].forms.len());
+        let mesh = MESHES[self.below(MESHES.len())].to_vec();
+        let mut case = self.samples[index].case(form, mesh);
+        self.resize(&mut case);
+        self.place(&mut case);
+        let features = features(&case, index);
+        (case, features)
+    }
+
+    /// The database's favourite length is 5, which no mesh splits evenly. Indices would not fit a cut.
+    fn resize(&mut self, case: &mut Case) {
+        let tensors: Vec<_> = case.tensors.values().collect();
+        let lengths: Vec<_> =
+            tensors.iter().flat_map(|it| &it.shape).filter(|&&it| it > 1).collect();
+        let has_indices = tensors.iter().any(|it| it.dtype != tensors[0].dtype);
+        if !lengths.is_empty() && !has_indices && self.below(2) == 0 {
+            let from = *lengths[self.below(lengths.len())];
+            *case = case.narrowed(from, [1, 2, 4, 4, 6][self.below(5)].min(from));
+        }
+    }
+
+    fn place(&mut self, case: &mut Case) {
+        // Two kinds of reduction on one tensor have no agreed order.
+        let reduction = PENDING[self.below(PENDING.len())];
+        for &ranks in &case.mesh {
+            // Rules are written for operands that lie alike, and for replicas beside one that does not.
+            let leader = self.below(case.tensors.len() + 1).saturating_sub(1);
+            let leader = case.tensors.values().nth(leader).map(|it| it.shape.len()).unwrap_or(0);
+            let lead = self.placement(leader, reduction);
+            for tensor in case.tensors.values_mut() {
+                let ndim = tensor.shape.len();
+                let placement = match (self.below(6), lead) {
+                    (0, _) => Placement::Replicate,
+                    (1, _) => self.placement(ndim, reduction),
+                    (_, Placement::Shard(dim)) => (dim + ndim)
+                        .checked_sub(leader)
+                        .map_or(Placement::Replicate, Placement::Shard),
+                    _ => lead,
+                };
+                let fits = match placement {
+                    // A third of a number is not exact.
+                    Placement::Partial(Reduction::Avg) => tensor.is_float() && ranks != 3,
+                    Placement::Partial(_) => tensor.is_float() || tensor.dtype.starts_with("int"),
+                    _ => true,
+                };
+                tensor.at.push(if fits { placement } else { Placement::Replicate });
+            }
+        }
+        let numbers = case.tensors.values_mut().skip(1).filter(|it| it.shape.is_empty());
+        for number in numbers.filter(|it| !it.requires_grad && case.form != Form::Out) {
+            if self.below(4) == 0 {
+                number.at.clear();
+            }
+        }
+    }
+
+    fn placement(&mut self, ndim: usize, reduction: Reduction) -> Placement<usize> {
+        match self.below(12) {
+            0 => Placement::Replicate,
+            1..=7 if ndim > 0 => Placement::Shard(self.below(ndim)),
+            1..=3 => Placement::Replicate,
+            _ => Placement::Partial(reduction),
+        }
+    }
+}
+
+impl Sample {
+    fn case(&self, form: usize, mesh: Vec<usize>) -> Case {
+        let (&form, call) = self.forms.iter().nth(form).expect("the form is one of its own");
+        let count = if form == Form::Out { self.tensors.len() } else { self.differentiable.len() };
+        let tensors = ('a'..).zip(&self.tensors).take(count).enumerate().map(|(at, (name, it))| {
+            let requires_grad = form == Form::Backward && self.differentiable[at];
+            (name.to_string(), Tensor { requires_grad, ..it.clone() })
+        });
+        Case { call: call.clone(), form, compare: self.compare, mesh, tensors: tensors.collect() }
+    }
+}
+
+/// Its sample, its placements, and each kind of input alone and with its form and dtype.
+fn features(case: &Case, sample: usize) -> Vec<u64> {
+    fn hash(value: impl Hash) -> u64 {
+        FxBuildHasher.hash_one(value)
+    }
+    let placements: Vec<_> = case.tensors.values().map(|it| (it.shape.len(), &it.at)).collect();
+    let dtype = case.tensors.values().next().map(|it| &it.dtype);
+    let inputs = case.inputs().into_iter();
+    let inputs = inputs.flat_map(|it| [hash(("input", it)), hash((it, case.form, dtype))]);
+    [hash(("sample", sample)), hash((&case.call, placements))].into_iter().chain(inputs).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+    use crate::report::ops::Input;
+
+    fn chooser(seed: u64) -> Chooser {
+        let sample = |dtype: &str| {
+            let tensor =
+                serde_json::json!({"dtype": dtype, "shape": [5, 5], "values": vec![1.0; 25]});
+            let forms = serde_json::json!({"call": "", "backward": "", "inplace": "", "out": "", "view": ""});
+            let sample = serde_json::json!({"dtype": dtype, "forms": forms, "compare": "values",
+                "differentiable": [dtype != "int64"], "tensors": [tensor, tensor]});
+            serde_json::from_value(sample).unwrap()
+        };
+        Chooser::new(["float32", "bfloat16", "int64"].map(sample).into(), seed).unwrap()
+    }
+
+    #[test]
+    fn an_op_soon_meets_every_kind_of_input_in_cases_that_its_seed_decides() {
+        for seed in 0..20 {
+            let [mut one, mut other] = [seed; 2].map(chooser);
+            let mut met = BTreeSet::new();
+            for case in (0..30).map(|_| one.next()) {
+                assert_eq!(Case::parse(&case.to_string()).unwrap(), other.next());
+                met.extend(case.inputs());
+            }
+            assert_eq!(met, Input::ALL.into(), "seed {seed}");
+        }
+    }
+}

@@ -1,0 +1,233 @@
+//! Every op of PyTorch's op database on DTensors, against the same call on plain tensors.
+//!
+//! A sample of the database becomes a case: a Python expression, its tensors and their placements. A case
+//! needs only torch, so the same one runs on simulated ranks, on real ones, and on another version.
+
+pub(crate) mod case;
+mod choose;
+pub(crate) mod library;
+mod repro;
+pub(crate) mod runner;
+mod shrink;
+pub(crate) mod sweep;
+pub(crate) mod triage;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use shardcheck_model::Program;
+
+use crate::base::files::read_at_most;
+use crate::base::interrupt::Interrupt;
+use crate::base::text::shortened;
+use crate::finding::Known;
+pub use crate::report::ops::{Cases, Cell, Input, Ops, Row};
+use crate::report::{Filed, Report, ReportError, Status};
+use crate::runtimes::torch::Torch;
+use crate::runtimes::torch::interpreter::Interpreter;
+use case::Case;
+use library::Library;
+use runner::{Halt, Outcome, Runner};
+use sweep::{Examined, Sweep};
+use triage::{Found, Triage};
+
+/// The time of a sweep that is given none.
+pub const DEFAULT_TIME: Duration = Duration::from_secs(600);
+const MOST_CASE_BYTES: u64 = 1 << 20;
+
+/// What a sweep is to do.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Plan {
+    /// The PyTorch under test.
+    pub torch: Torch,
+    /// The folder for findings.
+    pub out: PathBuf,
+    /// Names in the op database, each with its variants, or their last words. With none, all ops.
+    pub names: Vec<String>,
+    /// Files of single cases to run instead, such as a finding's `case.toml`.
+    pub files: Vec<PathBuf>,
+    /// It starts no case after this long.
+    pub time: Option<Duration>,
+    /// The most cases of each op.
+    pub cases: Option<u64>,
+    /// Decides each op's cases.
+    pub seed: u64,
+    /// Cases to run at once.
+    pub jobs: usize,
+    /// The causes that do not fail it.
+    pub known: Known,
+    /// Earlier findings on this PyTorch. A fault that is met again takes its case from them, unshrunk.
+    pub recalled: Vec<Filed>,
+    /// Ends it early, as unchecked.
+    pub interrupt: Interrupt,
+}
+
+impl Plan {
+    /// All ops for ten minutes, with one job.
+    pub fn new(torch: Torch, out: PathBuf) -> Self {
+        let (names, files, cases, seed, known, recalled, interrupt) = Default::default();
+        let (time, jobs) = (Some(DEFAULT_TIME), 1);
+        Self { torch, out, names, files, time, cases, seed, jobs, known, recalled, interrupt }
+    }
+}
+
+/// Why a sweep cannot start.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum OpsError {
+    /// The Python, its PyTorch or its op database cannot be used.
+    #[error("{0}")]
+    Unusable(String),
+    /// A name or a file of the plan is bad.
+    #[error("{0}")]
+    Invalid(String),
+    /// Its folder cannot be written.
+    #[error(transparent)]
+    Report(#[from] ReportError),
+}
+
+/// What happens in a sweep, as it happens.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Event<'a> {
+    /// This many cases have run.
+    Progress(u64),
+    /// A finding was saved. More ops may yet show it.
+    Found(&'a Filed),
+}
+
+/// Runs a sweep, and saves each finding. The report is the caller's to save.
+pub fn run(plan: &Plan, listen: &(dyn Fn(Event<'_>) + Sync)) -> Result<Report, OpsError> {
+    let start = Instant::now();
+    let files: Vec<_> = plan.files.iter().map(|path| read(path)).collect::<Result<_, _>>()?;
+    let interpreter = &Arc::new(Interpreter::start(&plan.torch).map_err(OpsError::Unusable)?);
+    let (triage, mut report) = (&Triage::recalling(&plan.recalled), Report::new());
+    report.target = Some(interpreter.version.clone());
+    let filed = |found: &Found| filed(found, &plan.torch, &plan.known, &plan.out);
+    let announce = |found: &Found| {
+        let filed = filed(found);
+        // It is saved again at the end, and an error is reported then.
+        _ = filed.save();
+        listen(Event::Found(&filed));
+    };
+    let examiner = || {
+        let mut runner = Runner::new(interpreter, &plan.interrupt);
+        move |op: &str, case: &Case| -> Result<Examined, Halt> {
+            let outcome = match plan.files.is_empty() {
+                true => triage.examine(&mut runner, op, case)?,
+                false => runner.fresh(case)?,
+            };
+            let Outcome::Wrong(wrong) = &outcome else { return Ok((outcome, Duration::ZERO)) };
+            let start = Instant::now();
+            let cause = triage.file(&mut runner, (op, case, wrong), |_| true, &announce)?;
+            Ok((cause.map_or(Outcome::Unjudged, |_| outcome), start.elapsed()))
+        }
+    };
+    let library = Library::new(interpreter, &plan.interrupt);
+    let names = match plan.files.is_empty() {
+        true => chosen(library.names().map_err(OpsError::Unusable)?, &plan.names)?,
+        false => files.iter().map(|(name, _)| name.clone()).collect(),
+    };
+    let progress = |cases| listen(Event::Progress(cases));
+    let mut sweep = Sweep::new(library, &plan.interrupt, names, |_| false);
+    (sweep.seed, sweep.progress) = (plan.seed, &progress);
+    sweep.deadline = plan.time.and_then(|time| start.checked_add(time));
+    sweep.most_cases = plan.cases.unwrap_or(u64::MAX);
+    match plan.files.is_empty() {
+        true => sweep.run(plan.jobs, examiner),
+        false => sweep.run_given(files.iter().map(|(_, case)| case), examiner()),
+    }
+    sweep.finish(&mut report, triage.unconfirmed());
+    for found in triage.found() {
+        let filed = filed(&found);
+        if let Err(error) = filed.save() {
+            report.add_problem(Status::Error, ReportError::writing(Path::new(&filed.path))(error));
+        }
+        report.add_finding(filed);
+    }
+    Ok(report)
+}
+
+pub(crate) fn filed(found: &Found, torch: &Torch, known: &Known, out: &Path) -> Filed {
+    let mut filed = Filed::of_op(&found.finding, found.case.to_string(), torch, out);
+    (filed.ops, filed.repro) = (found.ops.clone(), Some(found.repro.clone()));
+    filed.known = filed.is_listed(known);
+    filed
+}
+
+/// A case, under the name of its function.
+fn read(path: &Path) -> Result<(String, Case), OpsError> {
+    let read = || {
+        let bytes = read_at_most(path, MOST_CASE_BYTES).map_err(|error| error.to_string())?;
+        Case::parse(&Program::decode(&bytes).map_err(|mistake| mistake.message)?)
+    };
+    let case = read().map_err(|reason| {
+        OpsError::Invalid(format!("cannot read {}: {}", path.display(), shortened(&reason)))
+    })?;
+    Ok((case.op().to_owned(), case))
+}
+
+/// `max` means all its variants, and `mse_loss` or `torch.nn.functional.mse_loss` means `nn.functional.mse_loss`.
+fn chosen(all: Vec<String>, wanted: &[String]) -> Result<Vec<String>, OpsError> {
+    let is_named = |name: &str, word: &str| format!("{name}.").starts_with(&format!("{word}."));
+    let mut names = Vec::new();
+    for word in wanted
+        .iter()
+        .map(|word| word.trim().trim_start_matches("torch.").trim_start_matches("Tensor."))
+    {
+        let word = word.strip_prefix("F.").unwrap_or(word);
+        let matching = |holds: &dyn Fn(&str) -> bool| -> Vec<_> {
+            all.iter().filter(|it| holds(it)).cloned().collect()
+        };
+        let mut found = matching(&|name| is_named(name.trim_start_matches("torch."), word));
+        if found.is_empty() {
+            found = matching(&|name| format!("{name}.").contains(&format!(".{word}.")));
+        }
+        if found.is_empty() {
+            let nearest = all.iter().max_by_key(|name| {
+                let likeness = name
+                    .split('.')
+                    .map(|part| strsim::jaro_winkler(part, &shortened(word)))
+                    .fold(0.0, f64::max);
+                (likeness * 1e6) as u64
+            });
+            let hint = nearest.map(|name| format!("; the nearest is {name}")).unwrap_or_default();
+            return Err(OpsError::Invalid(format!(
+                "PyTorch's op database has no {}{hint}",
+                shortened(word)
+            )));
+        }
+        found.retain(|name| !names.contains(name));
+        names.extend(found);
+    }
+    Ok(if wanted.is_empty() { all } else { names })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_are_taken_as_people_write_them() {
+        let all = [
+            "max.binary",
+            "max.reduction_no_dim",
+            "maximum",
+            "masked.sum",
+            "sum",
+            "nn.functional.mse_loss",
+        ];
+        let chosen = |words: &[&str]| {
+            let words: Vec<_> = words.iter().map(|&word| word.to_owned()).collect();
+            chosen(all.map(str::to_owned).into(), &words).map_err(|error| error.to_string())
+        };
+        assert_eq!(chosen(&[]).unwrap(), all);
+        assert_eq!(chosen(&["torch.max", "max.binary", "sum"]).unwrap(), [all[0], all[1], all[4]]);
+        for word in ["mse_loss", "F.mse_loss", "torch.nn.functional.mse_loss", "nn.functional"] {
+            assert_eq!(chosen(&[word]).unwrap(), [all[5]]);
+        }
+        assert!(chosen(&["mseloss"]).unwrap_err().ends_with("nearest is nn.functional.mse_loss"));
+    }
+}

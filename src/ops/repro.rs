@@ -1,0 +1,110 @@
+//! A wrong case as the lines of a script.
+
+use shardcheck_model::{Placement, Reduction};
+
+use super::case::{Case, Tensor};
+use super::runner::{Halt, Runner, Symptom, Wrong};
+use crate::finding::{Finding, Repro};
+use crate::runtimes::torch::message::Start;
+use crate::runtimes::torch::script::{Ending, Script, indented};
+use crate::runtimes::torch::translate::list;
+
+/// `None` unless the lines fail in fresh processes, and for the finding's reason.
+pub fn confirmed(
+    runner: &Runner<'_>,
+    case: &Case,
+    wrong: &Wrong,
+    finding: &Finding,
+) -> Result<Option<Repro>, Halt> {
+    let script = Script { mesh: Start::of_sizes(&case.mesh), lines: lines(case, wrong) };
+    let shows = match script.run(runner.interpreter, runner.interrupt)? {
+        Ending::Passed => false,
+        Ending::Broke => true,
+        // A result that is no tensor may fail as soon as it is gathered.
+        Ending::Raised(error) => {
+            error.starts_with("AssertionError")
+                || matches!(wrong.symptom, Symptom::Parts | Symptom::Type)
+                || wrong.is_loud()
+        }
+    };
+    let place = format!("`y = {}`", case.call);
+    Ok(shows.then(|| script.repro(finding, Some(place), runner.interpreter)).flatten())
+}
+
+fn lines(case: &Case, wrong: &Wrong) -> Vec<String> {
+    let names = case.tensors.keys().cloned().collect::<Vec<_>>().join(", ");
+    let subject = if wrong.is_loud() { "y" } else { &wrong.subject };
+    let body = [case.lines(), vec![format!("return {subject}")]].concat().join("\n");
+    let mut lines = vec![format!("def compute({names}):\n{}\n", indented(&body))];
+    lines.extend(case.tensors.iter().map(|(name, tensor)| format!("{name} = {}", literal(tensor))));
+    let each = |spell: &dyn Fn(&String, &Tensor) -> String| {
+        let leaf = |(name, tensor): (_, &Tensor)| {
+            spell(name, tensor) + if tensor.requires_grad { ".requires_grad_()" } else { "" }
+        };
+        case.tensors.iter().map(leaf).collect::<Vec<_>>()
+    };
+    let plain = format!("compute({})", each(&|name, _| format!("{name}.clone()")).join(", "));
+    let placed = each(&|name, tensor| distributed(name, tensor, &case.mesh));
+    let sharded = match &placed[..] {
+        [one] => format!("compute({one})"),
+        several => format!("compute(\n{},\n)", indented(&several.join(",\n"))),
+    };
+    // It need only tell this wrong result from a right one.
+    let tolerance = wrong.error / 2.0;
+    lines.extend(match wrong.symptom {
+        Symptom::Value => vec![
+            format!("expected = {plain}"),
+            format!("actual = {sharded}"),
+            format!("check_close(actual, expected, tolerance={tolerance:.1e})"),
+        ],
+        Symptom::Type => vec![
+            format!("expected = {plain}"),
+            format!("actual = {sharded}"),
+            "check_kind(actual, expected)".to_owned(),
+        ],
+        Symptom::Parts => vec![format!("actual = {sharded}"), "check_parts(actual)".to_owned()],
+        Symptom::Replicas => vec![
+            "torch.manual_seed(0)".to_owned(),
+            format!("for _ in range(32):\n{}", indented(&format!("check_parts({sharded})"))),
+        ],
+        Symptom::Repeats => vec![
+            "torch.manual_seed(0)".to_owned(),
+            format!("check_independent([{sharded} for _ in range(32)])"),
+        ],
+        Symptom::Parting | Symptom::Death => vec![sharded],
+    });
+    lines
+}
+
+fn literal(tensor: &Tensor) -> String {
+    let mut text = format!("torch.tensor({}", tensor.spelled_values("torch.nan"));
+    if tensor.dtype != "float32" {
+        text += &format!(", dtype=torch.{}", tensor.dtype);
+    }
+    text += ", device=device)";
+    if tensor.shape.len() != 1 {
+        text += &format!(".reshape({})", list(&tensor.shape));
+    }
+    text
+}
+
+fn distributed(name: &str, tensor: &Tensor, mesh: &[usize]) -> String {
+    let pending = tensor.at.iter().enumerate().filter_map(|(axis, at)| match at {
+        Placement::Partial(reduction) => Some((axis, reduction)),
+        _ => None,
+    });
+    let share = |whole, (axis, reduction): (usize, &Reduction)| {
+        let rank = if mesh.len() == 1 {
+            "rank".to_owned()
+        } else {
+            format!("mesh.get_local_rank({axis})")
+        };
+        format!("share({whole}, \"{}\", {rank}, {})", reduction.name(), mesh[axis])
+    };
+    let (part, at) = (pending.fold(name.to_owned(), share), list(&tensor.at));
+    match part == name {
+        _ if tensor.at.is_empty() => format!("{name}.clone()"),
+        true => format!("distribute_tensor({name}.clone(), mesh, {at})"),
+        false => format!("as_parts({part}, mesh, {at})"),
+    }
+}

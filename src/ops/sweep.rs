@@ -1,0 +1,242 @@
+//! Hands the ops to the jobs: each once, and then the one that has had the least time.
+
+use std::collections::BTreeMap;
+use std::hash::BuildHasher;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use super::case::Case;
+use super::choose::Chooser;
+use super::library::Library;
+use super::runner::{Halt, Outcome};
+use crate::base::interrupt::Interrupt;
+use crate::base::seed::derive_seed;
+use crate::base::text::shortened;
+use crate::report::ops::{Cell, Ops, Row};
+use crate::report::{Report, Status};
+
+/// After the first round, an op keeps its job for this many cases, which finds PyTorch's caches warm.
+const TURN_CASES: u64 = 4;
+/// An op that has refused this many cases and taken none probably has no rule, and gets less time.
+const HOPELESS_CASES: u64 = 6;
+const HOPELESS_COST: f64 = 16.0;
+/// An op that the user's job runs gets this many times the others' time.
+const FAVOURED_SHARE: f64 = 8.0;
+
+pub struct Sweep<'a> {
+    pub library: Library<'a>,
+    pub interrupt: &'a Interrupt,
+    pub seed: u64,
+    pub deadline: Option<Instant>,
+    /// The most cases of one op.
+    pub most_cases: u64,
+    pub progress: &'a (dyn Fn(u64) + Sync),
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    ops: Vec<Op>,
+    cases: u64,
+    refusals: BTreeMap<String, u64>,
+    halt: Option<Halt>,
+}
+
+struct Op {
+    row: Row,
+    /// A job has it, or it has no more cases.
+    is_taken: bool,
+    is_favoured: bool,
+    chooser: Option<Chooser>,
+    /// With those that plain PyTorch rejected.
+    drawn: u64,
+    spent: Duration,
+}
+
+/// A case's outcome, and the time that went into a finding rather than into the op.
+pub type Examined = (Outcome, Duration);
+
+impl Op {
+    fn cost(&self) -> f64 {
+        let is_hopeless = !self.row.is_checked() && self.drawn >= HOPELESS_CASES;
+        let weight = if is_hopeless { HOPELESS_COST } else { 1.0 };
+        weight * self.spent.as_secs_f64() / if self.is_favoured { FAVOURED_SHARE } else { 1.0 }
+    }
+}
+
+impl<'a> Sweep<'a> {
+    /// Of these ops, the favoured ones come first.
+    pub fn new(
+        library: Library<'a>,
+        interrupt: &'a Interrupt,
+        names: Vec<String>,
+        is_favoured: impl Fn(&str) -> bool,
+    ) -> Self {
+        let op = |name: String| Op {
+            is_favoured: is_favoured(&name),
+            row: Row::new(name),
+            is_taken: false,
+            chooser: None,
+            drawn: 0,
+            spent: Duration::ZERO,
+        };
+        let state =
+            Mutex::new(State { ops: names.into_iter().map(op).collect(), ..State::default() });
+        Self {
+            library,
+            interrupt,
+            seed: 0,
+            deadline: None,
+            most_cases: u64::MAX,
+            progress: &|_| {},
+            state,
+        }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn is_over(&self) -> bool {
+        let is_late = self.deadline.is_some_and(|deadline| Instant::now() >= deadline);
+        is_late || self.interrupt.is_raised() || self.state().halt.is_some()
+    }
+
+    /// Each job makes its own examiner, which gets an op's name and a case.
+    pub fn run<E>(&self, jobs: usize, examiner: impl Fn() -> E + Sync)
+    where
+        E: FnMut(&str, &Case) -> Result<Examined, Halt>,
+    {
+        let job = || {
+            let mut examine = examiner();
+            while !self.is_over()
+                && let Some(at) = self.take()
+            {
+                if let Err(halt) = self.turn(at, &mut examine) {
+                    self.state().halt.get_or_insert(halt);
+                }
+            }
+        };
+        std::thread::scope(|scope| {
+            for _ in 1..jobs {
+                if let Err(error) = std::thread::Builder::new().spawn_scoped(scope, job) {
+                    self.state().halt = Some(format!("cannot start a job: {error}"));
+                }
+            }
+            job();
+        });
+    }
+
+    /// Runs one given case for each op.
+    pub fn run_given<'c>(
+        &self,
+        cases: impl Iterator<Item = &'c Case>,
+        mut examine: impl FnMut(&str, &Case) -> Result<Examined, Halt>,
+    ) {
+        for (at, case) in cases.enumerate() {
+            match examine(case.op(), case) {
+                Ok((Outcome::Invalid(reason), _)) => {
+                    self.state().halt.get_or_insert(format!(
+                        "plain PyTorch rejects `{}`: {reason}",
+                        shortened(&case.call)
+                    ));
+                }
+                Ok((outcome, _)) => self.state().record(at, case, outcome, Duration::ZERO),
+                Err(halt) => return self.state().halt = Some(halt),
+            }
+        }
+    }
+
+    fn take(&self) -> Option<usize> {
+        let ops = &mut self.state().ops;
+        // A short sweep would otherwise always see the same start of the database.
+        let order =
+            |at: usize, op: &Op| (op.cost(), !op.is_favoured, derive_seed(self.seed, at as u64));
+        let free = ops.iter_mut().enumerate().filter(|(_, op)| !op.is_taken);
+        let (at, op) = free.min_by(|a, b| {
+            order(a.0, a.1).partial_cmp(&order(b.0, b.1)).expect("costs are numbers")
+        })?;
+        op.is_taken = true;
+        Some(at)
+    }
+
+    fn turn(
+        &self,
+        at: usize,
+        examine: &mut impl FnMut(&str, &Case) -> Result<Examined, Halt>,
+    ) -> Result<(), Halt> {
+        let (name, drawn, chooser) = {
+            let op = &mut self.state().ops[at];
+            (op.row.name.clone(), op.drawn, op.chooser.take())
+        };
+        let Some(mut chooser) = chooser.map_or_else(|| self.open(at, &name), |it| Ok(Some(it)))?
+        else {
+            return Ok(());
+        };
+        let cases = if drawn == 0 { 1 } else { TURN_CASES.min(self.most_cases - drawn) };
+        for _ in (0..cases).take_while(|_| !self.is_over()) {
+            let (case, start) = (chooser.next(), Instant::now());
+            let (outcome, apart) = examine(&name, &case)?;
+            let mut state = self.state();
+            state.record(at, &case, outcome, start.elapsed().saturating_sub(apart));
+            (self.progress)(state.cases);
+        }
+        let op = &mut self.state().ops[at];
+        (op.chooser, op.is_taken) = (Some(chooser), op.drawn >= self.most_cases);
+        Ok(())
+    }
+
+    fn open(&self, at: usize, name: &str) -> Result<Option<Chooser>, Halt> {
+        let seed = derive_seed(self.seed, rustc_hash::FxBuildHasher.hash_one(name));
+        let found = self.library.samples(name, seed)?;
+        let chooser = Chooser::new(found.samples, seed);
+        self.state().ops[at].row.note = chooser.is_none().then_some(found.lack);
+        Ok(chooser)
+    }
+
+    /// Adds the table and the refusals to a report, and why it could not go on.
+    pub fn finish(self, report: &mut Report, unconfirmed: u64) {
+        let State { ops, refusals, halt, .. } = std::mem::take(&mut *self.state());
+        let ops = Ops::new(self.seed, ops.into_iter().map(|op| op.row).collect(), unconfirmed);
+        report.programs += ops.cases.checked();
+        refusals.iter().for_each(|(reason, &cases)| report.add_refusals(reason, cases));
+        if let Some(halt) = self.interrupt.is_raised().then(|| "interrupted".to_owned()).or(halt) {
+            report.add_problem(Status::Unchecked, format!("ops: {halt}"));
+        } else if ops.checked == 0 {
+            let reason = ops
+                .table
+                .iter()
+                .find_map(|row| Some(format!("; {}: {}", row.name, row.note.as_ref()?)));
+            report.add_problem(
+                Status::Unchecked,
+                format!("no case of any op was checked{}", reason.unwrap_or_default()),
+            );
+        }
+        report.ops = Some(ops);
+    }
+}
+
+impl State {
+    fn record(&mut self, at: usize, case: &Case, outcome: Outcome, time: Duration) {
+        let op = &mut self.ops[at];
+        op.drawn += 1;
+        // An op whose only case was invalid has not had its first yet.
+        let is_first = matches!(outcome, Outcome::Invalid(_))
+            && op.row.cells.is_empty()
+            && op.drawn < HOPELESS_CASES;
+        op.spent += if is_first { Duration::ZERO } else { time };
+        let cell = match outcome {
+            Outcome::Invalid(_) => return,
+            Outcome::Unjudged => return op.row.cases.unjudged += 1,
+            Outcome::Right => Cell::Right,
+            Outcome::Wrong(_) => Cell::Wrong,
+            Outcome::Refused(refusal) => {
+                *self.refusals.entry(refusal.reason.clone()).or_default() += 1;
+                op.row.note.get_or_insert(refusal.reason);
+                Cell::Refused
+            }
+        };
+        self.cases += 1;
+        op.row.add(&case.inputs(), cell);
+    }
+}

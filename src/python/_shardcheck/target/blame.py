@@ -1,0 +1,193 @@
+"""Finds the first `aten` op that goes wrong on DTensors, and the rule that PyTorch chose for it.
+
+Each op is repeated on the whole tensors. The op under way is kept in a file, which outlasts a hang.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, _dispatch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from ..placements import traits_of
+from ..places import place
+from .ranks import Misfit, Ranks, describe
+from .reference import Reference, Unjudged
+
+RULE_TABLES = ("op_single_dim_strategy_funcs", "op_strategy_funcs", "op_to_rules")
+UNINITIALIZED = ("empty", "new_empty", "resize")
+
+
+class Blame(TorchDispatchMode):
+    def __init__(self, path: str) -> None:
+        super().__init__()
+        self.path, self.is_settled = path, False
+        self.record: dict[str, Any] = {}
+        # The operands that the current op had redistributed: from, to, and the new part.
+        self.moves: list[tuple[Any, Any, torch.Tensor]] = []
+        # A view of a redistributed operand is right until something is written through it.
+        self.copied_view: dict[str, Any] | None = None
+
+    def note(self, **facts: Any) -> None:
+        self.record.update(facts)
+        with open(self.path + "~", "w") as file:
+            json.dump(self.record, file)
+        os.replace(self.path + "~", self.path)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        leaves, tree = tree_flatten((args, kwargs))
+        operands = [each for each in leaves if isinstance(each, DTensor)]
+        if self.is_settled or not operands:
+            return op(*args, **kwargs)
+        tensors = [each for each in leaves if isinstance(each, torch.Tensor)]
+        specs = [each._spec for each in operands]
+        self.record, self.moves = {}, []
+        self.note(op=str(op), rule=rule_of(op), step="op", state="begun", **facts_of(specs, []))
+        try:
+            inputs = [whole_of(each) for each in tensors]
+        except Misfit:
+            self.note(state="right")
+            return op(*args, **kwargs)
+        with self.noting_moves(specs):
+            result = op(*args, **kwargs)
+        written = [each for each in written_by(op, args, kwargs) if isinstance(each, DTensor)]
+
+        def plain(inputs: list[torch.Tensor]) -> list[Any]:
+            own = iter(inputs)
+            filled = [next(own) if isinstance(it, torch.Tensor) else it for it in leaves]
+            args, kwargs = tree_unflatten(filled, tree)
+            return [*tree_leaves(op(*args, **kwargs)), *written_by(op, args, kwargs)]
+
+        results = [*tree_leaves(result), *written_by(op, args, kwargs)]
+        placed = [list(each.placements) for each in results if isinstance(each, DTensor)]
+        self.record["results"] = list(dict.fromkeys(map(str, placed)))
+        is_random = torch.Tag.nondeterministic_seeded in op.tags and "attention" not in str(op)
+        has_values = not (is_random or op.__name__.startswith(UNINITIALIZED))
+        if not is_right(plain, inputs, results, operands[0].device_mesh, has_values):
+            before = {id(each): spec for each, spec in zip(operands, specs)}
+            has_out = any(each.is_out for each in op._schema.arguments)
+            self.settle(self.faulty_step(written, before, has_out))
+            return result
+        self.note(state="right")
+        if op.is_view and self.has_moved(specs[0]):
+            self.copied_view = self.copied_view or dict(self.record)
+        return result
+
+    def settle(self, step: str) -> None:
+        self.is_settled = True
+        self.note(step=step, state="wrong")
+
+    @contextlib.contextmanager
+    def noting_moves(self, specs: list[Any]) -> Iterator[None]:
+        redistribute = _dispatch.redistribute_local_tensor
+
+        def noted(part: torch.Tensor, old: Any, new: Any, *args: Any, **kwargs: Any) -> Any:
+            moved = redistribute(part, old, new, *args, **kwargs)
+            if old.placements != new.placements:
+                self.moves.append((old, new, moved))
+                self.note(**facts_of(specs, self.moves))
+            return moved
+
+        _dispatch.redistribute_local_tensor = noted
+        try:
+            yield
+        finally:
+            _dispatch.redistribute_local_tensor = redistribute
+
+    def has_moved(self, spec: Any) -> bool:
+        return any(old == spec for old, _, _ in self.moves)
+
+    def faulty_step(self, written: list[DTensor], before: dict[int, Any], has_out: bool) -> str:
+        """Some faults lie in what DTensor does around every op, and are not this op's."""
+        for old, new, moved in self.moves:
+            if moved.dtype != old.tensor_meta.dtype:
+                self.record.update(facts_of([old], [(old, new, moved)]))
+                return "redistribution"
+        for each in written:
+            old = before[id(each)]
+            if self.has_moved(old) or old.placements != each.placements:
+                return "out" if has_out else "inplace"
+        return "op"
+
+
+@contextlib.contextmanager
+def blaming(path: str) -> Iterator[None]:
+    with Blame(path) as blame:
+        yield
+    if blame.copied_view and not blame.is_settled:
+        blame.record = blame.copied_view
+        blame.note(step="view", state="wrong")
+
+
+def whole_of(x: torch.Tensor) -> torch.Tensor:
+    return (
+        Ranks(x.device_mesh).wholes(x)[0].to(x.device)
+        if isinstance(x, DTensor)
+        else x.detach().clone()
+    )
+
+
+def is_right(
+    plain: Any, inputs: list[torch.Tensor], results: list[Any], mesh: Any, has_values: bool
+) -> bool:
+    try:
+        wholes = [Ranks(getattr(each, "device_mesh", mesh)).wholes(each) for each in results]
+    except Misfit:
+        return False
+    try:
+        with torch.random.fork_rng([]):
+            reference = Reference(plain, inputs)
+    except Exception:
+        return True
+    if len(wholes) != len(reference.results):
+        return False
+    for index, expected in enumerate(reference.results):
+        for got in wholes[index] if expected is not None else ():
+            if got is None:
+                continue
+            own, other = torch.as_tensor(expected), torch.as_tensor(got)
+            if (own.shape, own.dtype) != (other.shape, other.dtype):
+                return False
+            with contextlib.suppress(Unjudged):
+                if has_values and reference.worst(index, got):
+                    return False
+    return True
+
+
+def written_by(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    arguments = op._schema.arguments
+    given = {**dict(zip((each.name for each in arguments), args)), **kwargs}
+    is_written = (it for it in arguments if it.alias_info and it.alias_info.is_write)
+    return tree_leaves([given[it.name] for it in is_written if given.get(it.name) is not None])
+
+
+def facts_of(specs: list[Any], moves: list[tuple[Any, Any, Any]]) -> dict[str, Any]:
+    """The operands as they came, and as the rule had them placed for the kernel."""
+    operands, traits, rest = [], set(), list(moves)
+    for spec in specs:
+        move = next((each for each in rest if each[0] == spec), None)
+        rest = [each for each in rest if each is not move]
+        at = move[1].placements if move else spec.placements
+        text = f"{describe(spec.tensor_meta.dtype, spec.shape)} at {list(spec.placements)}"
+        operands.append(f"{text}, moved to {list(at)}" if move else text)
+        traits |= traits_of(spec, at)
+    return {"operands": operands, "traits": sorted(traits)}
+
+
+def rule_of(op: Any) -> str | None:
+    """The place of the function that gives the op's placements."""
+    dispatcher = DTensor._op_dispatcher
+    tables = [getattr(dispatcher.sharding_propagator, name, {}) for name in RULE_TABLES]
+    rule = next((it[op] for it in [dispatcher._custom_op_handlers, *tables] if op in it), None)
+    while hasattr(rule, "func"):
+        rule = rule.func
+    code = getattr(rule, "__code__", None)
+    return code and f"{code.co_name} at {place(code.co_filename, code.co_firstlineno)}"

@@ -1,0 +1,296 @@
+//! An op sweep's part of a report: a table of ops by kind of input.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use maud::{Markup, html};
+use serde::{Deserialize, Serialize};
+
+use super::Filed;
+use super::markdown::Page;
+use crate::base::figures::{Count, amount};
+use crate::base::text::printable;
+
+/// What an op sweep covered.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Ops {
+    /// The seed that decided its cases.
+    pub seed: u64,
+    /// The ops that ran on DTensors, whatever came of it.
+    pub tried: u64,
+    /// The ops with a result that was compared.
+    pub checked: u64,
+    /// The cases of all ops.
+    pub cases: Cases,
+    /// Faults that showed once, but not in fresh processes.
+    pub unconfirmed: u64,
+    /// One for each op that was asked for.
+    pub table: Vec<Row>,
+}
+
+/// Cases by what came of them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Cases {
+    /// They agree with plain PyTorch.
+    pub right: u64,
+    /// They show a finding.
+    pub wrong: u64,
+    /// All ranks raised an error.
+    pub refused: u64,
+    /// They are too slow or too ill-conditioned, or did not fail again.
+    pub unjudged: u64,
+}
+
+/// One op.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Row {
+    /// Its name in PyTorch's op database.
+    pub name: String,
+    /// The kinds of input that were tried.
+    pub cells: BTreeMap<Input, Cell>,
+    /// Its cases.
+    pub cases: Cases,
+    /// Why it was not tried, or its first refusal.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub note: Option<String>,
+}
+
+/// A kind of input. A case is of several.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Input {
+    /// All operands are whole on every rank.
+    Replicas,
+    /// An operand has shards of one size.
+    Even,
+    /// An operand has shards of several sizes.
+    Uneven,
+    /// An operand has a shard without elements.
+    Empty,
+    /// An operand is a pending reduction.
+    Pending,
+    /// The mesh has two axes.
+    TwoAxes,
+    /// An operand is bfloat16.
+    Bfloat16,
+    /// No operand is a float.
+    Int64,
+    /// Gradients are compared too.
+    Gradient,
+    /// The in-place form.
+    InPlace,
+    /// The form with `out=`.
+    Out,
+    /// The result is a view, and is written to.
+    View,
+}
+
+/// The weightiest of what came of an op's cases of one kind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Cell {
+    /// All were refused.
+    Refused,
+    /// Some were right, and none wrong.
+    Right,
+    /// Some were wrong.
+    Wrong,
+}
+
+impl Input {
+    pub(crate) const ALL: [Self; 12] = {
+        use Input::*;
+        [
+            Replicas, Even, Uneven, Empty, Pending, TwoAxes, Bfloat16, Int64, Gradient, InPlace,
+            Out, View,
+        ]
+    };
+
+    fn title(self) -> &'static str {
+        const TITLES: [&str; Input::ALL.len()] = [
+            "replicas", "even", "uneven", "empty", "pending", "two axes", "bfloat16", "int64",
+            "gradient", "in place", "out=", "view",
+        ];
+        TITLES[self as usize]
+    }
+}
+
+impl Cases {
+    pub(crate) fn checked(&self) -> u64 {
+        self.right + self.wrong
+    }
+
+    fn add(&mut self, other: Self) {
+        self.right += other.right;
+        self.wrong += other.wrong;
+        self.refused += other.refused;
+        self.unjudged += other.unjudged;
+    }
+}
+
+impl Row {
+    pub(crate) fn new(name: String) -> Self {
+        Self { name, ..Self::default() }
+    }
+
+    pub(crate) fn is_checked(&self) -> bool {
+        self.cases.checked() > 0
+    }
+
+    pub(crate) fn add(&mut self, inputs: &[Input], cell: Cell) {
+        *match cell {
+            Cell::Refused => &mut self.cases.refused,
+            Cell::Right => &mut self.cases.right,
+            Cell::Wrong => &mut self.cases.wrong,
+        } += 1;
+        inputs.iter().for_each(|&input| self.mark(input, cell));
+    }
+
+    fn mark(&mut self, input: Input, cell: Cell) {
+        self.cells.entry(input).and_modify(|own| *own = cell.max(*own)).or_insert(cell);
+    }
+
+    fn standing(&self) -> Option<Cell> {
+        self.cells.values().copied().max()
+    }
+}
+
+fn word(cell: Option<Cell>) -> &'static str {
+    match cell {
+        None => "not tried",
+        Some(Cell::Refused) => "refused",
+        Some(Cell::Right) => "right",
+        Some(Cell::Wrong) => "wrong",
+    }
+}
+
+const STANDINGS: [Option<Cell>; 4] =
+    [Some(Cell::Wrong), Some(Cell::Right), Some(Cell::Refused), None];
+
+impl Ops {
+    pub(crate) fn new(seed: u64, table: Vec<Row>, unconfirmed: u64) -> Self {
+        let mut ops = Self { seed, unconfirmed, ..Self::default() };
+        ops.add_rows(table);
+        ops
+    }
+
+    /// Joins another sweep to this.
+    pub(crate) fn add(&mut self, other: &Self) {
+        self.unconfirmed += other.unconfirmed;
+        self.add_rows(other.table.clone());
+    }
+
+    fn add_rows(&mut self, rows: Vec<Row>) {
+        for row in rows {
+            self.cases.add(row.cases);
+            let Some(own) = self.table.iter_mut().find(|own| own.name == row.name) else {
+                self.table.push(row);
+                continue;
+            };
+            own.cases.add(row.cases);
+            own.note = own.note.take().or(row.note);
+            row.cells.into_iter().for_each(|(input, cell)| own.mark(input, cell));
+        }
+        self.table.sort_by(|a, b| a.name.cmp(&b.name));
+        self.tried = self.table.iter().filter(|row| row.standing().is_some()).count() as u64;
+        self.checked = self.table.iter().filter(|row| row.is_checked()).count() as u64;
+    }
+
+    fn count(&self, input: Input, cell: Option<Cell>) -> String {
+        amount(self.table.iter().filter(|row| row.cells.get(&input).copied() == cell).count() as f64)
+    }
+
+    pub(super) fn add_to(&self, page: &mut Page) {
+        page.start("### Ops");
+        page.start(self.to_string());
+        page.table("Input", &STANDINGS.map(word));
+        for input in Input::ALL {
+            page.row(input.title(), STANDINGS.map(|cell| self.count(input, cell)));
+        }
+    }
+
+    pub(super) fn section(&self, findings: &[Filed]) -> Markup {
+        let causes = |row: &Row| -> Vec<_> {
+            findings.iter().filter(|it| it.ops.contains(&row.name)).collect()
+        };
+        html! {
+            section {
+                h2 { "Ops" }
+                p { (self) }
+                p.key { @for cell in STANDINGS { span { (mark(cell)) " " (word(cell)) } } }
+                @for standing in STANDINGS {
+                    @let rows: Vec<_> = self.table.iter().filter(|row| row.standing() == standing).collect();
+                    @if !rows.is_empty() {
+                        details open[standing >= Some(Cell::Right)] {
+                            summary { (Count(rows.len() as u64, "op")) " " (word(standing)) }
+                            div.scroll tabindex="0" {
+                                table.ops {
+                                    tr { th { "Op" } @for input in Input::ALL { th { span { (input.title()) } } } th {} }
+                                    @for row in rows {
+                                        tr {
+                                            td { code { (row.name) } }
+                                            @for input in Input::ALL { td { (mark(row.cells.get(&input).copied())) } }
+                                            td {
+                                                @for finding in causes(row) { a href={ "#" (finding.cause) } { (finding.cause) } " " }
+                                                @if standing < Some(Cell::Right) { small { (row.note.as_deref().unwrap_or("the time ran out")) } }
+                                            }
+                                        }
+                                    }
+                                }
+                            }
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Each has a sign as well as a colour.
+fn mark(cell: Option<Cell>) -> Markup {
+    let (class, sign) = match cell {
+        None => ("untried", "·"),
+        Some(Cell::Refused) => ("unchecked", "–"),
+        Some(Cell::Right) => ("pass", "✓"),
+        Some(Cell::Wrong) => ("fail", "✗"),
+    };
+    html! { b.(class) title=(word(cell)) { (sign) } }
+}
+
+impl fmt::Display for Ops {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Cases { right, wrong, refused, unjudged } = self.cases;
+        let [right, wrong, refused, unjudged] =
+            [right, wrong, refused, unjudged].map(|it| amount(it as f64));
+        let all = Count(self.table.len() as u64, "op");
+        write!(
+            f,
+            "Of {all}, {} tried and {} checked, with seed {}. ",
+            self.tried, self.checked, self.seed
+        )?;
+        write!(f, "Cases: {right} right, {wrong} wrong, {refused} refused, {unjudged} unjudged.")?;
+        if self.unconfirmed > 0 {
+            write!(
+                f,
+                " {} showed once, but not in fresh processes.",
+                Count(self.unconfirmed, "fault")
+            )?;
+        }
+        Ok(())
+    }
+}
+
+/// Such as `add, sub and 3 more`.
+pub(super) fn some_of(names: &[String]) -> String {
+    const MOST_NAMED: usize = 8;
+    let named = printable(&names[..names.len().min(MOST_NAMED)].join(", "));
+    match names.len().saturating_sub(MOST_NAMED) {
+        0 => named,
+        more => format!("{named} and {more} more"),
+    }
+}

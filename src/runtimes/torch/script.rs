@@ -1,0 +1,183 @@
+//! Lines of Python as a script that needs only PyTorch, and as the text of an issue.
+
+use std::sync::Arc;
+
+use super::interpreter::Interpreter;
+use super::message::{Question, Start};
+use super::translate::{list, quoted};
+use super::world::{Ranks, Timeout, World};
+use crate::base::interrupt::Interrupt;
+use crate::contract::FailureKind;
+use crate::finding::root::Blamed;
+use crate::finding::{Finding, Kind, Repro, catalogue};
+
+const LAUNCH: &str = "\
+if __name__ == \"__main__\":
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(main, args=(folder,), nprocs=RANKS)";
+
+/// What every rank runs, with `mesh`, `rank` and `device` at hand.
+pub struct Script {
+    pub mesh: Start,
+    pub lines: Vec<String>,
+}
+
+pub enum Ending {
+    Passed,
+    /// Some rank raised this, and none waits.
+    Raised(String),
+    /// A hang or a death.
+    Broke,
+}
+
+pub fn indented(code: &str) -> String {
+    let indent = |line: &str| if line.is_empty() { String::new() } else { format!("    {line}") };
+    code.split('\n').map(indent).collect::<Vec<_>>().join("\n")
+}
+
+impl Script {
+    /// In fresh processes, with nothing observing it.
+    pub fn run(
+        &self,
+        interpreter: &Arc<Interpreter>,
+        interrupt: &Interrupt,
+    ) -> Result<Ending, String> {
+        let world = World::start(interpreter, Ranks::Real(self.mesh.ranks()), interrupt);
+        let question =
+            Question { program: Some(&self.mesh), lines: &self.lines, ..Question::default() };
+        let timeout = Timeout::of_program(interpreter.on_gpu, false);
+        match world.and_then(|world| world.ask_all(&question, &[], interrupt, timeout)) {
+            Ok(answers) => {
+                let raised = answers.into_iter().find_map(|answer| answer.error);
+                Ok(raised.map_or(Ending::Passed, |raised| Ending::Raised(raised.text)))
+            }
+            Err((_, failure)) => match failure.kind {
+                FailureKind::Unavailable => Err(failure.message),
+                FailureKind::Declined => Ok(Ending::Passed),
+                _ => Ok(Ending::Broke),
+            },
+        }
+    }
+
+    /// The first `aten` op that goes wrong on these ranks, or in which they part or raise.
+    pub fn blame(&self, world: &World, interrupt: &Interrupt, timeout: Timeout) -> Option<Blamed> {
+        let question = Question {
+            program: Some(&self.mesh),
+            lines: &self.lines,
+            blames: true,
+            ..Question::default()
+        };
+        let answers = match world.ask_all(&question, &[], interrupt, timeout) {
+            Ok(answers) => answers,
+            Err((rank, _)) => return world.blamed(rank)?.parted(),
+        };
+        match answers.iter().position(|answer| answer.error.is_some()) {
+            None => world.blamed(0).filter(Blamed::is_wrong),
+            Some(rank) if answers.iter().all(|it| it.error.is_some()) => {
+                world.blamed(rank)?.raised()
+            }
+            Some(rank) => world.blamed(rank)?.parted(),
+        }
+    }
+
+    /// `place` is the line at which the finding shows.
+    pub fn repro(
+        &self,
+        finding: &Finding,
+        place: Option<String>,
+        interpreter: &Interpreter,
+    ) -> Option<Repro> {
+        let title = title(finding, &interpreter.release);
+        let script = self.text(&title, interpreter)?;
+        Some(Repro { issue: self.issue(finding, &title, place, interpreter, &script), script })
+    }
+
+    fn text(&self, title: &str, interpreter: &Interpreter) -> Option<String> {
+        let Start { axes, sizes } = &self.mesh;
+        let names: Vec<_> = axes.iter().map(|name| quoted(name) + ",").collect();
+        let names = format!(", mesh_dim_names=({})", names.join(" "));
+        let is_named = |line: &String| {
+            line.contains("mesh[") || line.contains("over=") || line.contains("reordered(")
+        };
+        let names = if self.lines.iter().any(is_named) { &names } else { "" };
+        let (device, join) =
+            if interpreter.on_gpu { ("cuda", "join_on_gpu") } else { ("cpu", "join") };
+        let start = [
+            format!("{join}(rank, RANKS, folder)"),
+            format!("device = \"{device}\""),
+            format!("mesh = init_device_mesh(device, {}{names})\n", list(sizes)),
+        ];
+        let body = indented(
+            &[&start[..], &self.lines, &["dist.barrier()".to_owned()]].concat().join("\n"),
+        );
+        let main = format!("def main(rank, folder):\n{body}");
+        let ranks = format!("RANKS = {}", self.mesh.ranks());
+        let [imports, definitions] = interpreter.support_for(&[&main, LAUNCH].join("\n")).ok()?;
+        let summary = format!(
+            "\"\"\"Fails while PyTorch has this bug: {}.\"\"\"",
+            title.replace(['"', '\\'], "")
+        );
+        let head = [summary, imports.join("\n"), ranks].join("\n\n");
+        let blocks = [head, main].into_iter().chain(definitions).chain([LAUNCH.to_owned()]);
+        Some(blocks.collect::<Vec<_>>().join("\n\n\n") + "\n")
+    }
+
+    fn issue(
+        &self,
+        finding: &Finding,
+        title: &str,
+        place: Option<String>,
+        interpreter: &Interpreter,
+        script: &str,
+    ) -> String {
+        let expected = match finding.kind {
+            Kind::Leak => "What a rank holds levels off.",
+            Kind::Divergence => "All ranks return, or all raise.",
+            Kind::Crash => {
+                "The result of the same code on whole tensors, or an error which says that it is not supported."
+            }
+            Kind::Gradient => "The gradient of the same code on whole tensors.",
+            _ => "The result of the same code on whole tensors.",
+        };
+        let message = finding.message.replace("from the model", "from the result on whole tensors");
+        let facts = place.map(|place| format!("in {place}")).into_iter();
+        let facts =
+            facts.chain(finding.operands.iter().cloned()).chain(finding.notes.iter().cloned());
+        let actual = [message].into_iter().chain(facts).collect::<Vec<_>>().join("\n");
+        let last_good = catalogue::of(finding, &interpreter.release)
+            .and_then(|entry| entry.last_good(&interpreter.release));
+        let backend = if interpreter.on_gpu { "on GPUs over NCCL" } else { "on the CPU over gloo" };
+        let environment = interpreter.environment.iter().map(|line| format!("- {line}\n"));
+        let issue = format!(
+            "# [{}] {title}\n\n## To reproduce\n\n````python\n{script}````\n\n## Expected\n\n{expected}\n\n\
+             ## Actual\n\n````text\n{actual}\n````\n\n## Environment\n\n- {}\n{}- A mesh of {}, {backend}\n",
+            if script.contains("fully_shard(") { "FSDP2" } else { "DTensor" },
+            interpreter.version,
+            environment.collect::<String>(),
+            list(&self.mesh.sizes),
+        );
+        last_good.into_iter().fold(issue, |issue, version| with_last_good(&issue, version))
+    }
+}
+
+/// The issue, with the last version that is known to be free of its fault.
+pub fn with_last_good(issue: &str, version: &str) -> String {
+    const LABEL: &str = "- Last good version: ";
+    format!("{}{LABEL}{version}\n", issue.split(LABEL).next().unwrap_or(issue))
+}
+
+fn title(finding: &Finding, release: &str) -> String {
+    let symptom = match finding.kind {
+        Kind::Leak => "leaks memory in every step",
+        Kind::Divergence => "makes some ranks wait for ever",
+        Kind::Crash => "fails with an internal error",
+        Kind::Gradient => "silently gives a wrong gradient",
+        Kind::Metadata => "gives a result of the wrong shape or dtype",
+        _ => "silently returns wrong values",
+    };
+    match (catalogue::of(finding, release), &finding.blamed) {
+        (Some(entry), _) => entry.title.clone(),
+        (None, Some(blamed)) => blamed.title(symptom),
+        (None, None) => format!("{} {symptom}", finding.subject.as_deref().unwrap_or("A program")),
+    }
+}
