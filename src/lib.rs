@@ -49,6 +49,8 @@ mod job;
 
 pub mod ops;
 
+pub mod upgrade;
+
 pub mod campaign;
 
 pub use api::{Options, Search, Searched, TargetKind, Verifier};

@@ -48,6 +48,7 @@ pub struct Search {
     keep_going: bool,
     known: Known,
     programs_folder: Option<PathBuf>,
+    recalled: Vec<Case>,
 }
 
 /// What a [`Search`] did. It displays as its counts and its findings.
@@ -114,6 +115,7 @@ impl Search {
             options: Options { ill_shaped: capabilities.rejects_mistakes, ..options },
             batch_cases: if capabilities.keeps_state { 1 } else { BATCH_CASES },
             programs_folder: None,
+            recalled: Vec::new(),
             cases: u64::MAX,
             time: None,
             jobs: 1,
@@ -171,6 +173,13 @@ impl Search {
         Self { programs_folder: Some(folder.into()), ..self }
     }
 
+    /// Starts from the cases of an earlier search of a target that keeps state. Their causes are steered
+    /// around, and reported with these cases when they are met.
+    #[must_use]
+    pub fn recall(self, recalled: Vec<Case>) -> Self {
+        Self { recalled, ..self }
+    }
+
     fn verifier(&self, causes: &Causes) -> Verifier {
         let mut verifier = Verifier::with_target(Arc::clone(&self.target), self.options.clone());
         verifier.causes = causes.clone();
@@ -226,6 +235,10 @@ impl Search {
             found,
             causes: BTreeSet::new(),
         };
+        self.recalled
+            .iter()
+            .take_while(|_| !is_over())
+            .for_each(|case| ledger.verifier.recall(case));
         let mut merge = |ledger: &mut Ledger<'_>, batch: Batch| {
             // The other jobs would only slow the shrinking down.
             if self.ends_at_failure() && !batch.failures.is_empty() {
@@ -362,18 +375,28 @@ impl Ledger<'_> {
     fn merge(&mut self, batch: Batch, report: &mut impl FnMut(&Case)) -> ControlFlow<()> {
         self.found.add(batch.totals);
         for (program, finding, seed) in batch.failures {
-            if !self.causes.insert(finding.cause.clone()) {
-                continue;
+            if self.causes.insert(finding.cause.clone()) {
+                self.verifier.set_seed(seed);
+                let case = self.verifier.shrink(&program, &finding);
+                if self.found.cases.iter().all(|known| known.finding.cause != case.finding.cause) {
+                    report(&case);
+                    self.found.cases.push(case);
+                }
             }
-            self.verifier.set_seed(seed);
-            let case = self.verifier.shrink(&program, &finding);
-            if self.found.cases.iter().all(|known| known.finding.cause != case.finding.cause) {
-                report(&case);
-                self.found.cases.push(case);
+            if let Some(case) =
+                self.found.cases.iter_mut().find(|it| it.finding.cause == finding.cause)
+            {
+                let forms = &mut case.finding.forms;
+                forms.extend(
+                    finding.forms.into_iter().filter(|it| !forms.contains(it)).collect::<Vec<_>>(),
+                );
             }
         }
         let Search { keep_going, known, .. } = self.search;
-        let has_new = self.found.cases.iter().any(|case| !known.contains(&case.finding.cause));
+        let is_known = |Finding { cause, forms, .. }: &Finding| {
+            forms.iter().chain([cause]).any(|it| known.contains(it))
+        };
+        let has_new = self.found.cases.iter().any(|case| !is_known(&case.finding));
         if self.found.stopped.is_some() || (has_new && !keep_going) {
             ControlFlow::Break(())
         } else {

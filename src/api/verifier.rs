@@ -19,7 +19,7 @@ pub struct Verifier {
     target: Arc<dyn Target>,
     capabilities: Capabilities,
     /// The jobs of a search share them.
-    pub(super) causes: Causes,
+    pub(crate) causes: Causes,
     coverage: Coverage,
 }
 
@@ -85,6 +85,15 @@ impl Verifier {
     /// For a generated program, which loses the statements that would only show a known cause again.
     pub(crate) fn verify_steered(&mut self, program: &mut Program) -> Outcome {
         self.covering(|judge, coverage| judge.verify_steered(program, coverage))
+    }
+
+    /// The verdict of one run, which nothing confirms. Growth in a few steps counts as a leak.
+    pub(crate) fn glance(&self, program: &Program) -> Verdict {
+        self.judge().glance(program)
+    }
+
+    pub(crate) fn recall(&self, case: &Case) {
+        self.judge().recall(case);
     }
 
     /// The smallest program that can be found with the same kind of finding. A leak in a loop also

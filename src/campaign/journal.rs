@@ -108,6 +108,7 @@ impl<'a> Journal<'a> {
             *running -= slice.length;
         }
         tally.refusals.iter().for_each(|(reason, &count)| state.report.add_refusals(reason, count));
+        tally.ops.iter().for_each(|ops| state.report.ops.get_or_insert_default().add(ops));
         let mut coverage = tally.edges;
         state.report.programs += tally.programs.programs;
         let random = state.report.random.get_or_insert_default();
@@ -142,6 +143,11 @@ impl<'a> Journal<'a> {
         merge::note_origin(&mut self.state().report, cause, activity)
     }
 
+    /// The cause under which a finding belongs. One that is filed already gains its forms and ops.
+    pub fn absorb(&self, finding: &Filed) -> String {
+        merge::absorb(&mut self.state().report, finding)
+    }
+
     /// Files a finding unless its cause is there. `save` puts it into the given folder.
     pub fn file(
         &self,
@@ -155,7 +161,7 @@ impl<'a> Journal<'a> {
         }
         let mut finding = save(&self.plan.out).map_err(ReportError::writing(&self.plan.out))?;
         (finding.found_in, finding.known) =
-            (vec![activity.to_owned()], self.plan.known.contains(cause));
+            (vec![activity.to_owned()], finding.is_listed(&self.plan.known));
         state.report.findings.push(finding.clone());
         self.save(state)?;
         (self.listen)(Event::Found(&finding));

@@ -7,7 +7,7 @@ use super::fuzzer::{CORPUS, EXPORTS, FuzzTarget};
 use super::{Activity, Campaign, CampaignError, Result};
 use crate::base::files::replace;
 use crate::finding::Known;
-use crate::report::{Random, Report, ReportError, Status, Workload};
+use crate::report::{Filed, Random, Report, ReportError, Status, Workload};
 
 /// Joins the folders of a campaign's shards in `out`: their reports, findings and corpora. A shard
 /// that is missing leaves the result unchecked.
@@ -38,17 +38,16 @@ pub fn merge(folders: &[PathBuf], out: &Path, known: &Known) -> Result<Report> {
     // The first of each cause is kept.
     findings.sort_by_key(|(_, finding)| finding.statements);
     for (folder, finding) in findings {
-        if merged.findings.iter().all(|kept| kept.cause != finding.cause) {
+        let cause = absorb(&mut merged, finding);
+        if merged.findings.iter().all(|kept| kept.cause != cause) {
             merged.findings.push(finding.copy_to(folder, out).map_err(ReportError::writing(out))?);
         }
-        finding
-            .found_in
-            .iter()
-            .for_each(|origin| _ = note_origin(&mut merged, &finding.cause, origin));
+        finding.found_in.iter().for_each(|origin| _ = note_origin(&mut merged, &cause, origin));
     }
     for (folder, report) in reports {
         merged.programs += report.programs;
         report.refusals.iter().for_each(|(reason, &count)| merged.add_refusals(reason, count));
+        report.ops.iter().for_each(|ops| merged.ops.get_or_insert_default().add(ops));
         merged.seconds = merged.seconds.max(report.seconds);
         merged
             .problems
@@ -147,6 +146,17 @@ pub(super) fn add_workload(report: &mut Report, workload: Workload) {
     }
 }
 
+/// The cause under which a finding belongs. One that the report has already gains its forms and ops.
+pub(super) fn absorb(report: &mut Report, finding: &Filed) -> String {
+    let Some(kept) = report.findings.iter_mut().find(|kept| kept.is_like(finding)) else {
+        return finding.cause.clone();
+    };
+    kept.add_forms(finding.names());
+    let more: Vec<_> = finding.ops.iter().filter(|op| !kept.ops.contains(op)).cloned().collect();
+    kept.ops.extend(more);
+    kept.cause.clone()
+}
+
 /// Whether the report has the cause. If so, `origin` is among those that found it.
 pub(super) fn note_origin(report: &mut Report, cause: &str, origin: &str) -> bool {
     let Some(kept) = report.findings.iter_mut().find(|kept| kept.cause == cause) else {
@@ -160,7 +170,7 @@ pub(super) fn note_origin(report: &mut Report, cause: &str, origin: &str) -> boo
 
 /// Sets the verdict by the causes that are known now.
 pub(super) fn judge(report: &mut Report, known: &Known) {
-    report.findings.iter_mut().for_each(|finding| finding.known = known.contains(&finding.cause));
+    report.findings.iter_mut().for_each(|finding| finding.known = finding.is_listed(known));
     report.verdict = match (report.new_findings().count(), report.problems.len()) {
         (0, 0) => Status::Pass,
         (0, _) => Status::Unchecked,

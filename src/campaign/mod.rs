@@ -130,6 +130,7 @@ enum Task {
     Soak,
     Cuda,
     Torch,
+    Ops,
 }
 
 impl Task {
@@ -140,6 +141,7 @@ impl Task {
             Self::Soak => "soak",
             Self::Cuda => "cuda",
             Self::Torch => "torch",
+            Self::Ops => "ops",
         }
     }
 
@@ -151,7 +153,7 @@ impl Task {
             ) => 1.0,
             Self::Random | Self::Soak => 2.0,
             Self::Fuzz(_) | Self::Cuda => 3.0,
-            Self::Torch => 8.0,
+            Self::Torch | Self::Ops => 6.0,
         }
     }
 }
@@ -172,14 +174,14 @@ pub fn run(plan: &Plan, listen: &(dyn Fn(Event<'_>) + Sync)) -> Result<Report> {
     }
     if plan.checks_torch {
         plan.options.torch.version().map_err(CampaignError::Unusable)?;
-        tasks.push(Task::Torch);
+        tasks.extend([Task::Torch, Task::Ops]);
     }
     let journal = Journal::open(plan, tasks, listen)?;
     in_parallel(plan, || {
         let Some((task, slice)) = journal.next_slice()? else { return Ok(false) };
         let tally = match task {
             Task::Fuzz(target) => fuzzer::fuzz(&slice, target),
-            Task::Random | Task::Cuda | Task::Torch => search::check(&slice, task),
+            Task::Random | Task::Cuda | Task::Torch | Task::Ops => search::check(&slice, task),
             Task::Soak => soak::soak(&slice),
         }?;
         journal.close_slice(task, &slice, tally).map(|()| true)

@@ -1,9 +1,11 @@
-//! A slice of `shardcheck check`, whose unguided programs come several times as fast as a fuzzer's.
+//! A slice of `shardcheck check`, whose unguided programs come several times as fast as a fuzzer's,
+//! or of `shardcheck ops`.
 
 use std::process::Command;
 
 use super::slice::{self, HIGHEST_STATUS, Slice, Tally};
 use super::{Plan, Result, Task, child, triage};
+use crate::report::Report;
 
 /// A search may take this many timeouts beyond its time, to shrink what it found.
 const SHRINKING_TIMEOUTS: u32 = 10;
@@ -19,25 +21,30 @@ pub fn has_gpu(plan: &Plan) -> Result<bool> {
 }
 
 pub fn check(slice: &Slice<'_>, task: Task) -> Result<Tally> {
-    let target = if task == Task::Random { "native" } else { task.name() };
-    let mut words =
-        ["check", "--random-only", "--keep-going", "--jobs=1"].map(str::to_owned).to_vec();
-    words.extend([format!("--target={target}"), format!("--time={}ms", slice.length.as_millis())]);
-    if task == Task::Torch {
+    let mut words = match task {
+        Task::Ops => "ops".to_owned(),
+        Task::Random => "check --random-only --keep-going --target=native".to_owned(),
+        _ => format!("check --random-only --keep-going --target={}", task.name()),
+    };
+    words += &format!(" --jobs=1 --time={}ms", slice.length.as_millis());
+    let mut words: Vec<_> = words.split(' ').map(str::to_owned).collect();
+    if matches!(task, Task::Torch | Task::Ops) {
         let torch = &slice.plan.options.torch;
         words.extend([
             format!("--seed={}", slice.seed),
             format!("--python={}", torch.python().display()),
             format!("--device={}", torch.device()),
             format!("--cutoff={}", torch.cutoff_steps),
+            format!("--recall={}", slice.plan.out.display()),
         ]);
     } else {
         words.extend(slice.flags(slice.seed));
     }
     let answer = slice.ask(&words, None, slice.length + SHRINKING_TIMEOUTS * slice.plan.timeout)?;
     slice.adopt(&answer, task.name())?;
-    // PyTorch may refuse the few programs of a short slice, and still take the next.
-    let was_refused = answer.report.as_ref().is_some_and(|report| report.refused > 0);
+    // PyTorch may refuse the few programs or cases of a short slice, and still take the next.
+    let was_refused =
+        answer.report.as_ref().is_some_and(|report| report.refused > 0 || report.ops.is_some());
     if let Some(symptom) = answer.ending.symptom(HIGHEST_STATUS) {
         // The program died with the process, but the seed leads to it again.
         let replay = format!("shardcheck {}", words.join(" "));
@@ -45,7 +52,13 @@ pub fn check(slice: &Slice<'_>, task: Task) -> Result<Tally> {
     } else if answer.ending.code().is_some_and(|code| code > 1) && !was_refused {
         slice.journal.give_up(task, &answer.ending.last_words());
     }
-    let (programs, refusals) = answer.report.map(|it| (it.random, it.refusals)).unwrap_or_default();
-    let programs = programs.unwrap_or_default();
-    Ok(Tally { executions: programs.programs, programs, refusals, ..Tally::default() })
+    let Report { random, refusals, ops, programs: executions, .. } =
+        answer.report.unwrap_or_default();
+    Ok(Tally {
+        executions,
+        programs: random.unwrap_or_default(),
+        refusals,
+        ops,
+        ..Tally::default()
+    })
 }

@@ -11,6 +11,7 @@ use tempfile::TempDir;
 use super::child::{self, Ending};
 use super::journal::Journal;
 use super::{Plan, Result};
+use crate::report::ops::Ops;
 use crate::report::{Random, Report, ReportError, Workload};
 
 /// The highest exit status that `shardcheck` gives of its own accord.
@@ -37,6 +38,7 @@ pub struct Tally {
     pub edges: Vec<(Instant, u64)>,
     pub corpus: Option<u64>,
     pub workload: Option<Workload>,
+    pub ops: Option<Ops>,
 }
 
 /// How a `shardcheck` command ended. Its findings lie in a folder that goes with this.
@@ -110,8 +112,9 @@ impl<'a> Slice<'a> {
     pub fn adopt(&self, answer: &Answer, activity: &str) -> Result<bool> {
         let findings = answer.report.as_ref().map_or(&[][..], |report| &report.findings);
         for finding in findings {
+            let cause = self.journal.absorb(finding);
             self.journal
-                .file(&finding.cause, activity, |out| finding.copy_to(answer.folder.path(), out))?;
+                .file(&cause, activity, |out| finding.copy_to(answer.folder.path(), out))?;
         }
         Ok(!findings.is_empty())
     }

@@ -48,6 +48,8 @@ pub enum Command {
     Watch(Watch),
     /// Check every op in PyTorch's op database on DTensors, against the same call on plain tensors
     Ops(Ops),
+    /// Tell what a move from one PyTorch to another breaks and fixes
+    Upgrade(Upgrade),
     /// Find where two audited runs part, or compare two reports as Markdown for a pull request
     Compare(Compare),
     /// Fuzz for hours, or go on doing so; ci/campaign builds the fuzz targets and calls this
@@ -93,6 +95,8 @@ pub struct Check {
     /// Keep the random programs in this folder, for `run` on another version
     #[arg(long, value_name = "DIR", conflicts_with = "workloads_only")]
     pub save_programs: Option<PathBuf>,
+    #[command(flatten)]
+    pub recall: Recall,
 }
 
 #[derive(Args)]
@@ -114,6 +118,23 @@ pub struct Ops {
     pub files: Vec<PathBuf>,
     #[command(flatten)]
     pub recall: Recall,
+}
+
+#[derive(Args)]
+pub struct Upgrade {
+    /// A Python with the PyTorch in use
+    pub old_python: PathBuf,
+    /// A Python with the one to move to
+    pub new_python: PathBuf,
+    /// The time to spend; the catalogue of known faults is always run whole [default: 10m]
+    #[arg(long, value_parser = humantime::parse_duration)]
+    pub time: Option<Duration>,
+    /// The --out of an audit; what touches its job comes first
+    #[arg(long = "for", value_name = "AUDIT_FOLDER")]
+    pub job: Option<PathBuf>,
+    /// Inputs to run at once [default: the number of cores]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=MAX_JOBS))]
+    pub jobs: Option<u16>,
 }
 
 #[derive(Args)]
@@ -247,7 +268,7 @@ pub struct Common {
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "Options for ops and --target torch")]
+#[command(next_help_heading = "Options for ops, upgrade and --target torch")]
 pub struct PyTorch {
     /// A Python that has PyTorch 2.8 or later [default: that into which pip put this command, or python3]
     #[arg(long, global = true, value_name = "PATH")]
@@ -277,7 +298,12 @@ impl PyTorch {
     }
 
     pub fn torch(&self) -> Torch {
-        let torch = self.python.clone().or_else(python_beside).map(Torch::new).unwrap_or_default();
+        self.configured(
+            self.python.clone().or_else(python_beside).map(Torch::new).unwrap_or_default(),
+        )
+    }
+
+    pub fn configured(&self, torch: Torch) -> Torch {
         let torch = torch.on_gpu(self.device == Some(Device::Cuda)).plain(self.plain);
         self.cutoff.into_iter().fold(torch, Torch::cutoff)
     }

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use shardcheck::report::{Replay, ReportError, Status};
+use shardcheck::report::{Filed, Replay, ReportError, Status};
 use shardcheck::{Case, Extras, Finding, Kind, Search, Source, Verdict, generate};
 use shardcheck_model::Program;
 
@@ -18,6 +18,7 @@ const MOST_MEASURED: usize = 8;
 
 impl Context {
     pub fn check(&mut self, check: &Check, is_plain: bool) -> Result<(), Refusal> {
+        let recalled = check.recall.findings()?;
         self.prepare_out()?;
         // The workloads are about growth, which whole tensors say nothing of.
         if !check.random_only && !is_plain {
@@ -36,6 +37,7 @@ impl Context {
             .cases(check.cases.unwrap_or(u64::MAX))
             .jobs(args::jobs(check.jobs))
             .known(self.known.clone())
+            .recall(recalled.iter().filter_map(Filed::case).collect())
             .keep_going(check.keep_going);
         if let Some(time) = check.time.or(check.cases.is_none().then_some(DEFAULT_TIME)) {
             search = search.time(time);
@@ -58,6 +60,9 @@ impl Context {
             |case| bar.suspend(|| self.file_shrunk(case, None)),
         );
         drop(bar);
+        for Case { finding, .. } in &found.cases {
+            self.report.add_forms(&finding.cause, &finding.forms, &self.known);
+        }
         self.report.add_search(self.options.seed, &found);
         match found.stopped {
             Some(reason) => self.problem(Status::Unchecked, format!("random programs: {reason}")),
@@ -99,6 +104,7 @@ impl Context {
                     .into_iter()
                     .for_each(|it| it.cause = Some(case.finding.cause.clone()));
                 bar.suspend(|| self.file_shrunk(&case, Some(origin(source, &finding))));
+                self.report.add_forms(&case.finding.cause, &finding.forms, &self.known);
             }
             if self.options.interrupt.is_raised() {
                 break;

@@ -150,7 +150,7 @@ impl Context {
         }
         let mut filed = Filed::new(case, replay, &self.options, &self.out);
         filed.found_in.extend(origin);
-        filed.known = self.known.contains(cause);
+        filed.known = filed.is_listed(&self.known);
         if let Err(error) = filed.save() {
             self.problem(Status::Error, ReportError::writing(Path::new(&filed.path))(error));
         }

@@ -84,6 +84,7 @@ fn execute(command: Command, common: Common, pytorch: &PyTorch, options: Options
         },
         Command::Campaign(campaign) => context.campaign(campaign, pytorch.python.is_some()),
         Command::Ops(ops) => context.ops(ops, pytorch),
+        Command::Upgrade(upgrade) => context.upgrade(upgrade, pytorch),
         Command::Audit(audit) => context.audit(audit),
         Command::Merge { folders } if command.merges_audits() => context.merge_audits(folders),
         Command::Watch(watch) => context.watch(watch),
@@ -113,7 +114,11 @@ fn execute(command: Command, common: Common, pytorch: &PyTorch, options: Options
     }
     if matches!(
         command,
-        Command::Check(_) | Command::Run { .. } | Command::Leak(_) | Command::Ops(_)
+        Command::Check(_)
+            | Command::Run { .. }
+            | Command::Leak(_)
+            | Command::Ops(_)
+            | Command::Upgrade(_)
     ) {
         context.save(result.is_ok());
     }

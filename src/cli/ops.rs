@@ -1,9 +1,10 @@
-//! The command that sweeps PyTorch's ops.
+//! The commands that sweep PyTorch's ops, on one version or on two.
 
-use shardcheck::TargetKind;
-use shardcheck::ops::{self, DEFAULT_TIME, Event, Plan};
+use shardcheck::ops::{self, DEFAULT_TIME, Event, OpsError, Plan};
+use shardcheck::report::Report;
+use shardcheck::{TargetKind, Torch, upgrade};
 
-use super::args::{self, Ops, PyTorch};
+use super::args::{self, Ops, PyTorch, Upgrade};
 use super::console;
 use super::context::{Context, Refusal};
 
@@ -18,9 +19,34 @@ impl Context {
         (plan.seed, plan.jobs, plan.known) =
             (self.options.seed, args::jobs(ops.jobs), self.known.clone());
         (plan.recalled, plan.interrupt) = (ops.recall.findings()?, self.options.interrupt.clone());
-        let bar = console::progress("ops", "cases", None);
-        let report = ops::run(&plan, &|event| match event {
-            Event::Progress(cases) => bar.set_position(cases),
+        self.sweep("cases", |listen| ops::run(&plan, listen))
+    }
+
+    pub fn upgrade(&mut self, upgrade: &Upgrade, pytorch: &PyTorch) -> Result<(), Refusal> {
+        self.refuse_other_targets(pytorch)?;
+        if pytorch.python.is_some() {
+            return Err(Refusal::Usage(
+                "upgrade takes its two Pythons as arguments, and no --python",
+            ));
+        }
+        self.prepare_out()?;
+        let [old, new] =
+            [&upgrade.old_python, &upgrade.new_python].map(|it| pytorch.configured(Torch::new(it)));
+        let mut plan = upgrade::Plan::new(old, new, self.out.clone());
+        (plan.time, plan.job) = (upgrade.time.unwrap_or(DEFAULT_TIME), upgrade.job.clone());
+        (plan.seed, plan.jobs) = (self.options.seed, args::jobs(upgrade.jobs));
+        (plan.known, plan.interrupt) = (self.known.clone(), self.options.interrupt.clone());
+        self.sweep("inputs", |listen| upgrade::run(&plan, listen))
+    }
+
+    fn sweep(
+        &mut self,
+        unit: &str,
+        run: impl FnOnce(&(dyn Fn(Event<'_>) + Sync)) -> Result<Report, OpsError>,
+    ) -> Result<(), Refusal> {
+        let bar = console::progress("PyTorch", unit, None);
+        let report = run(&|event| match event {
+            Event::Progress(count) => bar.set_position(count),
             Event::Found(finding) => bar.suspend(|| self.announce(finding)),
             _ => {}
         })?;

@@ -22,14 +22,16 @@ pub struct Entry {
     pub kind: Kind,
     /// The number of its report in pytorch/pytorch.
     pub upstream: Option<u32>,
-    /// The versions that were tried, and have it or not. Both lists ascend.
+    /// The versions that were tried, and have it or not. All lists ascend.
     pub affected: Vec<String>,
     #[serde(default)]
     pub free: Vec<String>,
+    /// These raise an error instead.
+    #[serde(default)]
+    pub refused: Vec<String>,
     pub root: Option<Root>,
     /// What a job must run to meet it, if that is not its root.
-    #[serde(default)]
-    pub meets: Vec<Root>,
+    pub meets: Option<Vec<Root>>,
     pub leaks_in: Option<String>,
     pub program: Option<String>,
 }
@@ -59,16 +61,20 @@ pub fn of(finding: &Finding, version: &str) -> Option<&'static Entry> {
 }
 
 /// Adds a note on the known fault that a finding shows.
-pub fn name(finding: &mut Finding, version: &str) {
-    let note = of(finding, version).map(Entry::note);
+pub fn name(finding: &mut Finding, version: Option<&str>) {
+    let note = of(finding, version.unwrap_or_default()).map(Entry::note);
     // A leak's notes are long, and those of a crash start with its error.
     let at = if finding.kind == Kind::Leak { 0 } else { finding.notes.len() };
     finding.notes.splice(at..at, note);
 }
 
-/// The numbers of a version such as `2.10.0+cpu`.
+/// The numbers of a version such as `2.10.0+cpu`, or `PyTorch 2.10.0 on Python 3.12.1`.
 fn numbers(version: &str) -> Vec<u32> {
-    version.split(['.', '+']).map_while(|part| part.parse().ok()).collect()
+    version
+        .trim_start_matches("PyTorch ")
+        .split(['.', '+', ' '])
+        .map_while(|part| part.parse().ok())
+        .collect()
 }
 
 impl Entry {
@@ -78,7 +84,17 @@ impl Entry {
 
     /// Whether it was tried on this version, and did not show.
     pub fn spares(&self, version: &str) -> bool {
-        self.free.iter().any(|it| numbers(it) == numbers(version))
+        self.free.iter().chain(&self.refused).any(|it| numbers(it) == numbers(version))
+    }
+
+    /// For a version that was not tried, whether the next one on either side has it.
+    pub fn may_affect(&self, version: &str) -> bool {
+        let tried = || [&self.affected, &self.free, &self.refused].into_iter().flatten();
+        let before =
+            tried().filter(|it| numbers(it) <= numbers(version)).max_by_key(|it| numbers(it));
+        let after =
+            tried().filter(|it| numbers(it) >= numbers(version)).min_by_key(|it| numbers(it));
+        before.into_iter().chain(after).any(|it| self.affects(it))
     }
 
     /// The latest version before this one that is free of it.
@@ -88,8 +104,7 @@ impl Entry {
 
     /// Whether a job that runs this meets it.
     pub fn is_met_by(&self, run: &Root) -> bool {
-        let own = self.root.iter().filter(|_| self.meets.is_empty());
-        own.chain(&self.meets).any(|it| it.covers(run))
+        self.meets.as_deref().unwrap_or(self.root.as_slice()).iter().any(|it| it.covers(run))
     }
 
     pub fn note(&self) -> String {

@@ -80,7 +80,7 @@ impl Blamed {
     pub fn root(&self) -> Root {
         let shared = |place: &str| Root { place: place.to_owned(), traits: BTreeSet::new() };
         match self.step {
-            Step::Op => Root::of(&self.op, self.traits.clone()),
+            Step::Op => self.op_root(),
             Step::Redistribution => Root::of("redistribute", self.traits.clone()),
             Step::Inplace => shared("inplace_on_copy"),
             Step::Out => shared("out_misplaced"),
@@ -88,6 +88,11 @@ impl Blamed {
             Step::EmptyShard => shared("empty_shard"),
             Step::Random => shared("random_shards"),
         }
+    }
+
+    /// The op itself, even if the fault lies in what all ops share.
+    pub fn op_root(&self) -> Root {
+        Root::of(&self.op, self.traits.clone())
     }
 
     /// For the title of an issue, with `symptom` such as `returns wrong values`.
@@ -128,6 +133,17 @@ impl Root {
     pub fn of(op: &str, traits: BTreeSet<String>) -> Self {
         let name = op.strip_prefix("aten.").unwrap_or(op).split('.').next().unwrap_or_default();
         Self { place: name.trim_matches('_').to_owned(), traits }
+    }
+
+    /// The first words of the reason, which is often the same for many ops.
+    pub fn of_refusal(reason: &str) -> Self {
+        const MOST_WORDS: usize = 6;
+        let words = reason
+            .split(' ')
+            .filter(|word| !word.contains("aten."))
+            .flat_map(|it| it.split(|it: char| !it.is_alphanumeric()));
+        let words: Vec<_> = words.filter(|word| !word.is_empty()).take(MOST_WORDS).collect();
+        Self { place: words.join("_").to_lowercase(), traits: BTreeSet::new() }
     }
 
     /// Whether the other has all that it takes to show this.

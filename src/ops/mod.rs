@@ -22,6 +22,7 @@ use crate::base::files::read_at_most;
 use crate::base::interrupt::Interrupt;
 use crate::base::text::shortened;
 use crate::finding::Known;
+use crate::report::ops::some_of;
 pub use crate::report::ops::{Cases, Cell, Input, Ops, Row};
 use crate::report::{Filed, Report, ReportError, Status};
 use crate::runtimes::torch::Torch;
@@ -139,7 +140,26 @@ pub fn run(plan: &Plan, listen: &(dyn Fn(Event<'_>) + Sync)) -> Result<Report, O
         true => sweep.run(plan.jobs, examiner),
         false => sweep.run_given(files.iter().map(|(_, case)| case), examiner()),
     }
-    sweep.finish(&mut report, triage.unconfirmed());
+    let (ops, refusals, halt) = sweep.finish(triage.unconfirmed());
+    refusals.iter().for_each(|(reason, &cases)| report.add_refusals(reason, cases));
+    // An op that was asked for by name must not pass for want of a verdict.
+    let is_due = |row: &&Row| {
+        !row.is_checked() && (ops.checked == 0 || !plan.names.is_empty() || !files.is_empty())
+    };
+    let unchecked: Vec<_> = ops.table.iter().filter(is_due).collect();
+    match (halt, unchecked.first()) {
+        (Some(halt), _) => report.add_problem(Status::Unchecked, halt),
+        (None, Some(first)) => {
+            let names: Vec<_> = unchecked.iter().map(|row| row.name.clone()).collect();
+            let reason = first.note.as_deref().unwrap_or("the time ran out");
+            report.add_problem(
+                Status::Unchecked,
+                format!("no case of {} was checked; {}: {reason}", some_of(&names), first.name),
+            );
+        }
+        (None, None) => {}
+    }
+    (report.programs, report.ops) = (ops.cases.checked(), Some(ops));
     for found in triage.found() {
         let filed = filed(&found);
         if let Err(error) = filed.save() {

@@ -71,7 +71,7 @@ fn lines(case: &Case, wrong: &Wrong) -> Vec<String> {
             "torch.manual_seed(0)".to_owned(),
             format!("check_independent([{sharded} for _ in range(32)])"),
         ],
-        Symptom::Parting | Symptom::Death => vec![sharded],
+        Symptom::Parting | Symptom::Death | Symptom::Refusal => vec![sharded],
     });
     lines
 }

@@ -73,6 +73,8 @@ pub enum Symptom {
     /// Some ranks raised or wait, and others do not.
     Parting,
     Death,
+    /// All ranks raised, where another version did not.
+    Refusal,
 }
 
 /// What `trial.py` answers.
@@ -88,8 +90,21 @@ enum Measured {
 pub struct Runner<'a> {
     pub interpreter: &'a Arc<Interpreter>,
     pub interrupt: &'a Interrupt,
+    /// Whether a refusal counts as wrong.
+    pub faults_refusals: bool,
     /// Each with the cases that it has run.
     worlds: BTreeMap<Ranks, (World, u32)>,
+}
+
+impl Refusal {
+    pub fn as_wrong(&self, blamed: Option<Blamed>) -> Wrong {
+        Wrong {
+            symptom: Symptom::Refusal,
+            message: self.reason.clone(),
+            blamed,
+            ..Wrong::default()
+        }
+    }
 }
 
 impl Wrong {
@@ -100,7 +115,7 @@ impl Wrong {
     pub fn kind(&self) -> Kind {
         match self.symptom {
             Symptom::Parting => Kind::Divergence,
-            Symptom::Death => Kind::Crash,
+            Symptom::Death | Symptom::Refusal => Kind::Crash,
             _ if self.subject.ends_with(".grad") => Kind::Gradient,
             Symptom::Type | Symptom::Parts | Symptom::Replicas => Kind::Metadata,
             Symptom::Value | Symptom::Repeats => Kind::Value,
@@ -110,7 +125,7 @@ impl Wrong {
 
 impl<'a> Runner<'a> {
     pub fn new(interpreter: &'a Arc<Interpreter>, interrupt: &'a Interrupt) -> Self {
-        Self { interpreter, interrupt, worlds: BTreeMap::new() }
+        Self { interpreter, interrupt, faults_refusals: false, worlds: BTreeMap::new() }
     }
 
     /// `None` where only real ranks can tell. The simulation has random numbers of its own.
@@ -177,7 +192,12 @@ impl<'a> Runner<'a> {
         };
         let answers = world.ask_all(&question, &elements, self.interrupt, timeout);
         let is_spent = answers.is_err() || *cases >= MOST_CASES_PER_WORLD;
-        let outcome = outcome(answers, |rank| world.blamed(rank));
+        let outcome = match outcome(answers, |rank| world.blamed(rank)) {
+            Ok(Outcome::Refused(refusal)) if self.faults_refusals => Ok(Outcome::Wrong(Box::new(
+                refusal.as_wrong(world.blamed(0).and_then(Blamed::raised)),
+            ))),
+            outcome => outcome,
+        };
         // An error on a GPU may stick to its context.
         let has_failed_on_gpu = self.interpreter.on_gpu
             && matches!(&outcome, Ok(Outcome::Invalid(it) | Outcome::Refused(Refusal { reason: it, .. })) if it.contains("CUDA"));

@@ -13,7 +13,6 @@ use crate::base::interrupt::Interrupt;
 use crate::base::seed::derive_seed;
 use crate::base::text::shortened;
 use crate::report::ops::{Cell, Ops, Row};
-use crate::report::{Report, Status};
 
 /// After the first round, an op keeps its job for this many cases, which finds PyTorch's caches warm.
 const TURN_CASES: u64 = 4;
@@ -194,25 +193,15 @@ impl<'a> Sweep<'a> {
         Ok(chooser)
     }
 
-    /// Adds the table and the refusals to a report, and why it could not go on.
-    pub fn finish(self, report: &mut Report, unconfirmed: u64) {
+    /// The table, the refusals by reason, and why it could not go on.
+    pub fn finish(self, unconfirmed: u64) -> (Ops, BTreeMap<String, u64>, Option<Halt>) {
         let State { ops, refusals, halt, .. } = std::mem::take(&mut *self.state());
-        let ops = Ops::new(self.seed, ops.into_iter().map(|op| op.row).collect(), unconfirmed);
-        report.programs += ops.cases.checked();
-        refusals.iter().for_each(|(reason, &cases)| report.add_refusals(reason, cases));
-        if let Some(halt) = self.interrupt.is_raised().then(|| "interrupted".to_owned()).or(halt) {
-            report.add_problem(Status::Unchecked, format!("ops: {halt}"));
-        } else if ops.checked == 0 {
-            let reason = ops
-                .table
-                .iter()
-                .find_map(|row| Some(format!("; {}: {}", row.name, row.note.as_ref()?)));
-            report.add_problem(
-                Status::Unchecked,
-                format!("no case of any op was checked{}", reason.unwrap_or_default()),
-            );
-        }
-        report.ops = Some(ops);
+        let halt = self.interrupt.is_raised().then(|| "interrupted".to_owned()).or(halt);
+        (
+            Ops::new(self.seed, ops.into_iter().map(|op| op.row).collect(), unconfirmed),
+            refusals,
+            halt,
+        )
     }
 }
 

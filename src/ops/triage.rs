@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::case::{Case, Form};
 use super::repro;
-use super::runner::{Halt, Outcome, Refusal, Runner, Wrong};
+use super::runner::{Halt, Outcome, Refusal, Runner, Symptom, Wrong};
 use super::shrink::shrink;
 use crate::finding::root::Root;
 use crate::finding::{Finding, Repro, catalogue};
@@ -54,6 +54,7 @@ fn root_of(op: &str, case: &Case, wrong: &Wrong) -> Root {
         _ => None,
     });
     match &wrong.blamed {
+        _ if wrong.symptom == Symptom::Refusal => Root::of_refusal(&wrong.message),
         Some(blamed) => blamed.root(),
         // Every `aten` op was right, so the fault lies between them.
         None => Root::from(op.replace(['.', '-'], "_") + &words.collect::<String>()),
@@ -112,7 +113,7 @@ impl Triage {
         let outcome = runner.real(case)?;
         let recurs = match &outcome {
             Outcome::Refused(refusal) => refusal.reason == likeness.1,
-            Outcome::Wrong(wrong) => wrong.symptom == super::runner::Symptom::Parting,
+            Outcome::Wrong(wrong) => wrong.symptom == Symptom::Parting,
             _ => false,
         };
         if recurs {
@@ -121,7 +122,7 @@ impl Triage {
         Ok(outcome)
     }
 
-    /// The cause under which a wrong case is filed, or `None` if fresh processes do not show it.
+    /// The finding under which a wrong case is filed, or `None` if fresh processes do not show it.
     /// `is_new` gets each new finding, and shrinking keeps to the cases that `keeps` allows.
     pub fn file(
         &self,
@@ -129,7 +130,7 @@ impl Triage {
         (op, case, wrong): (&str, &Case, &Wrong),
         mut keeps: impl FnMut(&Case) -> bool,
         is_new: &(dyn Fn(&Found) + Sync),
-    ) -> Result<Option<String>, Halt> {
+    ) -> Result<Option<Found>, Halt> {
         let met = (op.to_owned(), root_of(op, case, wrong));
         let known = self.learned().explain(&met.1);
         match known {
@@ -174,12 +175,12 @@ impl Learned {
         self.roots.iter().find(|(known, _)| known.covers(root)).map(|&(_, at)| at)
     }
 
-    fn add(&mut self, at: usize, op: &str) -> String {
+    fn add(&mut self, at: usize, op: &str) -> Found {
         let found = &mut self.found[at];
         if found.ops.iter().all(|known| known != op) {
             found.ops.push(op.to_owned());
         }
-        found.finding.cause.clone()
+        found.clone()
     }
 }
 
@@ -214,22 +215,24 @@ fn confirmed(
     wrong: &Wrong,
 ) -> Result<Option<(Root, Found)>, Halt> {
     let root = root_of(op, case, wrong);
-    let mut finding = describe(op, case, wrong, &root);
+    let mut finding = describe(op, case, wrong);
     let repro = repro::confirmed(runner, case, wrong, &finding)?;
-    catalogue::name(&mut finding, &runner.interpreter.release);
+    catalogue::name(&mut finding, Some(&runner.interpreter.release));
     let found = |repro| Found { case: case.clone(), finding, repro, ops: vec![op.to_owned()] };
     Ok(repro.map(found).map(|found| (root, found)))
 }
 
-fn describe(op: &str, case: &Case, wrong: &Wrong, root: &Root) -> Finding {
-    let message = match wrong.subject.as_str() {
-        "" => format!("the ranks part in {op}"),
-        subject => format!("{subject} of {op} differs from plain PyTorch's"),
+pub fn describe(op: &str, case: &Case, wrong: &Wrong) -> Finding {
+    let (root, kind) = (root_of(op, case, wrong), wrong.kind());
+    let (class, message) = match wrong.symptom {
+        Symptom::Refusal => ("refused".to_owned(), format!("{op} is now refused")),
+        Symptom::Parting => (kind.to_string(), format!("the ranks part in {op}")),
+        Symptom::Death => (kind.to_string(), format!("a rank dies in {op}")),
+        _ => (kind.to_string(), format!("{} of {op} differs from plain PyTorch's", wrong.subject)),
     };
-    let mut finding = *Finding::new(wrong.kind(), message).note(&wrong.message);
-    finding.cause = format!("{}-{root}", finding.kind);
-    finding.operands = case.operands();
-    (finding.root, finding.subject) = (Some(root.clone()), Some(format!("`{op}`")));
+    let mut finding = *Finding::new(kind, message).note(&wrong.message);
+    (finding.cause, finding.operands) = (format!("{class}-{root}"), case.operands());
     wrong.blamed.iter().for_each(|blamed| finding.blame(blamed.clone()));
+    (finding.root, finding.subject) = (Some(root), Some(format!("`{op}`")));
     finding
 }

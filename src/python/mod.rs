@@ -18,6 +18,7 @@ const FILES: &[(&str, &str)] = files![
     "_shardcheck/job/audit/auditor.py",
     "_shardcheck/job/audit/calls.py",
     "_shardcheck/job/audit/capacity.py",
+    "_shardcheck/job/audit/dispatched.py",
     "_shardcheck/job/audit/graph.py",
     "_shardcheck/job/audit/isolation.py",
     "_shardcheck/job/audit/journal.py",

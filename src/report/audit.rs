@@ -30,6 +30,9 @@ pub struct Audit {
     pub gradients: Vec<GradientError>,
     /// What is no finding, and may yet not be meant.
     pub warnings: Vec<String>,
+    /// Each `aten` op that the job ran on DTensors, with what is special about its placements, as in `mm-uneven`.
+    #[serde(default)]
+    pub ops: Vec<String>,
 }
 
 /// An audited command on one machine.

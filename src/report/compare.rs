@@ -49,8 +49,10 @@ impl<'a> Comparison<'a> {
     pub fn new(base: &'a Report, head: &'a Report, max_peak_rise_percent: f64) -> Self {
         let has =
             |report: &Report, cause: &str| report.findings.iter().any(|each| each.cause == cause);
+        let has_like =
+            |report: &Report, finding: &Filed| report.findings.iter().any(|it| it.is_like(finding));
         let programs = Changes::new(base, head);
-        let is_new = |each: &&Filed| !has(base, &each.cause) && !programs.excuses(&each.cause);
+        let is_new = |each: &&Filed| !has_like(base, each) && !programs.excuses(&each.cause);
         let mut pairs = pairs(base, head);
         // The figures that come with a finding say nothing that the finding does not.
         pairs.retain(|pair| !has(base, pair.name) && !has(head, pair.name));
@@ -81,7 +83,7 @@ impl<'a> Comparison<'a> {
         };
         let others = comparison.findings.iter().filter(|finding| !is_counted(finding));
         regressions.extend(others.map(|each| format!("{} is a new finding.", code(&each.cause))));
-        let gone = base.findings.iter().filter(|each| !has(head, &each.cause));
+        let gone = base.findings.iter().filter(|each| !has_like(head, each));
         notices.extend(gone.map(|each| format!("{} is no longer found.", code(&each.cause))));
         if !base.problems.is_empty() {
             notices.push("The base's report is incomplete.".to_owned());

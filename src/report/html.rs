@@ -61,6 +61,7 @@ pub(super) fn page(report: &Report) -> String {
         @if report.is_of_job() { (findings(report)) }
         @for problem in &report.problems { pre.problem { (text(report, problem)) } }
         @for note in &report.notes { pre { "Note: " (prose(note)) } }
+        @if let Some(upgrade) = &report.upgrade { (upgrade.section()) }
         // A campaign is read for its findings, and a heap report for its plots.
         @if let Some(each) = &report.campaign {
             (findings(report))

@@ -40,6 +40,7 @@ fn cases(report: &Report) -> Vec<TestCase<'_>> {
         .chain(random)
         .chain(audit)
         .chain(ops)
+        .chain(report.upgrade.iter().map(|_| ("upgrade", "upgrade", report.verdict)))
         .filter(|(.., verdict)| *verdict == Status::Pass);
     let passed = passed.map(|(class, name, _)| TestCase { class, name, flaw: None });
     findings.chain(problems).chain(passed).collect()

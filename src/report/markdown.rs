@@ -105,6 +105,7 @@ pub(super) fn page(report: &Report) -> String {
     summary::oracles_not_applied(report).iter().for_each(|line| page.start(code(line)));
     report.problems.iter().for_each(|problem| page.start(block(problem)));
     report.notes.iter().for_each(|note| page.start(block(&format!("note: {note}"))));
+    report.upgrade.iter().for_each(|upgrade| upgrade.add_to(&mut page));
     report.new_findings().for_each(|finding| page.finding(finding));
     for finding in report.findings.iter().filter(|finding| finding.known) {
         page.start(format!(

@@ -14,6 +14,7 @@ pub(crate) mod ops;
 mod save;
 mod summary;
 mod text;
+pub(crate) mod upgrade;
 pub(crate) mod watched;
 
 use std::collections::BTreeMap;
@@ -28,12 +29,13 @@ pub use folder::ReportError;
 pub use save::Replay;
 
 use crate::api::Searched;
-use crate::finding::{Kind, Repro, Timing};
+use crate::finding::{Kind, Known, Repro, Timing};
 use crate::growth::{Growth, Measured, SteadyState};
 use crate::program::coverage::Summary;
 use audit::Audit;
 use campaign::Campaign;
 use ops::Ops;
+use upgrade::Upgrade;
 use watched::Watched;
 
 /// Raised when a field changes its meaning. Fields may be added without that.
@@ -125,9 +127,12 @@ pub struct Report {
     /// From `audit`, and from `merge` and `compare` on its folders. Its steps are the programs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub audit: Option<Audit>,
-    /// From `ops`, `upgrade` and a campaign on PyTorch.
+    /// From `ops`, and from a campaign on PyTorch.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ops: Option<Ops>,
+    /// From `upgrade`. All that both versions ran counts as its programs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub upgrade: Option<Upgrade>,
 }
 
 /// A finding as it is reported. It displays as a compiler's error does.
@@ -287,6 +292,19 @@ impl Report {
             self.verdict = Status::Fail;
         }
         self.findings.push(finding);
+    }
+
+    /// Lists more causes under a finding, which `known` may then excuse.
+    pub fn add_forms(&mut self, cause: &str, forms: &[String], known: &Known) {
+        let Some(filed) = self.findings.iter_mut().find(|it| it.cause == cause) else { return };
+        filed.add_forms(forms);
+        if !filed.known && filed.is_listed(known) {
+            filed.known = true;
+            if self.new_findings().next().is_none() {
+                self.verdict =
+                    if self.problems.is_empty() { Status::Pass } else { Status::Unchecked };
+            }
+        }
     }
 
     /// The findings that fail the run.

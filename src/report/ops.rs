@@ -286,7 +286,7 @@ impl fmt::Display for Ops {
 }
 
 /// Such as `add, sub and 3 more`.
-pub(super) fn some_of(names: &[String]) -> String {
+pub(crate) fn some_of(names: &[String]) -> String {
     const MOST_NAMED: usize = 8;
     let named = printable(&names[..names.len().min(MOST_NAMED)].join(", "));
     match names.len().saturating_sub(MOST_NAMED) {

@@ -75,6 +75,17 @@ impl Filed {
         }
     }
 
+    /// The case of a program's finding, for [`Search::recall`](crate::Search::recall).
+    pub fn case(&self) -> Option<Case> {
+        let mut lines = self.message.lines().map(str::to_owned);
+        let mut finding = *Finding::new(self.kind, lines.next()?);
+        (finding.notes, finding.operands) = (lines.collect(), self.operands.clone());
+        (finding.cause, finding.forms) = (self.cause.clone(), self.forms.clone());
+        finding.root = self.root.clone().map(Into::into);
+        let case = Case::new(Program::parse(&self.program).ok()?, finding, &Options::default());
+        Some(Case { repro: self.repro.clone(), ..case })
+    }
+
     /// Its cause, and the others that have its root.
     pub(crate) fn names(&self) -> impl Iterator<Item = &String> {
         [&self.cause].into_iter().chain(&self.forms)
@@ -96,7 +107,7 @@ impl Filed {
     }
 
     /// Lists more causes under it.
-    pub fn add_forms<'a>(&mut self, causes: impl IntoIterator<Item = &'a String>) {
+    pub(crate) fn add_forms<'a>(&mut self, causes: impl IntoIterator<Item = &'a String>) {
         for cause in causes {
             if self.names().all(|name| name != cause) {
                 self.forms.push(cause.clone());
@@ -174,7 +185,7 @@ impl Filed {
             (INPUT_FILE, fs::read(folder.join(own).join(INPUT_FILE))?)
         } else {
             (
-                if self.ops.is_empty() { PROGRAM_FILE } else { CASE_FILE },
+                if self.path.ends_with(CASE_FILE) { CASE_FILE } else { PROGRAM_FILE },
                 self.program.clone().into_bytes(),
             )
         };

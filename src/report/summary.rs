@@ -56,6 +56,7 @@ pub(super) fn distinct_workloads(report: &Report) -> Vec<(&Workload, Option<Stri
 pub(super) fn checked(report: &Report) -> Count {
     match (&report.audit, &report.watched[..]) {
         (Some(_), _) => Count(report.programs, "step"),
+        (None, []) if report.upgrade.is_some() => Count(report.programs, "input"),
         (None, []) if report.is_of_ops() => Count(report.programs, "case"),
         (None, []) => Count(report.programs, "program"),
         (None, _) => Count(report.programs, "watched loop"),
@@ -74,6 +75,9 @@ pub(super) fn headline(report: &Report) -> Vec<Phrase> {
     let findings: Vec<_> = report.new_findings().collect();
     if let Some(first) = findings.first().filter(|_| report.is_of_job()) {
         return vec![Message(first.message.lines().next().unwrap_or_default().to_owned())];
+    }
+    if let Some(upgrade) = report.upgrade.as_ref().filter(|_| report.problems.is_empty()) {
+        return vec![Words(format!("{}.", upgrade.counts()))];
     }
     let leaker = report.workloads.iter().find_map(|workload| {
         let growth = match &workload.measured.python {

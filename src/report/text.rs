@@ -166,6 +166,7 @@ impl Display for Report {
         }
         self.files.iter().try_for_each(|file| writeln!(f, "{file}"))?;
         self.random.iter().try_for_each(|random| writeln!(f, "{random}"))?;
+        self.upgrade.iter().try_for_each(|upgrade| writeln!(f, "{upgrade}"))?;
         self.ops.iter().try_for_each(|ops| writeln!(f, "{ops}"))?;
         if self.random.is_some() && self.refused > 0 {
             writeln!(f, "refused most often:")?;

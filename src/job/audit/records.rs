@@ -1,6 +1,6 @@
 //! A machine's folder of records: `job.json`, and a file of JSON lines for each rank.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -60,6 +60,9 @@ pub struct Step {
     pub no_update: Option<String>,
     /// Why an update that differs may still be right.
     pub update_doubt: Option<String>,
+    /// The ops on DTensors so far, each with the traits of its placements.
+    #[serde(default)]
+    pub ops: Vec<(String, BTreeSet<String>)>,
 }
 
 /// The last operation of the loss.

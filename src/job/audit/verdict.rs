@@ -7,7 +7,8 @@ use super::ledger::Ledger;
 use super::records::{Machine, Rank};
 use super::replicas::Replicas;
 use super::{clipping, gradients, outputs, update, words};
-use crate::finding::{Finding, Kind, Known};
+use crate::finding::root::Root;
+use crate::finding::{Finding, Kind, Known, catalogue};
 use crate::job::{hang, launch};
 use crate::report::audit::Check;
 use crate::report::{Report, Status};
@@ -18,6 +19,7 @@ pub fn judge(machines: &[Machine], known: &Known) -> Report {
         Ok(ranks) => {
             let steps = joined::steps(&ranks);
             judge_steps(&steps, &mut ledger);
+            note_ops(&ranks, &mut ledger);
             report.target = ranks.first().map(|it| format!("PyTorch {}", it.process.torch));
             report.programs = steps.iter().map(|step| step.first.number).max().unwrap_or(0);
             ledger.audit.ranks = ranks.len() as u32;
@@ -150,6 +152,21 @@ fn judge_steps<'a>(steps: &'a [Joined<'a>], ledger: &mut Ledger) {
     }
     clipping::judge(steps, &spoiled, ledger);
     replicas.finish(ledger);
+}
+
+/// A catalogued fault need not spoil these steps, or may lie in a loss that the twin does not replay.
+fn note_ops(ranks: &[&Rank], ledger: &mut Ledger) {
+    let ops = ranks.iter().flat_map(|rank| &rank.steps).flat_map(|step| &step.ops);
+    let runs: BTreeSet<_> = ops.map(|(op, traits)| Root::of(op, traits.clone())).collect();
+    let version = ranks.first().map_or("", |rank| &rank.process.torch);
+    for entry in catalogue::entries().iter().filter(|entry| entry.may_affect(version)) {
+        if let Some(run) = runs.iter().find(|run| entry.is_met_by(run)) {
+            let (op, note) =
+                (format!("{}{}", run.place, run.circumstances()), entry.note().replace("\n ", ":"));
+            ledger.warn(format!("the job runs {op}, and may meet a fault there; {note}"));
+        }
+    }
+    ledger.audit.ops = runs.iter().map(Root::to_string).collect();
 }
 
 /// Mistakes that show without any numbers.

@@ -146,7 +146,7 @@ fn finding(
     let mut finding =
         Finding::new(Kind::Leak, message).about(&format!("{}{place}", account.name()));
     finding.describe_growth(measured);
-    catalogue::name(&mut finding, process.identity.torch.as_deref().unwrap_or_default());
+    catalogue::name(&mut finding, process.identity.torch.as_deref());
     if cause.is_empty() && account == Account::Malloc {
         let means = match &process.native {
             Some(search) if search.has_memray => None,

@@ -24,6 +24,7 @@ use crate::contract::{
 };
 use crate::finding::root::Blamed;
 use crate::finding::{Case, Repro};
+use interpreter::Interpreter;
 use message::{Answer, Meta, Question, Start};
 use pool::{Pool, Used};
 use script::{Ending, Script};
@@ -63,9 +64,13 @@ impl TorchTarget {
         Self { torch, pool: Arc::default() }
     }
 
+    pub fn interpreter(&self) -> Result<&Arc<Interpreter>, String> {
+        self.pool.interpreter(&self.torch)
+    }
+
     fn fresh_world(&self, ranks: usize, interrupt: &Interrupt) -> Result<World, Breakdown> {
         let unavailable = |message| (0, Failure::new(FailureKind::Unavailable, message));
-        let interpreter = self.pool.interpreter(&self.torch).map_err(unavailable)?;
+        let interpreter = self.interpreter().map_err(unavailable)?;
         World::start(interpreter, world::Ranks::Real(ranks), interrupt)
     }
 
@@ -126,7 +131,7 @@ impl Target for TorchTarget {
 
     fn probe(&self) -> Result<Option<String>, String> {
         let manner = if self.torch.is_plain { ", on whole tensors" } else { "" };
-        Ok(Some(self.pool.interpreter(&self.torch)?.version.clone() + manner))
+        Ok(Some(self.interpreter()?.version.clone() + manner))
     }
 
     fn reference(&self) -> Option<Arc<dyn Target>> {
@@ -134,24 +139,29 @@ impl Target for TorchTarget {
     }
 
     fn reproducer(&self, case: &Case) -> Option<Repro> {
-        repro::of(case, self.pool.interpreter(&self.torch).ok()?)
+        repro::of(case, self.interpreter().ok()?)
     }
 
     /// Whether the script's lines raise on some rank, or end in a hang or a death.
     fn reproduces(&self, case: &Case, interrupt: &Interrupt) -> bool {
-        let run =
-            |script: Script| script.run(self.pool.interpreter(&self.torch).ok()?, interrupt).ok();
+        let run = |script: Script| script.run(self.interpreter().ok()?, interrupt).ok();
         repro::failing(case).and_then(run).is_some_and(|ending| !matches!(ending, Ending::Passed))
     }
 
     fn blame(&self, case: &Case, interrupt: &Interrupt) -> Option<Blamed> {
         let script = repro::failing(case)?;
         let ranks = script.mesh.ranks();
-        let world = match self.pool.take_idle(ranks) {
+        let mut used = match self.pool.take_idle(ranks) {
             Some(used) => used,
             None => Used { world: self.fresh_world(ranks, interrupt).ok()?, history: Vec::new() },
         };
-        script.blame(&world.world, interrupt, Timeout::of_program(self.torch.on_gpu, true))
+        let (blamed, is_in_step) =
+            script.blame(&used.world, interrupt, Timeout::of_program(self.torch.on_gpu, true));
+        if is_in_step && case.program.statements().all(|it| it.op.family() != Family::Training) {
+            used.history.push((Arc::new(case.program.clone()), usize::MAX));
+            self.pool.put_idle(used, self.torch.on_gpu);
+        }
+        blamed
     }
 }
 

@@ -7,7 +7,7 @@ use super::message::Start;
 use super::script::{Script, indented};
 use super::translate::{self, Translator, Values, list, number};
 use crate::contract::Work;
-use crate::finding::{Case, Claim, Kind, Repro, Trial};
+use crate::finding::{Case, Claim, Finding, Kind, Repro, Trial};
 use crate::growth::Account;
 
 /// A script compares what it holds after a half of these with what it holds after all.
@@ -18,6 +18,8 @@ pub fn of(case: &Case, interpreter: &Interpreter) -> Option<Repro> {
     let Case { program, finding, .. } = case;
     let script = if finding.kind == Kind::Leak { looping(case) } else { failing(case) }?;
     let statement = finding.statement.and_then(|index| program.statements().nth(index));
+    let subject = finding.subject.clone().or(statement.map(|it| format!("`{}`", it.op.name())));
+    let finding = &Finding { subject, ..finding.clone() };
     script.repro(finding, statement.map(|statement| format!("`{statement}`")), interpreter)
 }
 

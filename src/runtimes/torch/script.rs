@@ -59,8 +59,14 @@ impl Script {
         }
     }
 
-    /// The first `aten` op that goes wrong on these ranks, or in which they part or raise.
-    pub fn blame(&self, world: &World, interrupt: &Interrupt, timeout: Timeout) -> Option<Blamed> {
+    /// The first `aten` op that goes wrong on these ranks, or in which they part or raise. With it,
+    /// whether they are still in step.
+    pub fn blame(
+        &self,
+        world: &World,
+        interrupt: &Interrupt,
+        timeout: Timeout,
+    ) -> (Option<Blamed>, bool) {
         let question = Question {
             program: Some(&self.mesh),
             lines: &self.lines,
@@ -69,15 +75,16 @@ impl Script {
         };
         let answers = match world.ask_all(&question, &[], interrupt, timeout) {
             Ok(answers) => answers,
-            Err((rank, _)) => return world.blamed(rank)?.parted(),
+            Err((rank, _)) => return (world.blamed(rank).and_then(Blamed::parted), false),
         };
-        match answers.iter().position(|answer| answer.error.is_some()) {
+        let blamed = match answers.iter().position(|answer| answer.error.is_some()) {
             None => world.blamed(0).filter(Blamed::is_wrong),
             Some(rank) if answers.iter().all(|it| it.error.is_some()) => {
-                world.blamed(rank)?.raised()
+                world.blamed(rank).and_then(Blamed::raised)
             }
-            Some(rank) => world.blamed(rank)?.parted(),
-        }
+            Some(rank) => world.blamed(rank).and_then(Blamed::parted),
+        };
+        (blamed, true)
     }
 
     /// `place` is the line at which the finding shows.
@@ -166,7 +173,7 @@ pub fn with_last_good(issue: &str, version: &str) -> String {
     format!("{}{LABEL}{version}\n", issue.split(LABEL).next().unwrap_or(issue))
 }
 
-fn title(finding: &Finding, release: &str) -> String {
+pub fn title(finding: &Finding, release: &str) -> String {
     let symptom = match finding.kind {
         Kind::Leak => "leaks memory in every step",
         Kind::Divergence => "makes some ranks wait for ever",

@@ -29,6 +29,13 @@ pub trait Judge {
         self.verify(program, coverage)
     }
 
+    fn glance(&self, program: &Program) -> Verdict {
+        self.verify(program, &mut Coverage::default()).verdict
+    }
+
+    /// Learns the cause of an earlier run's case, if that still fails.
+    fn recall(&self, _case: &Case) {}
+
     fn shrink(&self, program: &Program, finding: &Finding) -> Case;
 
     fn recurrence(&self, candidate: &Program, finding: &Finding) -> Option<Finding>;

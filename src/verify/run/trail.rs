@@ -25,7 +25,7 @@ pub struct Placed {
 }
 
 /// An op, and what is special about its operands and keywords.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Situation {
     pub op: Op,
     pub traits: BTreeSet<&'static str>,

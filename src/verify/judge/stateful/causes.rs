@@ -5,6 +5,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use shardcheck_model::{Family, Op, Program, Statement};
 
+use super::refusals::Refusals;
+use crate::finding::root::Root;
 use crate::finding::{Case, Finding, Kind};
 use crate::verify::run::trail::{NEEDS_GRADIENT, Situation};
 
@@ -15,7 +17,10 @@ type Trail = [(usize, Situation)];
 
 /// Clones share them.
 #[derive(Clone, Debug, Default)]
-pub struct Causes(Arc<Mutex<Vec<Cause>>>);
+pub struct Causes {
+    all: Arc<Mutex<Vec<Cause>>>,
+    pub(super) refusals: Arc<Refusals>,
+}
 
 #[derive(Debug)]
 struct Cause {
@@ -33,8 +38,26 @@ pub enum Sign {
     Upstream(Kind, Situation),
     /// Its loop meets this situation, and grows.
     Repeated(Situation),
-    /// Its loop has ever new shapes or numbers, and grows.
-    Changing(&'static str),
+    /// Its loop has something ever new, and grows.
+    Changing(Change),
+}
+
+/// What is new in every step, and so fills any cache that has it in its keys.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Change {
+    /// They reach every op, and the cache that all ops share.
+    Shapes,
+    /// Each op's rule says whether they are in the key.
+    Numbers(Op),
+}
+
+impl Change {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Shapes => "changing-shapes",
+            Self::Numbers(_) => "changing-numbers",
+        }
+    }
 }
 
 impl Sign {
@@ -48,7 +71,7 @@ impl Sign {
             let stepped = repeated.clone().find(|each| each.op == Op::Step);
             let culprit = stepped.or_else(|| repeated.next()).unwrap_or(last);
             return Some(
-                what_changes(program).map_or(Self::Repeated(culprit.clone()), Self::Changing),
+                changes(program).pop().map_or(Self::Repeated(culprit.clone()), Self::Changing),
             );
         }
         let upstream = trail.iter().rev().map(|(_, each)| each).filter(is_work);
@@ -72,7 +95,8 @@ impl Sign {
             Self::At(_, situation) | Self::Upstream(_, situation) | Self::Repeated(situation) => {
                 situation.topic()
             }
-            Self::Changing(what) => (*what).to_owned(),
+            Self::Changing(Change::Numbers(op)) => op.name().to_lowercase(),
+            Self::Changing(Change::Shapes) => String::new(),
         }
     }
 
@@ -85,13 +109,7 @@ impl Sign {
         }
     }
 
-    fn shows_in(
-        &self,
-        program: &Program,
-        kind: Kind,
-        trail: &Trail,
-        changes: Option<&str>,
-    ) -> bool {
+    fn shows_in(&self, program: &Program, kind: Kind, trail: &Trail, changes: &[Change]) -> bool {
         let last = trail.last().map(|(_, last)| last);
         match self {
             Self::At(own, situation) => *own == kind && last.is_some_and(|it| situation.covers(it)),
@@ -102,13 +120,12 @@ impl Sign {
             Self::Repeated(situation) => {
                 kind == Kind::Leak && in_loop(program, trail).any(|it| situation.covers(it))
             }
-            Self::Changing(what) => changes == Some(what),
+            Self::Changing(what) => changes.contains(what),
         }
     }
 }
 
-/// What is new in every step, and so fills any cache that has it in its keys.
-pub fn what_changes(program: &Program) -> Option<&'static str> {
+pub fn changes(program: &Program) -> Vec<Change> {
     let is_novel = |statement: &Statement| {
         let bound = |index| statement.bind(program.step(index), 0).ok();
         let arguments = (0..NOVEL_STEPS).filter_map(bound).map(|instruction| {
@@ -117,10 +134,10 @@ pub fn what_changes(program: &Program) -> Option<&'static str> {
         arguments.collect::<HashSet<_>>().len() as u64 == NOVEL_STEPS
     };
     if program.repeat.is_some() && program.repetition().is_none() {
-        return Some("changing-shapes");
+        return vec![Change::Shapes];
     }
-    let mut work = program.body().iter().filter(|each| each.op.family() != Family::Create);
-    work.any(is_novel).then_some("changing-numbers")
+    let work = program.body().iter().filter(|each| each.op.family() != Family::Create);
+    work.filter(|each| is_novel(each)).map(|each| Change::Numbers(each.op)).collect()
 }
 
 /// The error that a rank raised, and the line of the target that it came from.
@@ -139,7 +156,7 @@ fn in_loop<'a>(
 
 impl Causes {
     fn all(&self) -> MutexGuard<'_, Vec<Cause>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.all.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(super) fn learn(&self, sign: Sign, case: Option<Arc<Case>>) {
@@ -157,9 +174,9 @@ impl Causes {
         kind: Kind,
         trail: &Trail,
     ) -> Option<Option<Arc<Case>>> {
-        let changes = (kind == Kind::Leak).then(|| what_changes(program)).flatten();
+        let changes = if kind == Kind::Leak { changes(program) } else { Vec::new() };
         let all = self.all();
-        let shown = all.iter().filter(|cause| cause.sign.shows_in(program, kind, trail, changes));
+        let shown = all.iter().filter(|cause| cause.sign.shows_in(program, kind, trail, &changes));
         let vaguest_last =
             |cause: &&Cause| (cause.case.is_none(), matches!(cause.sign, Sign::Changing(_)));
         shown.min_by_key(vaguest_last).map(|cause| cause.case.clone())
@@ -174,6 +191,15 @@ impl Causes {
         all.iter().filter_map(|cause| cause.case.as_ref()).find(is_alike).cloned()
     }
 
+    /// The known cause whose root covers this one.
+    pub(super) fn rooted_as(&self, root: &Root, kind: Kind) -> Option<Arc<Case>> {
+        let is_alike = |case: &Arc<Case>| {
+            let Finding { root: own, kind: own_kind, .. } = &case.finding;
+            own.as_ref().is_some_and(|own| own.covers(root)) && own_kind.is_loud() == kind.is_loud()
+        };
+        self.all().iter().filter_map(|cause| cause.case.clone()).find(is_alike)
+    }
+
     /// The known leak that the loop would show for its changing shapes or numbers alone.
     pub(super) fn of_changing_loop(&self, program: &Program) -> Option<Arc<Case>> {
         self.explain(program, Kind::Leak, &[]).flatten()
@@ -185,6 +211,6 @@ impl Causes {
             Sign::At(_, it) | Sign::Upstream(_, it) if !it.traits.is_empty() => Some(it.clone()),
             _ => None,
         };
-        self.all().iter().filter_map(situation).collect()
+        self.all().iter().filter_map(situation).chain(self.refusals.to_avoid()).collect()
     }
 }

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use shardcheck_model::Program;
+use shardcheck_model::{Family, Program};
 
 use super::Stateful;
-use super::causes::{Sign, what_changes};
+use super::causes::{Change, Sign, changes};
 use super::triage::{Failing, filed_under};
 use crate::contract::Capabilities;
 use crate::finding::{Finding, Kind, LeakOutcome, Outcome, Verdict};
@@ -36,7 +36,9 @@ impl Stateful<'_> {
             (Err(stop), _) => self.blame(program, stop),
             (Ok((Some(open), _)), _) => Verdict::Unchecked(open),
             (Ok(_), Some(memory)) if let Some(first) = memory.growing().next() => {
-                let topic = [first.account.name()].into_iter().chain(what_changes(program));
+                let topic = [first.account.name()]
+                    .into_iter()
+                    .chain(changes(program).pop().map(Change::name));
                 let message = format!(
                     "the growth of {} has not slowed after {} steps",
                     first.account.name(),
@@ -45,6 +47,7 @@ impl Stateful<'_> {
                 let mut finding =
                     Finding::new(Kind::Leak, message).about(&topic.collect::<Vec<_>>().join(" "));
                 finding.describe_growth(&measured);
+                finding.subject = Some(subject(program));
                 Verdict::Fail(finding)
             }
             (Ok(_), _) => {
@@ -103,7 +106,9 @@ impl Stateful<'_> {
         };
         if finding.kind != Kind::Leak {
             return None;
-        } else if matches!(sign, Sign::Repeated(_)) {
+        } else if sign != Sign::Changing(Change::Shapes) {
+            // Under this name a file of known causes means the leaks of all ops.
+            finding.forms.extend(matches!(sign, Sign::Changing(_)).then(|| finding.cause.clone()));
             finding.cause += &format!("-{}", sign.topic());
         }
         let case = self.causes.named(&finding.cause).unwrap_or_else(|| {
@@ -113,11 +118,27 @@ impl Stateful<'_> {
         Some(filed_under(&first.finding, case))
     }
 
+    pub(super) fn seems_to_grow(self, program: &Program) -> bool {
+        matches!(self.soak(program, Depth::Glance, &|_| {}).verdict, Verdict::Fail(_))
+    }
+
     /// `None` unless the program has a loop, and its first step passes.
-    fn trail_of_loop(self, program: &Program) -> Option<Vec<(usize, Situation)>> {
+    pub(super) fn trail_of_loop(self, program: &Program) -> Option<Vec<(usize, Situation)>> {
         let mut once = program.clone();
         once.repeat.as_mut()?.count = 1;
         let run = self.compare(&once, false, &mut Coverage::default(), Vec::new());
         run.result.is_ok().then(|| run.trail().to_vec())
+    }
+}
+
+/// What leaks, for the title of an issue.
+fn subject(program: &Program) -> String {
+    let work =
+        program.body().iter().rev().map(|each| each.op).find(|op| op.family() != Family::Create);
+    match (changes(program).pop(), work) {
+        (Some(Change::Shapes), _) => "An op on ever new shapes".to_owned(),
+        (Some(Change::Numbers(op)), _) => format!("`{}` with ever new numbers", op.name()),
+        (None, Some(op)) if op.family() != Family::Training => format!("`{}`", op.name()),
+        (None, _) => "A training loop".to_owned(),
     }
 }

@@ -6,6 +6,8 @@
 mod causes;
 mod history;
 mod leak;
+mod recall;
+mod refusals;
 mod triage;
 
 use std::path::Path;
@@ -17,7 +19,7 @@ pub use causes::Causes;
 
 use super::Judge;
 use crate::contract::Earlier;
-use crate::finding::{Case, Finding, LeakOutcome, Outcome, Trial, Verdict};
+use crate::finding::{Case, Finding, Kind, LeakOutcome, Outcome, Trial, Verdict};
 use crate::program::coverage::Coverage;
 use crate::program::generate::repair;
 use crate::verify::run::against_model::{self, Role, Tally};
@@ -63,6 +65,7 @@ impl Judge for Stateful<'_> {
         let is_steered = !self.context.seed.is_multiple_of(UNSTEERED_ODDS);
         for _ in 0..if is_steered { MOST_DETOURS } else { 0 } {
             let compared = self.compare(program, false, coverage, self.causes.to_avoid());
+            self.learn_refusals(&compared);
             let Some(statement) = compared.tally.trail.as_ref().and_then(|trail| trail.avoided_at)
             else {
                 return self.conclude(program, compared, true);
@@ -70,7 +73,27 @@ impl Judge for Stateful<'_> {
             repair::remove(program, statement);
             repair::drop_refused(program, |_| false);
         }
-        self.conclude(program, self.compare(program, false, coverage, Vec::new()), false)
+        let compared = self.compare(program, false, coverage, Vec::new());
+        self.learn_refusals(&compared);
+        self.conclude(program, compared, false)
+    }
+
+    fn glance(&self, program: &Program) -> Verdict {
+        match self.compare(program, self.is_thorough(), &mut Coverage::default(), Vec::new()).result
+        {
+            Ok(()) if self.hunts(program, false) => {
+                match self.soak(program, Depth::Glance, &|_| {}).verdict {
+                    Verdict::Fail(finding) if finding.kind == Kind::Leak => Verdict::Fail(finding),
+                    _ => Verdict::Pass,
+                }
+            }
+            Ok(()) => Verdict::Pass,
+            Err(stop) => stop.into(),
+        }
+    }
+
+    fn recall(&self, case: &Case) {
+        self.learn_again(case);
     }
 
     fn shrink(&self, program: &Program, finding: &Finding) -> Case {
@@ -124,6 +147,16 @@ impl Stateful<'_> {
             against_model::run(session, &mut role, &mut tally)
         });
         Compared { result: result.map(drop), tally, history }
+    }
+
+    fn learn_refusals(self, compared: &Compared) {
+        let mut met = compared.trail().iter().map(|(_, situation)| situation);
+        if let Err(stop) = &compared.result
+            && let (Some(last), Stop::Refused(reason)) = (met.next_back(), stop)
+        {
+            self.causes.refusals.note_refused(reason, last);
+        }
+        self.causes.refusals.note_taken(met);
     }
 
     fn conclude(self, program: &Program, compared: Compared, is_steered: bool) -> Outcome {

@@ -8,7 +8,7 @@ use shardcheck_model::{Op, Program, RuntimeLimits};
 use super::causes::{Sign, raised};
 use super::history::with_history;
 use super::{Compared, Stateful};
-use crate::finding::{Case, Finding, Kind, Trial, Verdict};
+use crate::finding::{Case, Finding, Kind, Trial, Verdict, catalogue};
 use crate::growth::Measured;
 use crate::program::coverage::Coverage;
 use crate::program::shrink::shrink_within;
@@ -28,8 +28,14 @@ pub struct Failing {
 
 /// The program's own finding, under the cause of the case.
 pub fn filed_under(finding: &Finding, case: Arc<Case>) -> Verdict {
-    let cause = case.finding.cause.clone();
-    Verdict::Fail(Box::new(Finding { cause, case: Some(case), ..finding.clone() }))
+    filed_as(finding, case, None)
+}
+
+/// The same for a finding that would have had the cause `form`, were its root not known.
+fn filed_as(finding: &Finding, case: Arc<Case>, form: Option<String>) -> Verdict {
+    let Finding { cause, forms, root, .. } = case.finding.clone();
+    let forms = forms.into_iter().chain(form.filter(|form| *form != cause)).collect();
+    Verdict::Fail(Box::new(Finding { cause, forms, root, case: Some(case), ..finding.clone() }))
 }
 
 impl Stateful<'_> {
@@ -59,6 +65,17 @@ impl Stateful<'_> {
         if let Some(verdict) = self.plain_objection(&first) {
             return Some(verdict);
         }
+        // A program that someone asked about gets the exact name of its form.
+        if !self.is_thorough()
+            && let Some(case) = self.known_root(&mut first.clone())
+        {
+            // Which op a backward's failure is due to, only shrinking tells.
+            let sign =
+                Sign::of(program, finding, &first.trail).filter(|it| matches!(it, Sign::At(..)));
+            let form = sign.as_ref().map(|sign| format!("{}-{}", finding.kind, sign.topic()));
+            sign.into_iter().for_each(|sign| self.causes.learn(sign, Some(Arc::clone(&case))));
+            return Some(filed_as(finding, case, form));
+        }
         let alone = self.shrink_and_confirm(&first);
         let mut small = match alone.clone() {
             Some(small) => small,
@@ -77,16 +94,25 @@ impl Stateful<'_> {
             small.finding.notes.push(note.to_owned());
         }
         let mut sign = Sign::of(&small.program, &small.finding, &small.trail)?;
-        small.finding.cause = format!("{}-{}", finding.kind, sign.topic());
+        let form = format!("{}-{}", finding.kind, sign.topic());
+        small.finding.cause.clone_from(&form);
         let is_reproduced =
             |case: &Arc<Case>| self.context.target.reproduces(case, self.context.interrupt);
         let case = self
             .causes
-            .named(&small.finding.cause)
+            .named(&form)
+            .or_else(|| self.known_root(&mut small))
             .or_else(|| Some(self.case(small, None)).filter(is_reproduced))?;
         sign.widen_to(&first.trail);
         self.causes.learn(sign, Some(Arc::clone(&case)));
-        Some(filed_under(finding, case))
+        Some(filed_as(finding, case, Some(form)))
+    }
+
+    /// Gives the finding its root cause, and the case that has this already.
+    fn known_root(self, Failing { program, finding, .. }: &mut Failing) -> Option<Arc<Case>> {
+        let case = self.context.case(program.clone(), finding.clone());
+        finding.blame(self.context.target.blame(&case, self.context.interrupt)?);
+        self.causes.rooted_as(finding.root.as_ref()?, finding.kind)
     }
 
     /// Used processes shrink much faster, but their caches may stand in for a part of the program.
@@ -113,7 +139,7 @@ impl Stateful<'_> {
         smaller.unwrap_or(best)
     }
 
-    fn failure(self, program: &Program, is_fresh: bool) -> Result<Failing, Verdict> {
+    pub(super) fn failure(self, program: &Program, is_fresh: bool) -> Result<Failing, Verdict> {
         let run = self.compare(program, is_fresh, &mut Coverage::default(), Vec::new());
         let trail = run.trail().to_vec();
         match run.result {
@@ -184,6 +210,7 @@ impl Stateful<'_> {
     ) -> Arc<Case> {
         let mut case = Case { measured, ..self.context.case(program, finding) };
         case.repro = self.context.target.reproducer(&case);
+        catalogue::name(&mut case.finding, self.context.target.probe().ok().flatten().as_deref());
         Arc::new(case)
     }
 }

@@ -16,7 +16,18 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..lookout import Lookout
-from . import Unsupported, capacity, describe, graph, origins, peers, sketch, twin, wrappers
+from . import (
+    Unsupported,
+    capacity,
+    describe,
+    dispatched,
+    graph,
+    origins,
+    peers,
+    sketch,
+    twin,
+    wrappers,
+)
 from .calls import Call, exits
 from .isolation import unobserved
 from .journal import Journal
@@ -253,7 +264,7 @@ class Auditor:
         count = self.step_counts[optimizer] = self.step_counts.get(optimizer, 0) + 1
         if step is not None and not self.has_given_up:
             with self.working():
-                self.journal.write("step", step.finish())
+                self.journal.write("step", {**step.finish(), "ops": sorted(dispatched.OPS)})
         if count >= self.last_step:
             waiting = [] if self.has_given_up else self.waiting_optimizers()
             if not waiting or count >= PATIENCE * self.last_step:

@@ -16,9 +16,10 @@ from torch.nn.modules import module as modules
 from torch.optim import optimizer as optimizers
 
 from .. import patching
+from ..imports import after_import
 from ..lookout import Lookout
 from ..patching import Function
-from . import origins, update, wrappers
+from . import dispatched, origins, update, wrappers
 from .auditor import Auditor
 
 
@@ -31,6 +32,8 @@ def install(lookout: Lookout) -> None:
     follow_scalers(auditor)
     follow_steps(auditor)
     follow_sends(auditor)
+    follow = functools.partial(dispatched.follow, is_wanted=lambda: auditor.is_listening)
+    after_import({"torch.distributed.tensor._sharding_prop": follow})
 
 
 def around(owner: Any, name: str, auditor: Auditor, follow: Function) -> Function:

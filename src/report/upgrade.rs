@@ -1,0 +1,166 @@
+//! What an upgrade of PyTorch changes, as data and as it is shown.
+
+use std::fmt;
+
+use maud::{Markup, html};
+use serde::{Deserialize, Serialize};
+
+use super::html::prose;
+use super::markdown::{Page, code};
+use super::ops::some_of;
+use crate::base::figures::Count;
+use crate::base::text::printable;
+
+/// Two versions of PyTorch on the same inputs. In each list, what touches the job comes first.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Upgrade {
+    /// Such as `PyTorch 2.10.0 on Python 3.12.1`.
+    pub old: String,
+    /// Likewise.
+    pub new: String,
+    /// It was right or refused. Each is a finding too.
+    pub newly_wrong: Vec<Change>,
+    /// It was right. Each is a finding too.
+    pub newly_refused: Vec<Change>,
+    /// It was wrong, and is right or refused.
+    pub fixed: Vec<Change>,
+    /// The catalogued faults that both have.
+    pub still_wrong: Vec<Change>,
+    /// What ran on both.
+    pub covered: Covered,
+}
+
+/// One fault, or one reason to refuse.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Change {
+    /// Its finding's cause, or else its name in the catalogue or its root cause.
+    pub name: String,
+    /// What goes wrong.
+    pub title: String,
+    /// Its name in the catalogue.
+    pub catalogued: Option<String>,
+    /// The number of its report in pytorch/pytorch.
+    pub upstream: Option<u32>,
+    /// Whether the version that does not get it wrong raises an error instead.
+    pub is_otherwise_refused: bool,
+    /// Whether the job of `--for` runs its op on such placements.
+    pub touches_job: bool,
+    /// The op database's names of those that show it.
+    pub ops: Vec<String>,
+}
+
+/// What was compared.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Covered {
+    /// Faults of the catalogue.
+    pub faults: u64,
+    /// Ops that ran on both.
+    pub ops: u64,
+    /// All ops of the new version's database.
+    pub all_ops: u64,
+    /// Their cases.
+    pub cases: u64,
+    /// Random programs.
+    pub programs: u64,
+}
+
+impl Upgrade {
+    fn lists(&self) -> [(&'static str, &[Change]); 4] {
+        [
+            ("newly wrong", &self.newly_wrong),
+            ("newly refused", &self.newly_refused),
+            ("fixed", &self.fixed),
+            ("wrong on both", &self.still_wrong),
+        ]
+    }
+
+    /// Such as `2 newly wrong, 0 newly refused, 5 fixed`.
+    pub(super) fn counts(&self) -> String {
+        let counts = self.lists().map(|(title, changes)| format!("{} {title}", changes.len()));
+        counts[..3].join(", ")
+    }
+
+    pub(super) fn add_to(&self, page: &mut Page) {
+        page.start(format!("From {}. {}", code(&self.old), self.covered));
+        for (title, changes) in self.lists().into_iter().filter(|(_, it)| !it.is_empty()) {
+            page.start(format!("### {} {title}", changes.len()));
+            page.list(changes.iter().map(|it| {
+                let link = it.link().map(|link| format!(" <{link}>")).unwrap_or_default();
+                format!("{}{link}", code(&it.line(title).replace('`', "")))
+            }));
+        }
+    }
+
+    pub(super) fn section(&self) -> Markup {
+        html! {
+            p { "From " (self.old) ". " (self.covered) }
+            @for (title, changes) in self.lists().into_iter().filter(|(_, it)| !it.is_empty()) {
+                section {
+                    h2 { (changes.len()) " " (title) }
+                    ul {
+                        @for change in changes {
+                            li {
+                                @if change.touches_job { mark { "In your job:" } " " }
+                                (prose(&change.title)) " "
+                                @if let Some((link, number)) = change.link().zip(change.upstream) { a href=(link) { "#" (number) } " " }
+                                small {
+                                    @if title.starts_with("newly") { a href={ "#" (change.name) } { (change.name) } } @else { (change.name) }
+                                    (change.remarks(title))
+                                }
+                            }
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl Change {
+    fn link(&self) -> Option<String> {
+        Some(format!("https://github.com/pytorch/pytorch/issues/{}", self.upstream?))
+    }
+
+    fn remarks(&self, list: &str) -> String {
+        let refusal = if list == "fixed" { "; now refused" } else { "; was refused" };
+        let ops = (self.ops.len() > 1).then(|| format!("; in {}", some_of(&self.ops)));
+        self.is_otherwise_refused.then(|| refusal.to_owned()).into_iter().chain(ops).collect()
+    }
+
+    fn line(&self, list: &str) -> String {
+        let job = if self.touches_job { "IN YOUR JOB: " } else { "" };
+        let upstream =
+            self.upstream.map(|it| format!("; pytorch/pytorch#{it}")).unwrap_or_default();
+        printable(&format!("{job}{} ({}{upstream}{})", self.title, self.name, self.remarks(list)))
+    }
+}
+
+impl fmt::Display for Covered {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "Both versions ran {}, {} of {} of {}, and {}.",
+            Count(self.faults, "catalogued fault"),
+            Count(self.cases, "case"),
+            self.ops,
+            Count(self.all_ops, "op"),
+            Count(self.programs, "random program")
+        )
+    }
+}
+
+impl fmt::Display for Upgrade {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "from {}", printable(&self.old))?;
+        for (title, changes) in self.lists() {
+            writeln!(f, "{} {title}", changes.len())?;
+            // What an upgrade leaves as it is matters only to the job that meets it.
+            let shown = changes.iter().filter(|it| it.touches_job || title != "wrong on both");
+            shown.into_iter().try_for_each(|change| writeln!(f, "  {}", change.line(title)))?;
+        }
+        write!(f, "{}", self.covered)
+    }
+}
