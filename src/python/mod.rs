@@ -66,6 +66,7 @@ const FILES: &[(&str, &str)] = files![
     "_shardcheck/target/ranks.py",
     "_shardcheck/target/reference.py",
     "_shardcheck/target/reproducer.py",
+    "_shardcheck/target/screen.py",
     "_shardcheck/target/support.py",
     "_shardcheck/target/wire.py",
     "_shardcheck/target/zygote.py",

@@ -194,8 +194,8 @@ fn run_odd_backward(manner: &str, status: i32) -> Value {
 
 #[test]
 #[ignore = "needs PyTorch 2.10.0; ci/pytorch runs it"]
-fn short_a_long_backward_on_another_thread_is_no_hang() {
-    for manner in ["python-thread", "autograd-thread"] {
+fn short_a_long_backward_on_any_thread_is_no_hang() {
+    for manner in ["main-thread", "python-thread", "autograd-thread"] {
         assert_eq!(run_odd_backward(manner, 0)["programs"], 1);
     }
 }

@@ -5,11 +5,17 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import threading
 import time
 from collections.abc import Container
 
 # Among the fields of /proc's `stat` that follow the name.
 USER_AND_SYSTEM_TICKS = slice(11, 13)
+
+
+def native_id(thread: threading.Thread) -> int | None:
+    """After a fork, Python up to 3.12 still gives the main thread its parent's."""
+    return os.getpid() if thread is threading.main_thread() else thread.native_id
 
 
 class ThreadClock:

@@ -25,13 +25,11 @@ use crate::python;
 /// The working directory is left off the path, since it may be a checkout of PyTorch.
 const START: &str = "import sys; sys.path[:] = [sys.argv[1], *filter(None, sys.path)]; \
     from _shardcheck.target.zygote import main; main(*sys.argv[1:])";
-const ENVIRONMENT: [(&str, &str); 4] = [
+const ENVIRONMENT: [(&str, &str); 3] = [
     ("OMP_NUM_THREADS", "1"),
     ("MKL_NUM_THREADS", "1"),
     // The flight recorder is a ring that takes hundreds of steps to fill.
     ("TORCH_FR_BUFFER_SIZE", "0"),
-    // Asking the driver for the number of GPUs would spoil it for forks.
-    ("PYTORCH_NVML_BASED_CUDA_CHECK", "1"),
 ];
 const LOOPBACK: &str = if cfg!(target_os = "linux") { "lo" } else { "lo0" };
 
@@ -103,6 +101,9 @@ impl Interpreter {
         if device == "cpu" {
             // Before the import, since PyTorch remembers the GPUs that it has seen.
             command.env("CUDA_VISIBLE_DEVICES", "");
+        } else {
+            // Asking the driver for the number of GPUs would spoil it for forks.
+            command.env("PYTORCH_NVML_BASED_CUDA_CHECK", "1");
         }
         let writer = || log.as_file().try_clone() as io::Result<File>;
         command.stdin(OwnedFd::from(theirs)).stdout(writer()?).stderr(writer()?);

@@ -27,6 +27,8 @@ pub struct Question<'a> {
     pub task: Option<serde_json::Value>,
     /// Whether to check each `aten` op as it runs.
     pub blames: bool,
+    /// Whether to take the short cut of `screen.py`.
+    pub screens: bool,
 }
 
 /// It comes with a program's first question.

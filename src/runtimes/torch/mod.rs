@@ -33,6 +33,8 @@ use world::{Breakdown, Timeout, World};
 
 /// PyTorch's caches have no limit, and a finding's history should stay short.
 const MAX_PROGRAMS_PER_WORLD: usize = 400;
+/// One program in this many goes without the screen's short cut, which would hide a fault of fake tensors.
+const UNSCREENED_ODDS: usize = 8;
 /// PyTorch takes as long for a step as the native runtime for a program.
 const RANDOM_LOOP_STEPS: u64 = 4;
 /// Each rank derives every op's placements anew, which is most of its time.
@@ -50,6 +52,7 @@ struct Run<'a> {
     mesh: &'a Mesh,
     interrupt: &'a Interrupt,
     timeout: Timeout,
+    screens: bool,
     translator: Translator,
     start: Option<Start>,
     response: Response,
@@ -87,6 +90,9 @@ impl TorchTarget {
             mesh,
             interrupt,
             timeout: Timeout::of_program(self.torch.on_gpu, reuse.is_some()),
+            screens: reuse.is_some()
+                && !self.torch.on_gpu
+                && !used.history.len().is_multiple_of(UNSCREENED_ODDS),
             translator: Translator::new(mesh, Values::Given, is_plain),
             start: Some(Start::of(mesh, is_plain)),
             response: Response::default(),
@@ -221,6 +227,7 @@ impl Run<'_> {
                 subjects: &subjects,
                 timed: request.wants_time,
                 probe: request.probe,
+                screens: self.screens,
                 ..Question::default()
             };
             self.world.ask(rank, &question, &own.map(|it| &it.values[..]).collect::<Vec<_>>())?;

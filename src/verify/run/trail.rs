@@ -101,7 +101,11 @@ impl Trail {
             });
         }
         if instruction.get("at").is_some() {
-            traits.extend(instruction.written_placements(mesh).iter().filter_map(placement_trait));
+            let asked = instruction.written_placements(mesh);
+            traits.extend(asked.iter().filter_map(placement_trait));
+            traits.extend(
+                asked.iter().any(|it| matches!(it, Placement::Partial(_))).then_some("to-pending"),
+            );
         }
         let given = instruction.arguments().filter(|(param, value)| {
             let is_optional = param.absent != shardcheck_model::Absent::Required;

@@ -21,6 +21,8 @@ const FEWEST_TRACED_STEPS: u64 = 8;
 pub enum Depth {
     /// A few steps. A failure is a mere suspicion.
     Glance,
+    /// The same, in used processes.
+    Screen,
     ToCutoff,
 }
 
@@ -89,7 +91,7 @@ impl Gauge for SampledGauge {
         if steps >= self.length {
             let (memory, cutoff) = (self.worst_rank().1, self.cutoff_steps);
             let is_cut_off = steps >= cutoff || has_grown_enough(&memory);
-            if self.depth == Depth::Glance || !is_open(&memory) {
+            if self.depth != Depth::ToCutoff || !is_open(&memory) {
                 return Ok(Reading::Settled);
             } else if is_cut_off && memory.growing().next().is_none() {
                 let reason = format!("growth has slowed but not stopped after {steps} steps");
@@ -110,7 +112,7 @@ impl Gauge for SampledGauge {
 impl SampledGauge {
     pub fn new(program: &Program, depth: Depth, cutoff_steps: u64) -> Self {
         let length =
-            if depth == Depth::Glance { GLANCE_STEPS } else { program.steps().max(FEWEST_STEPS) };
+            if depth != Depth::ToCutoff { GLANCE_STEPS } else { program.steps().max(FEWEST_STEPS) };
         let (period, samples) = (period(program), vec![Vec::new(); program.mesh.ranks()]);
         Self { depth, cutoff_steps, period, length, due: Due::Start, samples, explanation: None }
     }

@@ -27,7 +27,9 @@ def compute(seconds, name=None, done=None):
 
 def backward(*arguments, plain=torch.autograd.backward, **keywords):
     manner, done = os.environ["BACKWARD"], threading.Event()
-    if manner == "python-thread":
+    if manner == "main-thread":
+        compute(BUSY_SECONDS, None, done)
+    elif manner == "python-thread":
         threading.Thread(target=compute, args=[BUSY_SECONDS, None, done]).start()
     elif manner == "autograd-thread":
         _thread.start_new_thread(compute, (BUSY_SECONDS, b"pt_autograd_0", done))

@@ -14,7 +14,7 @@ from types import FrameType
 from typing import Any
 
 from .. import collectives
-from ..clock import ThreadClock
+from ..clock import ThreadClock, native_id
 
 # These threads move gloo's data, or run a backward.
 WORKERS = (b"gloo", b"pt_gloo", b"pt_autograd")
@@ -35,7 +35,7 @@ class Observer:
 
     def look(self, thread: int) -> dict[str, Any]:
         places, now = stack_of(thread), time.time()
-        natives = {it.native_id for it in threading.enumerate() if it.ident == thread}
+        natives = {native_id(it) for it in threading.enumerate() if it.ident == thread}
         busy = self.clock.seconds(natives)
         position = [(id(frame), frame.f_lasti) for frame, _ in places], collectives.begun()
         if position != self.position:

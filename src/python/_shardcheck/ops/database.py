@@ -44,6 +44,10 @@ def entries() -> dict[str, Any]:
     vars(stand_in)["TestCase"] = unittest.TestCase
     sys.modules["expecttest"] = stand_in
     database = importlib.import_module("torch.testing._internal.common_methods_invocations").op_db
+    # For every sample, these would read the whole stack.
+    vars(sys.modules["torch.testing._internal.common_utils"])["extract_test_fn"] = lambda: None
+    if not torch.cuda.is_available():
+        torch.manual_seed = torch.default_generator.manual_seed
     return {".".join(filter(None, (it.name, it.variant_test_name))): it for it in database}
 
 

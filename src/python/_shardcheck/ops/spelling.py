@@ -83,6 +83,7 @@ def is_device(text: str) -> bool:
 @functools.cache
 def public_name(name: str, function: Callable[..., Any]) -> str | None:
     """The name under which torch has this very function."""
+    name = name.removeprefix("torch.")
     for path in (f"torch.{name}", METHOD + name, METHOD + getattr(function, "__name__", ""), name):
         parts = path.split(".")[1:]
         if functools.reduce(lambda it, part: getattr(it, part, None), parts, torch) is function:

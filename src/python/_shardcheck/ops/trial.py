@@ -35,7 +35,8 @@ class Trial:
         except Exception as error:
             return {"outcome": "invalid", "message": f"{type(error).__name__}: {error}"}
         names = self.subjects
-        torch.manual_seed(0)
+        # Seeding all devices takes milliseconds.
+        (torch if self.device == "cuda" else torch.default_generator).manual_seed(0)
         try:
             wrong = self.compare(reference, names, watch)
             if wrong and wrong.pop("roundings", torch.inf) <= MOST_ROUNDINGS:
@@ -90,17 +91,11 @@ class Trial:
         self, inputs: Sequence[torch.Tensor], watch: Watch
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """The results, and for each its wholes or why it has none."""
-        wholes: dict[str, Any] = {}
         with self.ranks.running():
             tensors = list(map(self.distribute, inputs, self.placements))
             with watch():
                 found = self.compute(tensors)
-            for name, value in found.items():
-                try:
-                    wholes[name] = self.ranks.wholes(value)
-                except Misfit as misfit:
-                    wholes[name] = misfit
-        return found, wholes
+            return found, dict(zip(found, self.ranks.wholes(list(found.values()))))
 
     def compare(
         self, reference: Reference, names: list[str], watch: Watch
@@ -144,7 +139,8 @@ class Trial:
         return None
 
     def compare_draws(self, reference: Reference, name: str, at: Any) -> dict[str, Any] | None:
-        draws = [self.sharded(self.tensors, contextlib.nullcontext)[1][name] for _ in range(DRAWS)]
+        placed = (list(map(self.distribute, self.tensors, self.placements)) for _ in range(DRAWS))
+        draws = self.ranks.wholes([self.compute(tensors)[name] for tensors in placed])
         if any(len(distinct(wholes)) > 1 for wholes in draws):
             return symptom("replicas", name, "replicas drew different numbers from the same seed")
         plain = [reference.run(self.tensors)[0] for _ in range(DRAWS)]

@@ -51,9 +51,8 @@ class Blame(TorchDispatchMode):
         specs = [each._spec for each in operands]
         self.record, self.moves = {}, []
         self.note(op=str(op), rule=rule_of(op), step="op", state="begun", **facts_of(specs, []))
-        try:
-            inputs = [whole_of(each) for each in tensors]
-        except Misfit:
+        inputs = [whole_of(each) for each in tensors]
+        if any(each is None for each in inputs):
             self.note(state="right")
             return op(*args, **kwargs)
         with self.noting_moves(specs):
@@ -127,20 +126,18 @@ def blaming(path: str) -> Iterator[None]:
         blame.note(step="view", state="wrong")
 
 
-def whole_of(x: torch.Tensor) -> torch.Tensor:
-    return (
-        Ranks(x.device_mesh).wholes(x)[0].to(x.device)
-        if isinstance(x, DTensor)
-        else x.detach().clone()
-    )
+def whole_of(x: torch.Tensor) -> torch.Tensor | None:
+    if not isinstance(x, DTensor):
+        return x.detach().clone()
+    [wholes] = Ranks(x.device_mesh).wholes([x])
+    return None if isinstance(wholes, Misfit) else wholes[0].to(x.device)
 
 
 def is_right(
     plain: Any, inputs: list[torch.Tensor], results: list[Any], mesh: Any, has_values: bool
 ) -> bool:
-    try:
-        wholes = [Ranks(getattr(each, "device_mesh", mesh)).wholes(each) for each in results]
-    except Misfit:
+    wholes = [Ranks(getattr(each, "device_mesh", mesh)).wholes([each])[0] for each in results]
+    if any(isinstance(each, Misfit) for each in wholes):
         return False
     try:
         with torch.random.fork_rng([]):

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import faulthandler
 import gc
+import linecache
 import logging
 import os
 import signal
@@ -21,17 +22,19 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from .. import collectives
-from ..clock import ThreadClock
+from ..clock import ThreadClock, native_id
 from ..memory import census
 from ..memory.inspection import Inspection
 from ..ops import database
 from ..ops.trial import Trial
-from . import blame, errors, observe, support, wire
+from . import blame, errors, observe, screen, support, wire
 from .ranks import Ranks, SimulatedRanks, simulate
 
 PR_SET_PDEATHSIG = 1
 # The verifier tells a hang long before this.
 COLLECTIVE_TIMEOUT_SECONDS = 600
+# Collections come between programs, and before every count.
+YOUNG_OBJECTS = 100_000
 
 
 def main(order: dict[str, Any], index: int, device: str, descriptors: list[int]) -> NoReturn:
@@ -46,6 +49,9 @@ def main(order: dict[str, Any], index: int, device: str, descriptors: list[int])
         os.dup2(log, 1)
         faulthandler.enable(all_threads=False)
         logging.disable(logging.WARNING)
+        gc.set_threshold(YOUNG_OBJECTS)
+        # PyTorch notes a stack for every shape that it derives, and each would look at all its files.
+        linecache.checkcache = lambda filename=None: None
         Rank(folder, index, order["ranks"], device, order["is_simulated"]).serve(work, watch)
     except EOFError:
         pass
@@ -63,7 +69,7 @@ class Rank:
             join(index, size, folder, COLLECTIVE_TIMEOUT_SECONDS)
         self.device, self.ranks = device, SimulatedRanks if is_simulated else Ranks
         self.blame_file = os.path.join(folder, f"{index}.blame")
-        self.constants = {"rank": index, "folder": folder, "device": device}
+        self.constants: dict[str, Any] = {"rank": index, "folder": folder, "device": device}
         self.meshes: dict[tuple[Any, ...], Any] = {}
         self.names: dict[str, Any] = {}
         self.inspection: Inspection | None = None
@@ -80,9 +86,7 @@ class Rank:
         # The threads of gloo, NCCL and the driver do not count, since they poll while a rank hangs.
         clock = ThreadClock((b"pt_autograd",))
         while watch.recv(1):
-            pythons = {each.native_id for each in threading.enumerate()} - {
-                threading.get_native_id()
-            }
+            pythons = set(map(native_id, threading.enumerate())) - {threading.get_native_id()}
             progress = {"lines": self.lines_run, "busy": clock.seconds(pythons)}
             wire.send(watch, {"collectives": collectives.begun(), **progress})
         os._exit(1)
@@ -99,7 +103,7 @@ class Rank:
             if "task" in request:
                 reply["result"] = self.do(request, seen)
             else:
-                with self.watch(request["blames"]):
+                with self.manner(request):
                     reply["seconds"] = self.run(request)
             subjects = (eval(subject, self.names) for subject in request["subjects"])
             reply["observations"] = [observe.own_shard(each, seen) for each in subjects]
@@ -121,8 +125,12 @@ class Rank:
             self.meshes[key] = init_device_mesh(self.device, sizes, mesh_dim_names=tuple(axes))
         self.names.update(vars(support), mesh=self.meshes[key], **self.constants)
 
-    def watch(self, blames: bool) -> contextlib.AbstractContextManager[Any]:
-        return blame.blaming(self.blame_file) if blames else contextlib.nullcontext()
+    def manner(self, request: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
+        if request["blames"]:
+            return blame.blaming(self.blame_file)
+        if request["screens"]:
+            return screen.screening(os.path.dirname(self.constants["folder"]))
+        return contextlib.nullcontext()
 
     def do(self, request: dict[str, Any], elements: bytearray) -> Any:
         """A task of the op sweep's."""
@@ -132,7 +140,7 @@ class Rank:
         if kind == "samples":
             return database.samples(task["name"], task["seed"], self.device, elements)
         trial = Trial(task, self.names["given"], self.ranks(self.names["mesh"]))
-        return trial.run(lambda: self.watch(request["blames"]))
+        return trial.run(lambda: self.manner(request))
 
     def run(self, request: dict[str, Any]) -> float:
         lines = [compile(line, "<program>", "exec") for line in request["lines"]]

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -23,6 +23,23 @@ class Misfit(Exception):
     """The ranks' parts are not those of the tensor that they claim to make."""
 
 
+class Packed(NamedTuple):
+    """A small tensor, which pickles many times as fast in this form."""
+
+    elements: Any
+    dtype: torch.dtype
+    shape: torch.Size
+
+    @classmethod
+    def of(cls, x: Any) -> Any:
+        if not isinstance(x, torch.Tensor):
+            return x
+        return cls(x.detach().to_dense().tolist(), x.dtype, x.shape)
+
+    def tensor(self) -> torch.Tensor:
+        return torch.tensor(self.elements, dtype=self.dtype).reshape(self.shape)
+
+
 class Ranks:
     """This process is one of them."""
 
@@ -36,28 +53,29 @@ class Ranks:
     def local(self, part_at: Callable[[Sequence[int]], torch.Tensor]) -> torch.Tensor:
         return part_at(self.mesh.get_coordinate())
 
-    def everyones(self, value: Any) -> list[Any]:
-        if isinstance(value, torch.Tensor):
-            value = value.detach().to("cpu", copy=True)
-        values = [None] * dist.get_world_size()
-        dist.all_gather_object(values, value)
-        return [values[rank] for rank in self.mesh.mesh.flatten().tolist()]
+    def everyones(self, values: list[Any]) -> list[Sequence[Any]]:
+        """For each value, that of every rank."""
+        sent: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(sent, list(map(Packed.of, values)))
+        rows = zip(*(sent[rank] for rank in self.mesh.mesh.flatten().tolist()))
+        return [[it.tensor() if isinstance(it, Packed) else it for it in row] for row in rows]
 
-    def wholes(self, value: Any) -> list[Any]:
-        """What a result stands for: once for each replica, and without a collective of DTensor's."""
-        if not isinstance(value, DTensor):
-            return self.everyones(value)
-        part, at = value._local_tensor, value.placements
-        if not is_plainly_placed(value):
-            at = [Replicate()] * len(at)
-            with torch.no_grad():
-                part = observe.redistributed_copy(value, at)
-        parts = self.everyones(part.wait() if isinstance(part, AsyncCollectiveTensor) else part)
-        with _disable_current_modes():
-            return self.assemble(parts, at, value.shape, value.dtype)
+    def wholes(self, values: Sequence[Any]) -> list[Any]:
+        """What each result stands for, once for each replica, or else its `Misfit`."""
+        own = [own_part(each) if isinstance(each, DTensor) else (each, None) for each in values]
+        found: list[Any] = []
+        for value, (_, at), parts in zip(values, own, self.everyones([part for part, _ in own])):
+            try:
+                with _disable_current_modes():
+                    found.append(
+                        self.assemble(parts, at, value.shape, value.dtype) if at else parts
+                    )
+            except Misfit as misfit:
+                found.append(misfit)
+        return found
 
     def assemble(
-        self, parts: list[torch.Tensor], at: Sequence[Any], shape: Any, dtype: torch.dtype
+        self, parts: Sequence[Any], at: Sequence[Any], shape: Any, dtype: torch.dtype
     ) -> list[torch.Tensor]:
         if any(each.is_shard() and not -len(shape) <= each.dim < len(shape) for each in at):
             raise Misfit(f"it has {len(shape)} dimensions, and lies at {list(at)}")
@@ -111,10 +129,13 @@ class SimulatedRanks(Ranks):
         with _disable_current_modes():
             return LocalTensor(dict(enumerate(map(part_at, self.places))))
 
-    def everyones(self, value: Any) -> list[Any]:
-        node = value.node if isinstance(value, torch.SymInt) else None
-        each = getattr(value, "_local_tensors", None) or getattr(node, "_local_ints", None)
-        return [each[rank] if each else value for rank in range(len(self.places))]
+    def everyones(self, values: list[Any]) -> list[Sequence[Any]]:
+        def spread(value: Any) -> list[Any]:
+            node = value.node if isinstance(value, torch.SymInt) else None
+            each = getattr(value, "_local_tensors", None) or getattr(node, "_local_ints", None)
+            return [each[rank] if each else value for rank in range(len(self.places))]
+
+        return list(map(spread, values))
 
 
 def simulate(ranks: int) -> None:
@@ -122,6 +143,26 @@ def simulate(ranks: int) -> None:
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    propagator = type(DTensor._op_dispatcher.sharding_propagator)
+    derive = propagator._propagate_tensor_meta_non_cached
+
+    def derive_once(*arguments: Any) -> Any:
+        """A result's shape is the same on all ranks, and would be derived for each."""
+        with contextlib.suppress(Exception), _disable_current_modes():
+            return derive(*arguments)
+        return derive(*arguments)
+
+    propagator._propagate_tensor_meta_non_cached = derive_once
+
+
+def own_part(x: DTensor) -> tuple[torch.Tensor, Sequence[Any]]:
+    """With its placements. Only those that say too little take a collective of DTensor's."""
+    part, at = x._local_tensor, x.placements
+    if not is_plainly_placed(x):
+        at = [Replicate()] * len(at)
+        with torch.no_grad():
+            part = observe.redistributed_copy(x, at)
+    return part.wait() if isinstance(part, AsyncCollectiveTensor) else part, at
 
 
 def is_plainly_placed(x: DTensor) -> bool:

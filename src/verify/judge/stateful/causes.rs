@@ -211,6 +211,6 @@ impl Causes {
             Sign::At(_, it) | Sign::Upstream(_, it) if !it.traits.is_empty() => Some(it.clone()),
             _ => None,
         };
-        self.all().iter().filter_map(situation).chain(self.refusals.to_avoid()).collect()
+        self.all().iter().filter_map(situation).collect()
     }
 }

@@ -29,7 +29,8 @@ impl Stateful<'_> {
             return LeakOutcome::unchecked(format!("the memory of {name} cannot be sampled"));
         };
         let mut gauge = SampledGauge::new(program, depth, cutoff_steps);
-        let result = Launch::new(program, self.context)
+        let reuse = (depth == Depth::Screen).then(|| Arc::new(program.clone()));
+        let result = Launch { reuse: reuse.as_ref(), ..Launch::new(program, self.context) }
             .run(|session| Soak::new(program).run(session, &mut gauge, progress));
         let mut measured = gauge.measured();
         let verdict = match (result, &measured.python) {
@@ -66,7 +67,7 @@ impl Stateful<'_> {
         outcome: &mut Outcome,
     ) -> Option<Verdict> {
         let suspect = |program: &Program| self.soak(program, Depth::Glance, &|_| {});
-        let glance = suspect(program);
+        let glance = self.first_glance(program);
         let finding = match glance.verdict {
             Verdict::Fail(finding) if finding.kind == Kind::Leak => finding,
             verdict => {
@@ -116,6 +117,13 @@ impl Stateful<'_> {
         });
         self.causes.learn(sign, Some(Arc::clone(&case)));
         Some(filed_under(&first.finding, case))
+    }
+
+    /// Used processes are quicker, and fresh ones have the last word on what seems to grow there.
+    pub(super) fn first_glance(self, program: &Program) -> LeakOutcome {
+        let screened = (!self.is_thorough()).then(|| self.soak(program, Depth::Screen, &|_| {}));
+        let passed = screened.filter(|it| it.verdict == Verdict::Pass);
+        passed.unwrap_or_else(|| self.soak(program, Depth::Glance, &|_| {}))
     }
 
     pub(super) fn seems_to_grow(self, program: &Program) -> bool {

@@ -30,7 +30,9 @@ use crate::verify::{Context, Extras};
 
 /// One program in this many is not steered, since a situation that once failed may hold other faults.
 const UNSTEERED_ODDS: u64 = 4;
-const MOST_DETOURS: usize = 4;
+/// One in this many also tries what was refused, which may have been put down to the wrong traits.
+const RETRYING_ODDS: u64 = 16;
+const MOST_DETOURS: usize = 6;
 /// A leak seldom depends on the mesh, and fresh processes are dear.
 const MOST_HUNTED_RANKS: usize = 2;
 
@@ -63,12 +65,14 @@ impl Judge for Stateful<'_> {
     /// Only the run itself tells which statements to drop, since the target chooses the placements.
     fn verify_steered(&self, program: &mut Program, coverage: &mut Coverage) -> Outcome {
         let is_steered = !self.context.seed.is_multiple_of(UNSTEERED_ODDS);
-        for _ in 0..if is_steered { MOST_DETOURS } else { 0 } {
-            let compared = self.compare(program, false, coverage, self.causes.to_avoid());
+        for _ in 0..if self.context.seed.is_multiple_of(RETRYING_ODDS) { 0 } else { MOST_DETOURS } {
+            let mut avoided = self.causes.refusals.to_avoid();
+            avoided.extend(is_steered.then(|| self.causes.to_avoid()).into_iter().flatten());
+            let compared = self.compare(program, false, coverage, avoided);
             self.learn_refusals(&compared);
             let Some(statement) = compared.tally.trail.as_ref().and_then(|trail| trail.avoided_at)
             else {
-                return self.conclude(program, compared, true);
+                return self.conclude(program, compared, is_steered);
             };
             repair::remove(program, statement);
             repair::drop_refused(program, |_| false);
@@ -81,12 +85,10 @@ impl Judge for Stateful<'_> {
     fn glance(&self, program: &Program) -> Verdict {
         match self.compare(program, self.is_thorough(), &mut Coverage::default(), Vec::new()).result
         {
-            Ok(()) if self.hunts(program, false) => {
-                match self.soak(program, Depth::Glance, &|_| {}).verdict {
-                    Verdict::Fail(finding) if finding.kind == Kind::Leak => Verdict::Fail(finding),
-                    _ => Verdict::Pass,
-                }
-            }
+            Ok(()) if self.hunts(program, false) => match self.first_glance(program).verdict {
+                Verdict::Fail(finding) if finding.kind == Kind::Leak => Verdict::Fail(finding),
+                _ => Verdict::Pass,
+            },
             Ok(()) => Verdict::Pass,
             Err(stop) => stop.into(),
         }
