@@ -13,6 +13,9 @@ pub struct Blamed {
     pub op: String,
     /// The function that chose its placements.
     pub rule: Option<String>,
+    /// It bypasses the strategies, so one mistake shows on all placements.
+    #[serde(default)]
+    has_handler: bool,
     pub step: Step,
     state: State,
     pub operands: Vec<String>,
@@ -92,7 +95,7 @@ impl Blamed {
 
     /// The op itself, even if the fault lies in what all ops share.
     pub fn op_root(&self) -> Root {
-        Root::of(&self.op, self.traits.clone())
+        Root::of(&self.op, if self.has_handler { BTreeSet::new() } else { self.traits.clone() })
     }
 
     /// For the title of an issue, with `symptom` such as `returns wrong values`.
@@ -179,8 +182,8 @@ impl Root {
 }
 
 /// A name leaves out the second trait beside the first.
-const IMPLIES: [(&str, &str); 3] =
-    [("empty", "uneven"), ("uneven", "shard"), ("integer", "partial")];
+const IMPLIES: [(&str, &str); 4] =
+    [("empty", "uneven"), ("uneven", "shard"), ("integer", "partial"), ("extreme", "partial")];
 
 impl fmt::Display for Root {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

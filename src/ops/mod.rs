@@ -5,6 +5,7 @@
 
 pub(crate) mod case;
 mod choose;
+mod given;
 pub(crate) mod library;
 mod repro;
 pub(crate) mod runner;
@@ -16,9 +17,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use shardcheck_model::Program;
-
-use crate::base::files::read_at_most;
 use crate::base::interrupt::Interrupt;
 use crate::base::text::shortened;
 use crate::finding::Known;
@@ -30,12 +28,11 @@ use crate::runtimes::torch::interpreter::Interpreter;
 use case::Case;
 use library::Library;
 use runner::{Halt, Outcome, Runner};
-use sweep::{Examined, Sweep};
+use sweep::{Examined, Finished, Sweep};
 use triage::{Found, Triage};
 
 /// The time of a sweep that is given none.
 pub const DEFAULT_TIME: Duration = Duration::from_secs(600);
-const MOST_CASE_BYTES: u64 = 1 << 20;
 
 /// What a sweep is to do.
 #[derive(Clone, Debug)]
@@ -102,12 +99,13 @@ pub enum Event<'a> {
 /// Runs a sweep, and saves each finding. The report is the caller's to save.
 pub fn run(plan: &Plan, listen: &(dyn Fn(Event<'_>) + Sync)) -> Result<Report, OpsError> {
     let start = Instant::now();
-    let files: Vec<_> = plan.files.iter().map(|path| read(path)).collect::<Result<_, _>>()?;
+    let cases: Vec<_> =
+        plan.files.iter().map(|path| given::read(path)).collect::<Result<_, _>>()?;
     let interpreter = &Arc::new(Interpreter::start(&plan.torch).map_err(OpsError::Unusable)?);
     let (triage, mut report) = (&Triage::recalling(&plan.recalled), Report::new());
     report.target = Some(interpreter.version.clone());
     let filed = |found: &Found| filed(found, &plan.torch, &plan.known, &plan.out);
-    let announce = |found: &Found| {
+    let announce = &|found: &Found| {
         let filed = filed(found);
         // It is saved again at the end, and an error is reported then.
         _ = filed.save();
@@ -116,58 +114,49 @@ pub fn run(plan: &Plan, listen: &(dyn Fn(Event<'_>) + Sync)) -> Result<Report, O
     let examiner = || {
         let mut runner = Runner::new(interpreter, &plan.interrupt);
         move |op: &str, case: &Case| -> Result<Examined, Halt> {
-            let outcome = match plan.files.is_empty() {
-                true => triage.examine(&mut runner, op, case)?,
-                false => runner.fresh(case)?,
-            };
+            let outcome = triage.examine(&mut runner, op, case)?;
             let Outcome::Wrong(wrong) = &outcome else { return Ok((outcome, Duration::ZERO)) };
             let start = Instant::now();
-            let cause = triage.file(&mut runner, (op, case, wrong), |_| true, &announce)?;
-            Ok((cause.map_or(Outcome::Unjudged, |_| outcome), start.elapsed()))
+            let found = triage.file(&mut runner, (op, case, wrong), |_| true, announce)?;
+            Ok((found.map_or(Outcome::Unjudged, |_| outcome), start.elapsed()))
         }
     };
-    let library = Library::new(interpreter, &plan.interrupt);
-    let names = match plan.files.is_empty() {
-        true => chosen(library.names().map_err(OpsError::Unusable)?, &plan.names)?,
-        false => files.iter().map(|(name, _)| name.clone()).collect(),
-    };
-    let progress = |cases| listen(Event::Progress(cases));
-    let mut sweep = Sweep::new(library, &plan.interrupt, names, |_| false);
-    (sweep.seed, sweep.progress) = (plan.seed, &progress);
-    sweep.deadline = plan.time.and_then(|time| start.checked_add(time));
-    sweep.most_cases = plan.cases.unwrap_or(u64::MAX);
-    match plan.files.is_empty() {
-        true => sweep.run(plan.jobs, examiner),
-        false => sweep.run_given(files.iter().map(|(_, case)| case), examiner()),
+    if cases.is_empty() {
+        let library = Library::new(interpreter, &plan.interrupt);
+        let names = chosen(library.names().map_err(OpsError::Unusable)?, &plan.names)?;
+        let progress = |cases| listen(Event::Progress(cases));
+        let mut sweep = Sweep::new(library, &plan.interrupt, names, |_| false);
+        (sweep.seed, sweep.progress) = (plan.seed, &progress);
+        sweep.deadline = plan.time.and_then(|time| start.checked_add(time));
+        sweep.most_cases = plan.cases.unwrap_or(u64::MAX);
+        sweep.run(plan.jobs, examiner);
+        add_sweep(&mut report, sweep.finish(triage.unconfirmed()), !plan.names.is_empty());
     }
-    let (ops, refusals, halt) = sweep.finish(triage.unconfirmed());
-    refusals.iter().for_each(|(reason, &cases)| report.add_refusals(reason, cases));
-    // An op that was asked for by name must not pass for want of a verdict.
-    let is_due = |row: &&Row| {
-        !row.is_checked() && (ops.checked == 0 || !plan.names.is_empty() || !files.is_empty())
-    };
-    let unchecked: Vec<_> = ops.table.iter().filter(is_due).collect();
-    match (halt, unchecked.first()) {
-        (Some(halt), _) => report.add_problem(Status::Unchecked, halt),
-        (None, Some(first)) => {
-            let names: Vec<_> = unchecked.iter().map(|row| row.name.clone()).collect();
-            let reason = first.note.as_deref().unwrap_or("the time ran out");
-            report.add_problem(
-                Status::Unchecked,
-                format!("no case of {} was checked; {}: {reason}", some_of(&names), first.name),
-            );
+    let mut runner = Runner::new(interpreter, &plan.interrupt);
+    for (path, case) in plan.files.iter().zip(&cases) {
+        if let Err(halt) = given::run(&mut report, &mut runner, triage, (path, case), announce) {
+            report.add_problem(Status::Unchecked, halt);
+            break;
         }
-        (None, None) => {}
     }
-    (report.programs, report.ops) = (ops.cases.checked(), Some(ops));
     for found in triage.found() {
-        let filed = filed(&found);
-        if let Err(error) = filed.save() {
-            report.add_problem(Status::Error, ReportError::writing(Path::new(&filed.path))(error));
-        }
-        report.add_finding(filed);
+        report.save_finding(filed(&found));
     }
     Ok(report)
+}
+
+fn add_sweep(report: &mut Report, (ops, refusals, halt): Finished, is_by_name: bool) {
+    refusals.iter().for_each(|(reason, &cases)| report.add_refusals(reason, cases));
+    // An op that was asked for by name must not pass for want of a verdict.
+    let is_due = |row: &&Row| !row.is_checked() && (ops.checked == 0 || is_by_name);
+    let unchecked: Vec<_> = ops.table.iter().filter(is_due).collect();
+    let lack = unchecked.first().map(|Row { name, note, .. }| {
+        let names: Vec<_> = unchecked.iter().map(|row| row.name.clone()).collect();
+        let reason = note.as_deref().unwrap_or("the time ran out");
+        format!("no case of {} was checked; {name}: {reason}", some_of(&names))
+    });
+    halt.or(lack).into_iter().for_each(|problem| report.add_problem(Status::Unchecked, problem));
+    (report.programs, report.ops) = (ops.cases.checked(), Some(ops));
 }
 
 pub(crate) fn filed(found: &Found, torch: &Torch, known: &Known, out: &Path) -> Filed {
@@ -175,18 +164,6 @@ pub(crate) fn filed(found: &Found, torch: &Torch, known: &Known, out: &Path) -> 
     (filed.ops, filed.repro) = (found.ops.clone(), Some(found.repro.clone()));
     filed.known = filed.is_listed(known);
     filed
-}
-
-/// A case, under the name of its function.
-fn read(path: &Path) -> Result<(String, Case), OpsError> {
-    let read = || {
-        let bytes = read_at_most(path, MOST_CASE_BYTES).map_err(|error| error.to_string())?;
-        Case::parse(&Program::decode(&bytes).map_err(|mistake| mistake.message)?)
-    };
-    let case = read().map_err(|reason| {
-        OpsError::Invalid(format!("cannot read {}: {}", path.display(), shortened(&reason)))
-    })?;
-    Ok((case.op().to_owned(), case))
 }
 
 /// `max` means all its variants, and `mse_loss` or `torch.nn.functional.mse_loss` means `nn.functional.mse_loss`.

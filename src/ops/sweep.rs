@@ -11,7 +11,6 @@ use super::library::Library;
 use super::runner::{Halt, Outcome};
 use crate::base::interrupt::Interrupt;
 use crate::base::seed::derive_seed;
-use crate::base::text::shortened;
 use crate::report::ops::{Cell, Ops, Row};
 
 /// After the first round, an op keeps its job for this many cases, which finds PyTorch's caches warm.
@@ -54,6 +53,9 @@ struct Op {
 
 /// A case's outcome, and the time that went into a finding rather than into the op.
 pub type Examined = (Outcome, Duration);
+
+/// The table, the refusals by reason, and why it could not go on.
+pub type Finished = (Ops, BTreeMap<String, u64>, Option<Halt>);
 
 impl Op {
     fn cost(&self) -> f64 {
@@ -126,26 +128,6 @@ impl<'a> Sweep<'a> {
         });
     }
 
-    /// Runs one given case for each op.
-    pub fn run_given<'c>(
-        &self,
-        cases: impl Iterator<Item = &'c Case>,
-        mut examine: impl FnMut(&str, &Case) -> Result<Examined, Halt>,
-    ) {
-        for (at, case) in cases.enumerate() {
-            match examine(case.op(), case) {
-                Ok((Outcome::Invalid(reason), _)) => {
-                    self.state().halt.get_or_insert(format!(
-                        "plain PyTorch rejects `{}`: {reason}",
-                        shortened(&case.call)
-                    ));
-                }
-                Ok((outcome, _)) => self.state().record(at, case, outcome, Duration::ZERO),
-                Err(halt) => return self.state().halt = Some(halt),
-            }
-        }
-    }
-
     fn take(&self) -> Option<usize> {
         let ops = &mut self.state().ops;
         // A short sweep would otherwise always see the same start of the database.
@@ -193,8 +175,7 @@ impl<'a> Sweep<'a> {
         Ok(chooser)
     }
 
-    /// The table, the refusals by reason, and why it could not go on.
-    pub fn finish(self, unconfirmed: u64) -> (Ops, BTreeMap<String, u64>, Option<Halt>) {
+    pub fn finish(self, unconfirmed: u64) -> Finished {
         let State { ops, refusals, halt, .. } = std::mem::take(&mut *self.state());
         let halt = self.interrupt.is_raised().then(|| "interrupted".to_owned()).or(halt);
         (

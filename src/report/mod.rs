@@ -294,6 +294,14 @@ impl Report {
         self.findings.push(finding);
     }
 
+    /// Writes a finding's files, and notes it.
+    pub(crate) fn save_finding(&mut self, finding: Filed) {
+        if let Err(error) = finding.save() {
+            self.add_problem(Status::Error, ReportError::writing(finding.path.as_ref())(error));
+        }
+        self.add_finding(finding);
+    }
+
     /// Lists more causes under a finding, which `known` may then excuse.
     pub fn add_forms(&mut self, cause: &str, forms: &[String], known: &Known) {
         let Some(filed) = self.findings.iter_mut().find(|it| it.cause == cause) else { return };

@@ -1,7 +1,6 @@
 //! What counts as a change, and the changes so far: one for each fault.
 
 use std::collections::BTreeSet;
-use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::{Change, Covered, Plan, Side, Upgrade};
@@ -9,7 +8,7 @@ use crate::finding::catalogue::{self, Entry};
 use crate::finding::root::Root;
 use crate::finding::{Finding, Kind};
 use crate::ops::Event;
-use crate::report::{Filed, Report, ReportError, Status};
+use crate::report::{Filed, Report};
 use crate::runtimes::torch::script::{title, with_last_good};
 
 /// What one version made of an input.
@@ -183,13 +182,7 @@ impl<'a> Ledger<'a> {
         });
         for Listed { shift, change, root, filed } in changes {
             if let Some(filed) = filed.map(|filed| Filed { ops: change.ops.clone(), ..filed }) {
-                if let Err(error) = filed.save() {
-                    report.add_problem(
-                        Status::Error,
-                        ReportError::writing(Path::new(&filed.path))(error),
-                    );
-                }
-                report.add_finding(filed);
+                report.save_finding(filed);
             }
             match shift {
                 Shift::NewlyWrong => upgrade.newly_wrong.push(change),

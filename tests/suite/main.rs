@@ -3,6 +3,7 @@
 mod audit;
 mod beyond_the_language;
 mod campaign;
+mod catalogue;
 mod cli;
 mod compare;
 mod cuda;
@@ -12,6 +13,7 @@ mod faults;
 mod hangs;
 mod input;
 mod layers;
+mod ops;
 mod own_runtime;
 mod programs;
 mod pytorch;

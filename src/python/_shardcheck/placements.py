@@ -30,4 +30,4 @@ def traits_of(spec: Any, at: Sequence[Any]) -> set[str]:
     dtype = spec.tensor_meta.dtype
     if "partial" in found and not (dtype.is_floating_point or dtype.is_complex):
         found.add("integer")
-    return found
+    return found | {"partial"} if "extreme" in found else found

@@ -1,22 +1,36 @@
 //! A program's finding as the lines of a script.
 
-use shardcheck_model::{DType, Family, Mismatch, Statement, Step, Subject};
+use std::sync::Arc;
+
+use shardcheck_model::{DType, Family, Mismatch, Op, Statement, Step, Subject};
 
 use super::interpreter::Interpreter;
 use super::message::Start;
-use super::script::{Script, indented};
+use super::script::{Ending, Script, indented};
 use super::translate::{self, Translator, Values, list, number};
+use crate::base::interrupt::Interrupt;
 use crate::contract::Work;
 use crate::finding::{Case, Claim, Finding, Kind, Repro, Trial};
 use crate::growth::Account;
 
 /// A script compares what it holds after a half of these with what it holds after all.
 const LEAK_STEPS: u64 = 200;
+const APART: &str = "steps apart";
 
 /// `None` if the program has a statement that PyTorch cannot be told.
-pub fn of(case: &Case, interpreter: &Interpreter) -> Option<Repro> {
+pub fn of(case: &Case, interpreter: &Arc<Interpreter>) -> Option<Repro> {
     let Case { program, finding, .. } = case;
-    let script = if finding.kind == Kind::Leak { looping(case) } else { failing(case) }?;
+    let still_leaks = |script: &Script| {
+        let ending = script.run(interpreter, &Interrupt::default());
+        matches!(ending, Ok(Ending::Raised(error)) if error.contains(APART))
+    };
+    let has_net = program.statements().any(|statement| statement.op == Op::Sequential);
+    let script = match finding.kind {
+        Kind::Leak => looping(case, true)
+            .filter(|it| has_net && still_leaks(it))
+            .or_else(|| looping(case, false)),
+        _ => failing(case),
+    }?;
     let statement = finding.statement.and_then(|index| program.statements().nth(index));
     let subject = finding.subject.clone().or(statement.map(|it| format!("`{}`", it.op.name())));
     let finding = &Finding { subject, ..finding.clone() };
@@ -86,10 +100,11 @@ fn check(subject: &str, claim: &Claim) -> String {
     }
 }
 
-fn looping(case: &Case) -> Option<Script> {
+fn looping(case: &Case, is_bare: bool) -> Option<Script> {
     let program = &case.program;
     let (mut translator, mut all) =
         (Translator::new(&program.mesh, Values::Random, false), Vec::new());
+    translator.is_bare = is_bare;
     all.push("torch.manual_seed(0)".to_owned());
     for statement in &program.before {
         all.extend(lines(&mut translator, case, statement, None, false)?);
@@ -116,7 +131,7 @@ fn looping(case: &Case) -> Option<Script> {
     let (allowed, name) = ((grown.per_step * half as f64 / 2.0).ceil(), grown.account.name());
     all.push(indented(&format!("if {step} % {half} == {}:\n    counts.append({count})", half - 1)));
     all.push(format!(
-        "assert counts[1] - counts[0] < {allowed}, f\"{name}, {half} steps apart: {{counts}}\""
+        "assert counts[1] - counts[0] < {allowed}, f\"{name}, {half} {APART}: {{counts}}\""
     ));
     Some(Script { mesh: Start::of(&program.mesh, false), lines: all })
 }

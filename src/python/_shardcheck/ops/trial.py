@@ -40,15 +40,15 @@ class Trial:
         try:
             wrong = self.compare(reference, names, watch)
             if wrong and wrong.pop("roundings", torch.inf) <= MOST_ROUNDINGS:
-                self.excuse_precision(names)
+                self.excuse_precision(reference, names)
         except Unjudged:
             return {"outcome": "unjudged"}
         return {"outcome": "wrong", **wrong} if wrong else {"outcome": "right"}
 
-    def excuse_precision(self, names: list[str]) -> None:
+    def excuse_precision(self, reference: Reference, names: list[str]) -> None:
         """DTensor may round where a fused kernel does not, which is no fault."""
         with contextlib.suppress(RuntimeError, TypeError):
-            wide = Reference(self.plain, with_floats(self.tensors, torch.Tensor.double))
+            wide = Reference(self.plain, with_floats(reference.rounded, torch.Tensor.double))
             if not self.compare(wide, names, contextlib.nullcontext):
                 raise Unjudged
 

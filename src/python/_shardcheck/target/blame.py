@@ -50,6 +50,7 @@ class Blame(TorchDispatchMode):
         tensors = [each for each in leaves if isinstance(each, torch.Tensor)]
         specs = [each._spec for each in operands]
         self.record, self.moves = {}, []
+        self.record["has_handler"] = op in DTensor._op_dispatcher._custom_op_handlers
         self.note(op=str(op), rule=rule_of(op), step="op", state="begun", **facts_of(specs, []))
         inputs = [whole_of(each) for each in tensors]
         if any(each is None for each in inputs):
@@ -162,8 +163,10 @@ def is_right(
 def written_by(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     arguments = op._schema.arguments
     given = {**dict(zip((each.name for each in arguments), args)), **kwargs}
-    is_written = (it for it in arguments if it.alias_info and it.alias_info.is_write)
-    return tree_leaves([given[it.name] for it in is_written if given.get(it.name) is not None])
+    names = [it.name for it in arguments if it.alias_info and it.alias_info.is_write]
+    # The schema of batch norm does not declare that it updates its statistics.
+    names += ["running_mean", "running_var"] if given.get("training") else []
+    return tree_leaves([given[name] for name in names if given.get(name) is not None])
 
 
 def facts_of(specs: list[Any], moves: list[tuple[Any, Any, Any]]) -> dict[str, Any]:

@@ -25,6 +25,10 @@ class Reference:
     def __init__(self, compute: Compute, inputs: Sequence[torch.Tensor]) -> None:
         self.compute, self.inputs = compute, inputs
         self.results = self.run(inputs)
+        # An op such as `fft` turns integers into floats, and then rounds as it does on those.
+        promotes = any(epsilon(it) for it in self.results if isinstance(it, torch.Tensor))
+        promotes = promotes and not any(map(epsilon, inputs))
+        self.rounded = [it.float() if promotes and it.dtype == torch.int64 else it for it in inputs]
 
     def run(self, inputs: Sequence[torch.Tensor]) -> list[Any]:
         copies = [each.detach().clone().requires_grad_(each.requires_grad) for each in inputs]
@@ -42,7 +46,7 @@ class Reference:
         for change in [torch.Tensor.double, *[nudged] * NUDGES]:
             # Such inputs may be out of the op's domain.
             with contextlib.suppress(Exception):
-                found.append(self.run(with_floats(self.inputs, change)))
+                found.append(self.run(with_floats(self.rounded, change)))
         return [results for results in found if len(results) == len(self.results)]
 
     def noise(self, index: int) -> torch.Tensor:
@@ -74,7 +78,7 @@ class Reference:
         at = int(torch.where(error > tolerance, error, 0).argmax())
         place = [int(each) for each in torch.unravel_index(torch.tensor(at), expected.shape or [1])]
         figures = [each.flatten()[at].item() for each in (expected, got, tolerance, error)]
-        scale = max(1.0, *(largest(each) for each in (own, *self.inputs) if epsilon(each)), 1.0)
+        scale = max([1.0, *(largest(each) for each in (own, *self.rounded) if epsilon(each))])
         return {
             "message": "{}expected {:.7g}, got {:.7g} (tolerance {:.1e})".format(
                 f"at {place}: " if expected.ndim else "", *figures[:3]

@@ -8,6 +8,7 @@ from pathlib import Path
 SUPPORT = Path(__file__).with_name("support.py").read_text()
 IMPORTS = (ast.Import, ast.ImportFrom)
 DEFINITIONS = (ast.FunctionDef, ast.ClassDef)
+IMPLIED_METHODS = {"__init__", "forward"}
 
 
 def mentioned(tree: ast.AST) -> set[str]:
@@ -30,11 +31,18 @@ def needed_by(code: str) -> tuple[list[str], list[str]]:
     imports = [node for node in body if isinstance(node, IMPORTS)]
     for node in imports:
         node.names = [alias for alias in node.names if (alias.asname or alias.name) in used]
-    sources = [source(node) for node in definitions if node.name in used]
+    kept = [node for node in definitions if node.name in used]
+    nodes = (each for tree in (ast.parse(code), *kept) for each in ast.walk(tree))
+    called = {each.attr for each in nodes if isinstance(each, ast.Attribute)} | IMPLIED_METHODS
+    sources = [source(node, called) for node in kept]
     return [ast.unparse(node) for node in imports if node.names], sources
 
 
-def source(node: ast.FunctionDef | ast.ClassDef) -> str:
-    """With its decorators and its comments."""
+def source(node: ast.FunctionDef | ast.ClassDef, called: set[str]) -> str:
+    """With its decorators and its comments, and without the methods that nothing calls."""
     first = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
-    return "\n".join(SUPPORT.splitlines()[first - 1 : node.end_lineno])
+    numbers = set(range(first, (node.end_lineno or 0) + 1))
+    for method in node.body if isinstance(node, ast.ClassDef) else ():
+        if isinstance(method, ast.FunctionDef) and method.name not in called:
+            numbers -= set(range(method.lineno - 1, (method.end_lineno or 0) + 1))
+    return "\n".join(SUPPORT.splitlines()[number - 1] for number in sorted(numbers))

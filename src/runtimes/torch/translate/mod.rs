@@ -40,6 +40,8 @@ pub struct Translator {
     values: Values,
     /// Whether sharding is erased.
     is_plain: bool,
+    /// Nets are as a user would write them, without what it takes to match the model's values.
+    pub is_bare: bool,
     /// Each is one tensor for all ranks, or one for each.
     given: Vec<Vec<Dense>>,
     /// The nets that were last told not to synchronize their gradients.
@@ -112,7 +114,7 @@ fn call(callee: &str, arguments: impl IntoIterator<Item = String>) -> String {
 impl Translator {
     pub fn new(mesh: &Mesh, values: Values, is_plain: bool) -> Self {
         let (given, syncs) = Default::default();
-        Self { checker: Checker::new(mesh), values, is_plain, given, syncs }
+        Self { checker: Checker::new(mesh), values, is_plain, is_bare: false, given, syncs }
     }
 
     /// With a statement and its loop's variable, the lines hold for every step.

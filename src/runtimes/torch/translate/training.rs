@@ -13,6 +13,8 @@ impl Translator {
     ) -> Result<Vec<String>, Untranslatable> {
         let [net, optimizer] =
             ["net", "optimizer"].map(|it| op.get(it).map(spelling::value).unwrap_or_default());
+        let parameters =
+            format!("{net}.{}()", if self.is_bare { "parameters" } else { "distinct" });
         let line = match op.op {
             Op::Sequential => self.sequential(op, data),
             Op::Tie => {
@@ -25,16 +27,17 @@ impl Translator {
             Op::Parallelize | Op::FullyShard if self.is_plain => return Ok(Vec::new()),
             Op::Parallelize => self.parallelize(op)?,
             Op::FullyShard => return self.fully_shard(op),
+            Op::Forward if self.is_bare => {
+                format!("DTensor.from_local({net}({}.full_tensor()), mesh)", op.argument("input"))
+            }
             Op::Forward => self.forward(op)?,
             Op::Backward => return Ok(self.backward(op)),
             Op::Grad => format!("{}.grad.clone()", op.argument("input")),
-            Op::Sgd | Op::AdamW => self::optimizer(op),
+            Op::Sgd | Op::AdamW => self::optimizer(op, &parameters),
             Op::SetLr => format!("{optimizer}.param_groups[0][\"lr\"] = {}", op.argument("lr")),
             Op::ClipGradNorm => {
-                let norm = format!(
-                    "nn.utils.clip_grad_norm_({net}.distinct(), {})",
-                    op.argument("max_norm")
-                );
+                let norm =
+                    format!("nn.utils.clip_grad_norm_({parameters}, {})", op.argument("max_norm"));
                 if self.is_plain { norm } else { format!("replicated({norm}, mesh)") }
             }
             Op::ZeroGrad if !self.is_plain && self.awaits_sync(op)? => {
@@ -70,7 +73,7 @@ impl Translator {
                 let weights = weights.iter().map(|weight| self.elements(vec![weight.clone()]));
                 format!("{}.start_from({}, device)", call("Net", layers), list(weights))
             }
-            _ => call("Net", layers) + ".to(device)",
+            _ => call(if self.is_bare { "nn.Sequential" } else { "Net" }, layers) + ".to(device)",
         }
     }
 
@@ -144,7 +147,7 @@ impl Translator {
                 .collect(),
         };
         lines.push(format!("fully_shard({name}, {options})"));
-        lines.push(format!("{name}.sharded = {name}.held()"));
+        lines.extend((!self.is_bare).then(|| format!("{name}.sharded = {name}.held()")));
         Ok(lines)
     }
 
@@ -183,8 +186,8 @@ impl Translator {
     }
 }
 
-fn optimizer(op: Call<'_>) -> String {
-    let mut arguments = vec![format!("{}.distinct()", op.argument("net"))];
+fn optimizer(op: Call<'_>, parameters: &str) -> String {
+    let mut arguments = vec![parameters.to_owned()];
     arguments.extend(op.keywords(op.op.spec().params[1..].iter().map(|param| param.name)));
     // On a GPU PyTorch would choose lists by itself.
     if op.op == Op::AdamW && !op.flag("fused") && !op.flag("foreach") {

@@ -1,0 +1,73 @@
+//! Cases from files, each in processes of its own.
+
+use std::path::Path;
+
+use shardcheck_model::Program;
+
+use super::OpsError;
+use super::case::Case;
+use super::runner::{Halt, Outcome, Runner};
+use super::triage::{Found, Triage};
+use crate::base::files::read_at_most;
+use crate::base::text::shortened;
+use crate::report::{FileResult, Report, Status};
+
+const MOST_BYTES: u64 = 1 << 20;
+
+pub fn read(path: &Path) -> Result<Case, OpsError> {
+    let read = || {
+        let bytes = read_at_most(path, MOST_BYTES).map_err(|error| error.to_string())?;
+        Case::parse(&Program::decode(&bytes).map_err(|mistake| mistake.message)?)
+    };
+    read().map_err(|reason| {
+        OpsError::Invalid(format!("cannot read {}: {}", path.display(), shortened(&reason)))
+    })
+}
+
+pub fn run(
+    report: &mut Report,
+    runner: &mut Runner<'_>,
+    triage: &Triage,
+    (path, case): (&Path, &Case),
+    announce: &(dyn Fn(&Found) + Sync),
+) -> Result<(), Halt> {
+    let name = path.display().to_string();
+    let (steady_state, no_steady_state, kind, cause, refusal) = Default::default();
+    let mut file = FileResult {
+        name,
+        verdict: Status::Unchecked,
+        steady_state,
+        no_steady_state,
+        kind,
+        cause,
+        refusal,
+    };
+    let mut doubt =
+        |status, words: &str| report.add_problem(status, format!("{}: {words}", path.display()));
+    match runner.fresh(case)? {
+        Outcome::Right => file.verdict = Status::Pass,
+        Outcome::Wrong(wrong) => {
+            match triage.file(runner, (case.op(), case, &wrong), |_| true, announce)? {
+                Some(found) => {
+                    (file.verdict, file.kind, file.cause) =
+                        (Status::Fail, Some(wrong.kind()), Some(found.finding.cause))
+                }
+                None => doubt(Status::Unchecked, "it failed once, and then passed"),
+            }
+        }
+        Outcome::Unjudged => {
+            doubt(Status::Unchecked, "it is too slow or too ill-conditioned for a verdict")
+        }
+        Outcome::Invalid(reason) => {
+            file.verdict = Status::Error;
+            doubt(Status::Error, &format!("plain PyTorch rejects it with {}", shortened(&reason)));
+        }
+        Outcome::Refused(refusal) => {
+            report.add_refusals(&refusal.reason, 1);
+            file.refusal = Some(refusal.reason);
+        }
+    }
+    report.programs += u64::from(matches!(file.verdict, Status::Pass | Status::Fail));
+    report.files.push(file);
+    Ok(())
+}

@@ -1,0 +1,159 @@
+//! The catalogue against PyTorch, and the page that is made from it. `UPDATE_DOCS=1` rewrites that.
+
+use std::fmt::Write;
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use serde::Deserialize;
+use serde_json::Value;
+use shardcheck::{Options, Verifier};
+use shardcheck_model::Program;
+
+use crate::pytorch::python;
+use crate::scratch::Scratch;
+
+const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+const VERSIONS: [&str; 3] = ["2.8.0", "2.10.0", "2.16.0"];
+const TABLE: &str = "<!-- The rest is made from catalogue/. -->\n";
+const KEYS: &str = "title kind upstream affected free refused root meets leaks_in program call form compare mesh tensors";
+
+#[derive(Deserialize)]
+struct Entry {
+    #[serde(skip)]
+    path: PathBuf,
+    title: String,
+    kind: String,
+    upstream: Option<u32>,
+    affected: Vec<String>,
+    #[serde(default)]
+    free: Vec<String>,
+    #[serde(default)]
+    refused: Vec<String>,
+    root: Option<String>,
+    program: Option<String>,
+}
+
+impl Entry {
+    fn name(&self) -> &str {
+        self.path.file_stem().unwrap().to_str().unwrap()
+    }
+
+    fn on(&self, version: &str) -> &'static str {
+        let lists = [("wrong", &self.affected), ("right", &self.free), ("refused", &self.refused)];
+        let found = lists.into_iter().find(|(_, versions)| versions.iter().any(|it| it == version));
+        found.unwrap_or_else(|| panic!("{} says nothing of {version}", self.name())).0
+    }
+}
+
+fn entries() -> Vec<Entry> {
+    let read = |path: PathBuf| {
+        let text = fs::read_to_string(&path).unwrap();
+        let keys: serde_json::Map<_, _> = basic_toml::from_str(&text).unwrap();
+        assert!(keys.keys().all(|key| KEYS.split(' ').any(|it| it == key)), "{path:?}");
+        Entry { path, ..basic_toml::from_str(&text).unwrap() }
+    };
+    let files = fs::read_dir(Path::new(ROOT).join("catalogue")).unwrap();
+    let mut entries: Vec<_> = files.map(|file| read(file.unwrap().path())).collect();
+    entries.sort_by(|a, b| a.name().cmp(b.name()));
+    entries
+}
+
+#[test]
+fn the_page_has_the_catalogue() {
+    let (mut text, entries) = (String::new(), entries());
+    let groups: [(_, &[_]); 4] = [
+        ("Wrong values and gradients", &["value", "gradient"]),
+        ("Wrong shapes and dtypes", &["metadata"]),
+        ("Hangs and crashes", &["divergence", "crash"]),
+        ("Leaks", &["leak"]),
+    ];
+    let counts = VERSIONS.map(|version| {
+        format!("{version} has {}", entries.iter().filter(|it| it.on(version) == "wrong").count())
+    });
+    writeln!(text, "\nOf these {} faults, {}.", entries.len(), counts.join(", ")).unwrap();
+    for (title, kinds) in groups {
+        writeln!(
+            text,
+            "\n## {title}\n\n| Name | Fault | {} |\n|{}",
+            VERSIONS.join(" | "),
+            " --- |".repeat(5)
+        )
+        .unwrap();
+        for entry in entries.iter().filter(|it| kinds.contains(&&*it.kind)) {
+            let link = |it| format!(" ([#{it}](https://github.com/pytorch/pytorch/issues/{it}))");
+            let (name, link) = (entry.name(), entry.upstream.map(link).unwrap_or_default());
+            let cells = VERSIONS.map(|it| entry.on(it).replace("wrong", "**wrong**")).join(" | ");
+            writeln!(
+                text,
+                "| [{name}](../catalogue/{name}.toml) | {}{link} | {cells} |",
+                entry.title
+            )
+            .unwrap();
+        }
+    }
+    let path = Path::new(ROOT).join("docs/pytorch-findings.md");
+    let page = fs::read_to_string(&path).unwrap();
+    let due = format!("{}{TABLE}{text}", page.split_once(TABLE).unwrap().0);
+    if env::var_os("UPDATE_DOCS").is_some() {
+        return fs::write(path, due).unwrap();
+    }
+    assert!(
+        page == due,
+        "docs/pytorch-findings.md is stale: run `UPDATE_DOCS=1 cargo test catalogue`"
+    );
+}
+
+#[test]
+fn the_native_runtime_has_none_of_the_faults() {
+    for entry in entries() {
+        let Some(text) = &entry.program else { continue };
+        let outcome = Verifier::new(Options::default()).verify(&Program::parse(text).unwrap());
+        assert!(outcome.passed(), "{}: {}", entry.name(), outcome.verdict);
+    }
+}
+
+/// Each entry has its result, and its root on the latest version that has it.
+fn holds_on(version: &str) {
+    let (scratch, entries) = (Scratch::new(), entries());
+    let python = python(&version.trim_end_matches(".0").replace('.', "_"));
+    let (programs, cases): (Vec<_>, Vec<_>) = entries.iter().partition(|it| it.program.is_some());
+    let file = |entry: &&Entry| {
+        let Some(program) = &entry.program else { return format!(" '{}'", entry.path.display()) };
+        fs::write(scratch.path(entry.name()), program).unwrap();
+        format!(" ./{}", entry.name())
+    };
+    let mut mistakes = Vec::new();
+    for (command, entries) in [("ops --case", cases), ("run --target torch --cutoff 128", programs)]
+    {
+        let files: String = entries.iter().map(file).collect();
+        let report = scratch.json(&format!("--python '{python}' {command}{files}"), 1);
+        let files = report["files"].as_array().unwrap();
+        assert_eq!(files.len(), entries.len());
+        for (entry, file) in entries.iter().zip(files) {
+            let found = match file["verdict"].as_str().unwrap() {
+                "pass" => "right",
+                // An error on all ranks is as good as a refusal beside a silent fault.
+                "fail" if file["kind"] == "crash" && entry.kind != "crash" => "refused",
+                "fail" => "wrong",
+                _ if file["refusal"].is_string() => "refused",
+                other => other,
+            };
+            let is_its = |it: &&Value| it["cause"] == file["cause"];
+            let finding = report["findings"].as_array().unwrap().iter().find(is_its);
+            let root = finding.and_then(|it| it["root"].as_str());
+            let is_latest = entry.affected.last().is_some_and(|it| it == version);
+            if found != entry.on(version)
+                || (is_latest && entry.root.is_some() && root != entry.root.as_deref())
+            {
+                mistakes.push(format!("{}: {file}, with the root {root:?}", entry.name()));
+            }
+        }
+    }
+    assert!(mistakes.is_empty(), "on {version}:\n{}", mistakes.join("\n"));
+}
+
+#[test]
+#[ignore = "needs PyTorch 2.8.0, 2.10.0 and 2.16.0; `ci/pytorch all` runs it"]
+fn every_entry_holds_on_every_version() {
+    VERSIONS.into_iter().for_each(holds_on);
+}
