@@ -57,9 +57,9 @@ pub trait Target: Send + Sync {
         true
     }
 
-    /// The op of its own at which a case first goes wrong.
+    /// The op of its own at which a case first goes wrong. Used processes are quicker, and may mislead.
     #[doc(hidden)]
-    fn blame(&self, _case: &Case, _interrupt: &Interrupt) -> Option<Blamed> {
+    fn blame(&self, _case: &Case, _is_fresh: bool, _interrupt: &Interrupt) -> Option<Blamed> {
         None
     }
 }

@@ -101,9 +101,9 @@ impl Filed {
         let is_rooted_alike = self.root.is_some()
             && self.root == other.root
             && self.kind.is_loud() == other.kind.is_loud();
-        is_rooted_alike
-            || self.names().any(|it| *it == other.cause)
-            || other.forms.contains(&self.cause)
+        let shares_a_name = self.forms.contains(&other.cause) || other.forms.contains(&self.cause);
+        // A leak's forms are names that stand for several leaks.
+        self.cause == other.cause || is_rooted_alike || (shares_a_name && self.kind != Kind::Leak)
     }
 
     /// Lists more causes under it.

@@ -96,7 +96,7 @@ impl<'a> Programs<'a> {
             // Growth in a few steps may be a cache that fills.
             (Shift::Fixed, Verdict::Fail(finding)) if finding.kind != Kind::Leak => {
                 let mut case = self.case(program, finding);
-                case.finding.blame(self.sides[0].target.blame(&case, &self.ledger.plan.interrupt)?);
+                case.finding.blame(self.sides[0].target.blame(&case, false, &self.ledger.plan.interrupt)?);
                 case.finding.cause = format!("{}-{}", finding.kind, case.finding.root.as_ref()?);
                 (self.ledger.is_first(shift, case.finding.cause.clone()) && is_confirmed())
                     .then_some(case)?

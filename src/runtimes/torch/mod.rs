@@ -154,10 +154,10 @@ impl Target for TorchTarget {
         repro::failing(case).and_then(run).is_some_and(|ending| !matches!(ending, Ending::Passed))
     }
 
-    fn blame(&self, case: &Case, interrupt: &Interrupt) -> Option<Blamed> {
+    fn blame(&self, case: &Case, is_fresh: bool, interrupt: &Interrupt) -> Option<Blamed> {
         let script = repro::failing(case)?;
         let ranks = script.mesh.ranks();
-        let mut used = match self.pool.take_idle(ranks) {
+        let mut used = match (!is_fresh).then(|| self.pool.take_idle(ranks)).flatten() {
             Some(used) => used,
             None => Used { world: self.fresh_world(ranks, interrupt).ok()?, history: Vec::new() },
         };

@@ -112,9 +112,9 @@ fn looping(case: &Case, is_bare: bool) -> Option<Script> {
     let step = translate::name(&program.repeat.as_ref()?.variable);
     let period = program.repetition().map_or(1, |cycle| cycle.period);
     let half = (LEAK_STEPS / 2).next_multiple_of(period);
-    all.extend(["counts = []".to_owned(), format!("for {step} in range({}):", 2 * half)]);
+    let mut body = vec![format!("for {step} in range({}):", 2 * half)];
     for statement in program.body() {
-        all.extend(
+        body.extend(
             lines(&mut translator, case, statement, program.step(0), true)?
                 .iter()
                 .map(|it| indented(it)),
@@ -129,7 +129,8 @@ fn looping(case: &Case, is_bare: bool) -> Option<Script> {
         _ => "resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024",
     };
     let (allowed, name) = ((grown.per_step * half as f64 / 2.0).ceil(), grown.account.name());
-    all.push(indented(&format!("if {step} % {half} == {}:\n    counts.append({count})", half - 1)));
+    body.push(indented(&format!("if {step} % {half} == {}:\n    counts.append({count})", half - 1)));
+    all.extend(["counts = []".to_owned(), body.join("\n")]);
     all.push(format!(
         "assert counts[1] - counts[0] < {allowed}, f\"{name}, {half} {APART}: {{counts}}\""
     ));

@@ -14,6 +14,8 @@ const TELLING: [&str; 17] = [
     "fsdp", "hsdp", "tp", "mixed", "tied", "frozen", "skip", "fused", "foreach", "partial",
     "extreme", "norm", "masked", "strided", "product", "shard", "number",
 ];
+/// Of an optimizer, beside the plain one.
+pub const IMPLEMENTATIONS: [&str; 2] = ["fused", "foreach"];
 pub const NEEDS_GRADIENT: &str = "gradient";
 
 /// Where a target has a tensor.
@@ -125,7 +127,7 @@ impl Trail {
             traits.insert(NEEDS_GRADIENT);
         }
         if let (Op::AdamW | Op::Sgd, Some(name)) = (instruction.op, &instruction.target) {
-            let implementation = ["fused", "foreach"].into_iter().find(|it| traits.contains(it));
+            let implementation = IMPLEMENTATIONS.into_iter().find(|it| traits.contains(it));
             self.optimizers.insert(name.clone(), implementation.unwrap_or(instruction.op.name()));
         }
         let met = (statement, Situation { op: instruction.op, traits });

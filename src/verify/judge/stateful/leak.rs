@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use shardcheck_model::{Family, Program};
+use shardcheck_model::{Family, Op, Program};
 
 use super::Stateful;
 use super::causes::{Change, Sign, changes};
@@ -13,7 +13,7 @@ use crate::growth::SteadyState;
 use crate::program::coverage::Coverage;
 use crate::verify::judge::Judge;
 use crate::verify::run::Launch;
-use crate::verify::run::trail::Situation;
+use crate::verify::run::trail::{IMPLEMENTATIONS, Situation};
 use crate::verify::soak::Soak;
 use crate::verify::soak::sampled::{Depth, SampledGauge};
 
@@ -84,7 +84,9 @@ impl Stateful<'_> {
             _ => {}
         }
         let small = self.shrunk(first.clone(), |candidate| {
-            let trail = self.trail_of_loop(candidate)?;
+            // Each implementation of an optimizer has leaks of its own.
+            let is_kept = |own: &Vec<_>| stepping(own).is_none_or(|it| Some(it) == stepping(trail));
+            let trail = self.trail_of_loop(candidate).filter(is_kept)?;
             let is_known =
                 matches!(self.causes.explain(candidate, Kind::Leak, &trail), Some(Some(_)));
             let Verdict::Fail(found) = (!is_known).then(|| suspect(candidate))?.verdict else {
@@ -111,6 +113,9 @@ impl Stateful<'_> {
             // Under this name a file of known causes means the leaks of all ops.
             finding.forms.extend(matches!(sign, Sign::Changing(_)).then(|| finding.cause.clone()));
             finding.cause += &format!("-{}", sign.topic());
+            // Under this one it means those of all implementations.
+            let general = IMPLEMENTATIONS.iter().find_map(|it| finding.cause.strip_suffix(it));
+            finding.forms.extend(general.map(|it| it.trim_end_matches('-').to_owned()));
         }
         let case = self.causes.named(&finding.cause).unwrap_or_else(|| {
             self.case(Failing { finding: *finding, ..small }, Some(soaked.measured))
@@ -137,6 +142,12 @@ impl Stateful<'_> {
         let run = self.compare(&once, false, &mut Coverage::default(), Vec::new());
         run.result.is_ok().then(|| run.trail().to_vec())
     }
+}
+
+/// The implementation of the optimizer that steps, if one does. The plain one has no name.
+fn stepping(trail: &[(usize, Situation)]) -> Option<Option<&'static str>> {
+    let (_, step) = trail.iter().rfind(|(_, it)| it.op == Op::Step)?;
+    Some(IMPLEMENTATIONS.into_iter().find(|it| step.traits.contains(it)))
 }
 
 /// What leaks, for the title of an issue.

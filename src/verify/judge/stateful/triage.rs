@@ -67,7 +67,7 @@ impl Stateful<'_> {
         }
         // A program that someone asked about gets the exact name of its form.
         if !self.is_thorough()
-            && let Some(case) = self.known_root(&mut first.clone())
+            && let Some(case) = self.known_root(&mut first.clone(), false)
         {
             // Which op a backward's failure is due to, only shrinking tells.
             let sign =
@@ -101,7 +101,7 @@ impl Stateful<'_> {
         let case = self
             .causes
             .named(&form)
-            .or_else(|| self.known_root(&mut small))
+            .or_else(|| self.known_root(&mut small, true))
             .or_else(|| Some(self.case(small, None)).filter(is_reproduced))?;
         sign.widen_to(&first.trail);
         self.causes.learn(sign, Some(Arc::clone(&case)));
@@ -109,9 +109,9 @@ impl Stateful<'_> {
     }
 
     /// Gives the finding its root cause, and the case that has this already.
-    fn known_root(self, Failing { program, finding, .. }: &mut Failing) -> Option<Arc<Case>> {
+    fn known_root(self, Failing { program, finding, .. }: &mut Failing, is_fresh: bool) -> Option<Arc<Case>> {
         let case = self.context.case(program.clone(), finding.clone());
-        finding.blame(self.context.target.blame(&case, self.context.interrupt)?);
+        finding.blame(self.context.target.blame(&case, is_fresh, self.context.interrupt)?);
         self.causes.rooted_as(finding.root.as_ref()?, finding.kind)
     }
 
