@@ -113,13 +113,9 @@ impl Entry {
         let free = match &self.free[..] {
             [] => String::new(),
             [one] => format!("; {one} is free of it"),
-            several => format!("; {} are free of it", several.join(" and ")),
+            several => format!("; {} are free of it", several.join(", ")),
         };
-        format!(
-            "this is {name}{free}\n  {}, as seen on {}",
-            self.title,
-            self.affected.join(" and ")
-        )
+        format!("this is {name}{free}\n  {}, as seen on {}", self.title, self.affected.join(", "))
     }
 }
 

@@ -45,7 +45,7 @@ struct Learned {
 /// An op, an error, and what else decides whether all ranks have it.
 type Likeness = (String, String, Form, Vec<Input>);
 
-fn root_of(op: &str, case: &Case, wrong: &Wrong) -> Root {
+fn root_of(case: &Case, wrong: &Wrong) -> Root {
     let words = case.inputs().into_iter().filter_map(|input| match input {
         Input::Even => Some("-shard"),
         Input::Uneven => Some("-uneven"),
@@ -57,7 +57,7 @@ fn root_of(op: &str, case: &Case, wrong: &Wrong) -> Root {
         _ if wrong.symptom == Symptom::Refusal => Root::of_refusal(&wrong.message),
         Some(blamed) => blamed.root(),
         // Every `aten` op was right, so the fault lies between them.
-        None => Root::from(op.replace(['.', '-'], "_") + &words.collect::<String>()),
+        None => Root::from(case.op().trim_matches('_').to_owned() + &words.collect::<String>()),
     }
 }
 
@@ -131,7 +131,7 @@ impl Triage {
         mut keeps: impl FnMut(&Case) -> bool,
         is_new: &(dyn Fn(&Found) + Sync),
     ) -> Result<Option<Found>, Halt> {
-        let met = (op.to_owned(), root_of(op, case, wrong));
+        let met = (op.to_owned(), root_of(case, wrong));
         let known = self.learned().explain(&met.1);
         match known {
             Some(at) if self.learned().found[at].ops.contains(&met.0) => {
@@ -146,7 +146,7 @@ impl Triage {
             (Outcome::Wrong(wrong), None) => {
                 let (small, small_wrong) = match self.recall(runner, &met.1)? {
                     Some(recalled) => recalled,
-                    None => smallest(runner, (op, case, &wrong), &mut keeps)?,
+                    None => smallest(runner, (case, &wrong), &mut keeps)?,
                 };
                 match confirmed(runner, op, &small, &small_wrong)? {
                     None => confirmed(runner, op, case, &wrong)?,
@@ -162,8 +162,7 @@ impl Triage {
         };
         let at = learned.explain(&root).unwrap_or_else(|| {
             is_new(&found);
-            learned.found.push(found);
-            learned.found.len() - 1
+            learned.enter(&root, found)
         });
         learned.roots.extend([(root, at), (met.1, at)]);
         Ok(Some(learned.add(at, op)))
@@ -173,6 +172,24 @@ impl Triage {
 impl Learned {
     fn explain(&self, root: &Root) -> Option<usize> {
         self.roots.iter().find(|(known, _)| known.covers(root)).map(|&(_, at)| at)
+    }
+
+    /// It takes the place of a finding of the same op that needed more, which becomes its form.
+    fn enter(&mut self, root: &Root, mut found: Found) -> usize {
+        let is_narrower = |Found { finding, .. }: &Found| {
+            finding.root.as_ref().is_some_and(|own| root.covers(own))
+                && finding.kind == found.finding.kind
+        };
+        let Some(at) = self.found.iter().position(is_narrower) else {
+            self.found.push(found);
+            return self.found.len() - 1;
+        };
+        let Found { finding, ops, .. } = &self.found[at];
+        found.finding.forms.extend(finding.forms.iter().chain([&finding.cause]).cloned());
+        let own = found.ops.clone();
+        found.ops.extend(ops.iter().filter(|op| !own.contains(op)).cloned());
+        self.found[at] = found;
+        at
     }
 
     fn add(&mut self, at: usize, op: &str) -> Found {
@@ -187,17 +204,17 @@ impl Learned {
 /// A smaller case must go wrong in the same place, and need nothing that the larger did not.
 fn smallest(
     runner: &mut Runner<'_>,
-    (op, case, wrong): (&str, &Case, &Wrong),
+    (case, wrong): (&Case, &Wrong),
     keeps: &mut impl FnMut(&Case) -> bool,
 ) -> Result<(Case, Wrong), Halt> {
     let (start, mut best, mut halt) = (Instant::now(), wrong.clone(), None);
-    let mut root = root_of(op, case, wrong);
+    let mut root = root_of(case, wrong);
     let small = shrink(case.clone(), |candidate| {
         let outcome = (start.elapsed() < MAX_SHRINK_TIME).then(|| runner.blamed(candidate))?;
         let Outcome::Wrong(found) = outcome.map_err(|it| halt = Some(it)).ok()? else {
             return Some(false);
         };
-        let own = root_of(op, candidate, &found);
+        let own = root_of(candidate, &found);
         let holds = own.covers(&root) && found.is_loud() == best.is_loud() && keeps(candidate);
         if holds {
             (root, best) = (own, *found);
@@ -214,7 +231,7 @@ fn confirmed(
     case: &Case,
     wrong: &Wrong,
 ) -> Result<Option<(Root, Found)>, Halt> {
-    let root = root_of(op, case, wrong);
+    let root = root_of(case, wrong);
     let mut finding = describe(op, case, wrong);
     let repro = repro::confirmed(runner, case, wrong, &finding)?;
     catalogue::name(&mut finding, Some(&runner.interpreter.release));
@@ -223,7 +240,7 @@ fn confirmed(
 }
 
 pub fn describe(op: &str, case: &Case, wrong: &Wrong) -> Finding {
-    let (root, kind) = (root_of(op, case, wrong), wrong.kind());
+    let (root, kind) = (root_of(case, wrong), wrong.kind());
     let (class, message) = match wrong.symptom {
         Symptom::Refusal => ("refused".to_owned(), format!("{op} is now refused")),
         Symptom::Parting => (kind.to_string(), format!("the ranks part in {op}")),

@@ -71,6 +71,7 @@ impl Filed {
             line: Some(1),
             path,
             root: finding.root.as_ref().map(ToString::to_string),
+            forms: finding.forms.clone(),
             ..Self::of_input(finding.cause.clone(), message(finding), &[], out, |_| replay)
         }
     }

@@ -6,7 +6,7 @@ use std::{env, fs};
 
 use serde::Deserialize;
 use serde_json::Value;
-use shardcheck::{Options, Verifier};
+use shardcheck::{Extras, Options, Verifier};
 use shardcheck_model::Program;
 
 use crate::pytorch::python;
@@ -58,6 +58,10 @@ fn entries() -> Vec<Entry> {
     entries
 }
 
+pub fn program(name: &str) -> String {
+    entries().into_iter().find(|entry| entry.name() == name).unwrap().program.unwrap()
+}
+
 #[test]
 fn the_page_has_the_catalogue() {
     let (mut text, entries) = (String::new(), entries());
@@ -105,9 +109,11 @@ fn the_page_has_the_catalogue() {
 
 #[test]
 fn the_native_runtime_has_none_of_the_faults() {
+    let mut options = Options::default();
+    options.extras = Extras::Always;
     for entry in entries() {
         let Some(text) = &entry.program else { continue };
-        let outcome = Verifier::new(Options::default()).verify(&Program::parse(text).unwrap());
+        let outcome = Verifier::new(options.clone()).verify(&Program::parse(text).unwrap());
         assert!(outcome.passed(), "{}: {}", entry.name(), outcome.verdict);
     }
 }

@@ -8,21 +8,10 @@ use serde_json::{Value, json};
 use shardcheck::{Extras, Options, TargetKind, Torch, Verifier};
 use shardcheck_model::Program;
 
+use crate::catalogue;
 use crate::scratch::{Scratch, expect_status};
 
 const REGRESSIONS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/regressions");
-const FUSED: &str = "mesh(dp=1)
-net = Sequential(Linear(2, 2), repeat=2)
-fully_shard(net)
-opt = AdamW(net, fused=True)
-for i in range(4):
-    x = randn([2, 2], at=[Shard(0)])
-    y = forward(net, x)
-    loss = sum(y)
-    backward(loss)
-    step(opt)
-    zero_grad(opt)
-";
 
 /// The Python that has this version, such as `2_10`.
 pub fn python(version: &str) -> String {
@@ -131,41 +120,13 @@ fn short_references_and_caches_leak_too() {
     assert_eq!(leak("changing-shapes")["findings"][0]["cause"], "leak-specs-changing-shapes");
 }
 
-/// Each program after a public report, with the versions in which it fails.
-const REPORTED: [(&str, &str, &[&str]); 12] = [
-    ("cross-entropy-ignored", "value", &["2_8", "2_10"]),
-    ("max-empty-shard", "divergence", &["2_8", "2_10", "2_16"]),
-    ("mean-uneven", "value", &["2_8"]),
-    ("nested-shards", "", &[]),
-    ("partial-cast", "value", &["2_8", "2_10"]),
-    ("partial-kinds-mixed", "value", &["2_8", "2_10"]),
-    ("partial-max", "value", &["2_8"]),
-    ("partial-plus-scalar", "value", &["2_8", "2_10"]),
-    ("scalar-in-cache-key", "value", &["2_8"]),
-    ("squeeze-local-one", "metadata", &["2_8", "2_10"]),
-    ("stack-negative-dim", "metadata", &["2_8", "2_10"]),
-    ("sum-of-norms", "value", &["2_8", "2_10"]),
-];
-
-fn reported_programs_fail_as_reported(version: &str) -> (Scratch, Value) {
-    let scratch = Scratch::new();
-    let files = REPORTED.map(|(name, ..)| format!("'{REGRESSIONS}/{name}.shard'")).join(" ");
-    let report = scratch.json(&format!("run {files} {}", on(version)), 1);
-    for ((name, kind, versions), file) in REPORTED.iter().zip(report["files"].as_array().unwrap()) {
-        let found = file["kind"].as_str().or(file["verdict"].as_str());
-        assert_eq!(
-            found,
-            Some(if versions.contains(&version) { kind } else { "pass" }),
-            "{name}: {file}"
-        );
-    }
-    (scratch, report)
-}
-
 #[test]
 #[ignore = "needs PyTorch 2.10.0; ci/pytorch runs it"]
-fn short_reported_programs_fail_and_a_script_shows_it() {
-    let (scratch, _) = reported_programs_fail_as_reported("2_10");
+fn short_a_reported_program_fails_and_a_script_shows_it() {
+    let scratch = Scratch::new();
+    let files = ["partial-plus-scalar", "nested-shards"].map(|it| format!("'{REGRESSIONS}/{it}.shard'"));
+    let report = scratch.json(&format!("run {} {}", files.join(" "), on("2_10")), 1);
+    assert_eq!(report["files"][1]["verdict"], "pass");
     let issue = scratch.read("shardcheck-out/value-add-partial-number/issue.md");
     assert!(issue.contains("PyTorch 2.10.0") && issue.contains("expected"), "{issue}");
     let script = scratch.path("shardcheck-out/value-add-partial-number/repro.py");
@@ -246,17 +207,9 @@ fn no_worker_outlives_the_command() {
 }
 
 #[test]
-#[ignore = "needs PyTorch 2.8.0 and 2.16.0; `ci/pytorch all` runs it"]
-fn reported_programs_on_the_other_versions() {
-    ["2_8", "2_16"]
-        .into_iter()
-        .for_each(|version| drop(reported_programs_fail_as_reported(version)));
-}
-
-#[test]
 #[ignore = "needs PyTorch 2.8.0, 2.10.0 and 2.16.0; `ci/pytorch all` runs it"]
 fn the_spec_leak_comes_with_one_upgrade_and_goes_with_the_next() {
-    let scratch = Scratch::with("fused.shard", FUSED);
+    let scratch = Scratch::with("fused.shard", &catalogue::program("fused-adamw-leak"));
     for (version, status) in [("2_8", 0), ("2_10", 1), ("2_16", 0)] {
         scratch
             .run(&format!("run fused.shard --cutoff 200 --out {version} {}", on(version)), status);

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,12 +27,14 @@ class Trial:
         self.case, self.ranks, self.device = case, ranks, ranks.mesh.device_type
         self.tensors = [it.requires_grad_(flag) for it, flag in zip(tensors, case["requires_grad"])]
         self.placements = [eval(at, vars(support)) for at in case["at"]]
+        written = re.findall(r"\w+", case["code"].partition(" out=")[2])
+        self.outs = [at for at, name in enumerate(case["names"]) if name in written]
 
     def run(self, watch: Watch) -> dict[str, Any]:
         """An error of the DTensors' is raised, since other ranks may not have it."""
         try:
             self.code = compile(self.case["code"], "<case>", "exec")
-            reference = Reference(self.plain, self.tensors)
+            reference = Reference(self.plain, self.tensors, self.outs)
         except Exception as error:
             return {"outcome": "invalid", "message": f"{type(error).__name__}: {error}"}
         names = self.subjects
@@ -67,7 +70,7 @@ class Trial:
     def plain(self, tensors: list[torch.Tensor]) -> list[Any]:
         shapes = [each.shape for each in tensors]
         found = self.compute(tensors)
-        if "out=" in self.case["code"] and shapes != [each.shape for each in tensors]:
+        if self.outs and shapes != [each.shape for each in tensors]:
             raise ValueError("`out` has another shape than the result")
         self.subjects = list(found)
         return list(found.values())

@@ -6,9 +6,10 @@ Each op is repeated on the whole tensors. The op under way is kept in a file, wh
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -71,9 +72,11 @@ class Blame(TorchDispatchMode):
         self.record["results"] = list(dict.fromkeys(map(str, placed)))
         is_random = torch.Tag.nondeterministic_seeded in op.tags and "attention" not in str(op)
         has_values = not (is_random or op.__name__.startswith(UNINITIALIZED))
-        if not is_right(plain, inputs, results, operands[0].device_mesh, has_values):
+        has_out = any(each.is_out for each in op._schema.arguments)
+        outs = [at for at, it in enumerate(tensors) if has_out and id(it) in map(id, written)]
+        reference = functools.partial(Reference, plain, inputs, outs)
+        if not is_right(reference, results, operands[0].device_mesh, has_values):
             before = {id(each): spec for each, spec in zip(operands, specs)}
-            has_out = any(each.is_out for each in op._schema.arguments)
             self.settle(self.faulty_step(written, before, has_out))
             return result
         self.note(state="right")
@@ -135,14 +138,14 @@ def whole_of(x: torch.Tensor) -> torch.Tensor | None:
 
 
 def is_right(
-    plain: Any, inputs: list[torch.Tensor], results: list[Any], mesh: Any, has_values: bool
+    referee: Callable[[], Reference], results: list[Any], mesh: Any, has_values: bool
 ) -> bool:
     wholes = [Ranks(getattr(each, "device_mesh", mesh)).wholes([each])[0] for each in results]
     if any(isinstance(each, Misfit) for each in wholes):
         return False
     try:
         with torch.random.fork_rng([]):
-            reference = Reference(plain, inputs)
+            reference = referee()
     except Exception:
         return True
     if len(wholes) != len(reference.results):

@@ -173,6 +173,7 @@ def is_plainly_placed(x: DTensor) -> bool:
         None not in map(observe.name, x.placements)
         and (len(pending) < 2 or pending <= observe.LINEAR)
         and (x.is_floating_point() or "avg" not in pending)
+        and (pending <= observe.LINEAR or not x.is_complex())
         and all(order == sorted(order) for order in orders)
     )
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -22,12 +22,15 @@ class Unjudged(Exception):
 
 
 class Reference:
-    def __init__(self, compute: Compute, inputs: Sequence[torch.Tensor]) -> None:
+    def __init__(
+        self, compute: Compute, inputs: Sequence[torch.Tensor], outs: Container[int] = ()
+    ) -> None:
+        """`outs` has the positions of the inputs that are only written to."""
         self.compute, self.inputs = compute, inputs
         self.results = self.run(inputs)
         # An op such as `fft` turns integers into floats, and then rounds as it does on those.
         promotes = any(epsilon(it) for it in self.results if isinstance(it, torch.Tensor))
-        promotes = promotes and not any(map(epsilon, inputs))
+        promotes = promotes and all(at in outs or not epsilon(it) for at, it in enumerate(inputs))
         self.rounded = [it.float() if promotes and it.dtype == torch.int64 else it for it in inputs]
 
     def run(self, inputs: Sequence[torch.Tensor]) -> list[Any]:

@@ -41,6 +41,9 @@ def follow(module: Any, is_wanted: Callable[[], bool]) -> None:
 def note(given: Any, placed: Any) -> None:
     pairs = list(zip(given.args_spec, placed.args_spec))
     traits = set().union(*(traits_of(old, new.placements) for old, new in pairs))
-    OPS.add((str(given.op), tuple(sorted(traits))))
+    # A number over a tensor is another matter than a tensor over a number, as in Python's `__rdiv__`.
+    is_reflected = isinstance(given.args_schema[0], (int, float))
+    name = str(given.op).replace("aten.", "aten.r" if is_reflected else "aten.")
+    OPS.add((name, tuple(sorted(traits))))
     if given.is_inplace_op() and pairs[0][0].placements != pairs[0][1].placements:
         OPS.add(("inplace_on_copy", ()))
