@@ -75,9 +75,13 @@ class Blame(TorchDispatchMode):
         has_out = any(each.is_out for each in op._schema.arguments)
         outs = [at for at, it in enumerate(tensors) if has_out and id(it) in map(id, written)]
         reference = functools.partial(Reference, plain, inputs, outs)
-        if not is_right(reference, results, operands[0].device_mesh, has_values):
-            before = {id(each): spec for each, spec in zip(operands, specs)}
-            self.settle(self.faulty_step(written, before, has_out))
+        step = functools.partial(
+            self.faulty_step, written, dict(zip(map(id, operands), specs)), has_out
+        )
+        # Random numbers cannot be compared, but those drawn into a copy are surely lost.
+        is_lost = is_random and step() == "inplace"
+        if is_lost or not is_right(reference, results, operands[0].device_mesh, has_values):
+            self.settle(step())
             return result
         self.note(state="right")
         if op.is_view and self.has_moved(specs[0]):

@@ -16,8 +16,6 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from . import observe
 
-REDUCERS = {"sum": torch.add, "avg": torch.add, "max": torch.maximum, "min": torch.minimum}
-
 
 class Misfit(Exception):
     """The ranks' parts are not those of the tensor that they claim to make."""
@@ -99,7 +97,7 @@ class Ranks:
                 return [whole for wholes in inner for whole in wholes]
             if each.is_shard():
                 return [torch.cat(row, each.dim) for row in zip(*inner)]
-            reduced = [functools.reduce(REDUCERS[each.reduce_op], row) for row in zip(*inner)]
+            reduced = [reduce(each.reduce_op, row) for row in zip(*inner)]
             return [it / size for it in reduced] if each.reduce_op == "avg" else reduced
 
         return join(())
@@ -155,6 +153,17 @@ def simulate(ranks: int) -> None:
     propagator._propagate_tensor_meta_non_cached = derive_once
 
 
+def reduce(reduction: str, parts: Sequence[torch.Tensor]) -> torch.Tensor:
+    if reduction in observe.LINEAR:
+        return functools.reduce(torch.add, parts)
+    extreme = torch.maximum if reduction == "max" else torch.minimum
+    # A pending maximum stays pending through a cast to complex numbers, as in `irfft`.
+    if parts[0].is_complex():
+        pairs = (torch.view_as_real(each.resolve_conj()) for each in parts)
+        return torch.view_as_complex(functools.reduce(extreme, pairs))
+    return functools.reduce(extreme, parts)
+
+
 def own_part(x: DTensor) -> tuple[torch.Tensor, Sequence[Any]]:
     """With its placements. Only those that say too little take a collective of DTensor's."""
     part, at = x._local_tensor, x.placements
@@ -173,7 +182,6 @@ def is_plainly_placed(x: DTensor) -> bool:
         None not in map(observe.name, x.placements)
         and (len(pending) < 2 or pending <= observe.LINEAR)
         and (x.is_floating_point() or "avg" not in pending)
-        and (pending <= observe.LINEAR or not x.is_complex())
         and all(order == sorted(order) for order in orders)
     )
 
