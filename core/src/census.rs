@@ -48,7 +48,7 @@ pub struct Census {
     pub buffers_pooled: usize,
     /// Their total size.
     pub bytes_pooled: usize,
-    /// Stream events held.
+    /// The device's events that the rank holds, besides the four that a GPU's uploads keep for good.
     pub events: usize,
     /// Collectives that were started and not yet waited for.
     pub pending_collectives: usize,

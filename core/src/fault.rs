@@ -52,6 +52,14 @@ faults! {
     CheckpointOffset "checkpoint-offset" "A checkpoint is read as if every shard began at its first row."
     LostAccumulation "lost-accumulation" "A syncing backward drops the gradients accumulated without sync."
     UnreducedReplicas "unreduced-replicas" "HSDP skips the all-reduce between replicas."
+    EventLeak "event-leak" "A collective on a side stream never destroys the event that it waited for."
+    UnretiredCollective "unretired-collective" "A finished collective stays among the pending ones."
+    UnboundedPool "unbounded-pool" "The pool keeps every freed buffer, whatever its limits."
+    LongSum "long-sum" "A sum of over 1,024 terms leaves out those after its last whole vector."
+    LastPanel "last-panel" "A matrix product that is deeper than a panel keeps only the last panel's sums."
+    LargeGroup "large-group" "A reduction among more than 16 ranks hears only the first 16."
+    NarrowSum "narrow-sum" "A sum of bfloat16 is accumulated in bfloat16."
+    NarrowAccumulation "narrow-accumulation" "FSDP accumulates unsynchronized gradients in the dtype that it computes in."
 }
 
 #[cfg(feature = "faults")]

@@ -144,7 +144,8 @@ impl InProcess {
             CollectiveKind::ReduceScatter(op) | CollectiveKind::AllReduce(op) => op,
         };
         // Every member combines in the same order, so replicas get the same bits.
-        for member in 1..peers.size {
+        let most = if self.faults.has(Fault::LargeGroup) { 16 } else { peers.size };
+        for member in 1..peers.size.min(most) {
             let total = if member == 1 { sent(0) } else { Source::View(out) };
             let inputs = [total, sent(member), Source::Number(Scalar::Int(1))];
             match op {
@@ -180,13 +181,14 @@ impl Communicator for InProcess {
         send: Address,
         receive: Address,
     ) -> Result<()> {
-        let offer = Message { buffer: send, event: device.record(stream)?, host_bytes: None };
+        let offer =
+            Message { buffer: send, event: device.record(stream)?.handed_over(), host_bytes: None };
         let mut outcome = Ok(());
         let read = |offers: &[Message]| {
             // SAFETY: the signatures are equal, so every peer's caller promised as much as ours, and
             // the meeting holds the peers until this rank's reads are queued.
             let queued = unsafe { self.read((device, stream), signature, offers, receive) };
-            let done = device.record(stream);
+            let done = device.record(stream).map(Event::handed_over);
             let event = done.clone().unwrap_or_default();
             outcome = queued.and(done.map(drop));
             Message { event, ..Message::default() }

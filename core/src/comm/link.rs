@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::{CollectiveKind, Communicator, Owner, Peers, Signature};
 use crate::Result;
 use crate::device::{Array, Dims, Event, Stream};
+use crate::fault::Fault;
 
 /// A collective that a rank took part in. See [`Rank::trace`](crate::Rank::trace).
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -28,7 +29,8 @@ pub(crate) struct Link {
     pub trace: RefCell<Option<Vec<Collective>>>,
     /// The sizes of all collectives so far.
     pub total_bytes: Cell<u64>,
-    pending: Rc<Cell<usize>>,
+    /// Each collective on a side stream holds a reference until it is finished.
+    pending: Rc<()>,
 }
 
 /// A collective that runs beside the compute stream. It holds both buffers until that stream has
@@ -36,6 +38,7 @@ pub(crate) struct Link {
 pub(crate) struct Pending {
     result: Array,
     in_flight: Option<InFlight>,
+    counted: Option<Rc<()>>,
 }
 
 struct InFlight {
@@ -43,7 +46,6 @@ struct InFlight {
     buffers: Vec<Array>,
     stream: Stream,
     done: Event,
-    count: Rc<Cell<usize>>,
 }
 
 impl InFlight {
@@ -56,7 +58,6 @@ impl Drop for InFlight {
     fn drop(&mut self) {
         // A failure to wait is the device's, and its next call reports it.
         _ = self.join();
-        self.count.set(self.count.get() - 1);
     }
 }
 
@@ -64,6 +65,9 @@ impl Pending {
     /// The result, ready for work on the compute stream.
     pub fn finish(self) -> Array {
         drop(self.in_flight);
+        if self.result.pool().faults.has(Fault::UnretiredCollective) {
+            std::mem::forget(self.counted);
+        }
         self.result
     }
 }
@@ -74,15 +78,15 @@ impl Link {
         Self { communicator, trace, total_bytes, pending }
     }
 
-    /// Collectives in flight. Each holds one event.
+    /// Collectives that were started on a side stream, and are not yet finished.
     pub fn pending(&self) -> usize {
-        self.pending.get()
+        Rc::strong_count(&self.pending) - 1
     }
 
     /// Runs a collective on the compute stream. Where a member sends or receives a block per
     /// member, the first dimension counts them.
     pub fn run(&self, kind: CollectiveKind, peers: Peers, send: &Array) -> Result<Array> {
-        let pending = Pending { result: send.contiguous()?, in_flight: None };
+        let pending = Pending { result: send.contiguous()?, in_flight: None, counted: None };
         Ok(self.then(pending, Stream::Compute, kind, peers, None)?.result)
     }
 
@@ -95,7 +99,7 @@ impl Link {
         peers: Peers,
         owner: &Owner,
     ) -> Result<Pending> {
-        let pending = Pending { result: send.contiguous()?, in_flight: None };
+        let pending = Pending { result: send.contiguous()?, in_flight: None, counted: None };
         self.then(pending, stream, kind, peers, Some(owner))
     }
 
@@ -108,7 +112,7 @@ impl Link {
         peers: Peers,
         owner: Option<&Owner>,
     ) -> Result<Pending> {
-        let Pending { result: send, mut in_flight } = earlier;
+        let Pending { result: send, mut in_flight, mut counted } = earlier;
         let mut shape: Dims = send.shape().iter().copied().collect();
         if matches!(kind, CollectiveKind::ReduceScatter(_) | CollectiveKind::AllToAll) {
             assert_eq!(shape.remove(0), peers.size);
@@ -118,7 +122,7 @@ impl Link {
             shape.insert(0, peers.size);
         }
         if peers.size == 1 {
-            return Ok(Pending { result: send.reshape(&shape)?, in_flight });
+            return Ok(Pending { result: send.reshape(&shape)?, in_flight, counted });
         }
 
         let signature = Signature { kind, peers, block_len, dtype, owner: owner.cloned() };
@@ -134,23 +138,28 @@ impl Link {
         let (from, to) = (send.address()?, result.address()?);
         if stream != Stream::Compute {
             // The input comes from the compute stream, which also was the last to use `result`.
-            device.wait(stream, &device.record(Stream::Compute)?)?;
+            let ready = device.record(Stream::Compute)?;
+            device.wait(stream, &ready)?;
+            if send.pool().faults.has(Fault::EventLeak) {
+                std::mem::forget(ready);
+            }
         }
         // SAFETY: the sizes were checked and `result` is fresh. On the compute stream a freed buffer
         // is reused only by later work; on a side stream `InFlight` holds both.
         let queued = unsafe { self.communicator.run(device, stream, &signature, from, to) };
         if stream != Stream::Compute {
-            let flight = in_flight.get_or_insert_with(|| {
-                self.pending.set(self.pending.get() + 1);
-                let count = Rc::clone(&self.pending);
-                InFlight { buffers: vec![send.clone()], stream, done: Event::default(), count }
+            counted = Some(Rc::clone(&self.pending));
+            let flight = in_flight.get_or_insert_with(|| InFlight {
+                buffers: vec![send.clone()],
+                stream,
+                done: Event::default(),
             });
             assert_eq!(flight.stream, stream);
             flight.buffers.push(result.clone());
             flight.done = device.record(stream)?;
         }
         // Where queued work is already done, the input need not be held.
-        in_flight.take_if(|flight| flight.done.0.is_none());
-        queued.map(|()| Pending { result, in_flight })
+        in_flight.take_if(|flight| flight.done.point.is_none());
+        queued.map(|()| Pending { result, in_flight, counted })
     }
 }

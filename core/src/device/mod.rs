@@ -48,10 +48,34 @@ pub(crate) enum Stream {
     Reduce,
 }
 
-/// A point in a stream, which any rank of the process may wait for. Empty where work is done by the
-/// time it is queued.
+/// A point in a stream, which any rank of the process may wait for.
 #[derive(Clone, Default)]
-pub(crate) struct Event(pub Option<Arc<dyn Any + Send + Sync>>);
+pub(crate) struct Event {
+    /// The driver's own form. There is none where work is done by the time it is queued.
+    pub point: Option<Arc<dyn Any + Send + Sync>>,
+    _counted: Option<Arc<()>>,
+}
+
+impl Event {
+    /// For peers. The schedule decides when they drop it, so it leaves its maker's count now.
+    pub fn handed_over(self) -> Self {
+        Self { _counted: None, ..self }
+    }
+}
+
+/// Makes a device's events, and counts those that are alive.
+#[derive(Default)]
+pub(crate) struct Events(Arc<()>);
+
+impl Events {
+    pub fn make(&self, point: Option<Arc<dyn Any + Send + Sync>>) -> Event {
+        Event { point, _counted: Some(Arc::clone(&self.0)) }
+    }
+
+    pub fn live(&self) -> usize {
+        Arc::strong_count(&self.0) - 1
+    }
+}
 
 /// One rank's access to a device.
 pub(crate) trait Device {
@@ -90,4 +114,7 @@ pub(crate) trait Device {
 
     /// Holds later work on `stream` back until `event` is reached. The host does not wait.
     fn wait(&self, stream: Stream, event: &Event) -> Result<()>;
+
+    /// The events that it has made and that are still held, besides those that it keeps for good.
+    fn events(&self) -> usize;
 }

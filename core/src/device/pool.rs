@@ -6,7 +6,7 @@ use std::hash::{Hash, Hasher};
 use std::rc::Rc;
 
 use super::{Address, Device};
-use crate::fault::Faults;
+use crate::fault::{Fault, Faults};
 use crate::{Census, Error, Limits, Result};
 
 #[derive(Clone, Copy)]
@@ -84,7 +84,9 @@ impl Pool {
         state.bytes_in_use -= block.bytes;
         state.bytes_pooled += block.bytes;
         state.free.push_back(block);
-        self.trim(state, self.limits.pool_buffers, self.limits.pool_bytes);
+        if !self.faults.has(Fault::UnboundedPool) {
+            self.trim(state, self.limits.pool_buffers, self.limits.pool_bytes);
+        }
     }
 
     fn trim(&self, state: &mut State, most_buffers: usize, most_bytes: usize) {
@@ -109,6 +111,7 @@ impl Pool {
         census.peak_bytes_in_use = state.peak_bytes_in_use;
         census.buffers_pooled = state.free.len();
         census.bytes_pooled = state.bytes_pooled;
+        census.events = self.device.events();
     }
 
     pub fn fingerprint(&self, hasher: &mut impl Hasher) {

@@ -200,7 +200,6 @@ impl Dispatcher {
         self.specs.count(census);
         census.cache_entries = self.cache.borrow().len();
         census.pending_collectives = self.link.pending();
-        census.events = self.link.pending();
     }
 
     pub fn fingerprint(&self, hasher: &mut impl Hasher) {

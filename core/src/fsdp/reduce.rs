@@ -37,8 +37,12 @@ impl Backward for Reduce {
             let earlier = unsynced
                 .take()
                 .filter(|_| !(pass.sync && context.faults.has(Fault::LostAccumulation)));
-            unsynced
-                .replace(Some(earlier.map_or(Ok(share.clone()), |earlier| earlier.add(&share))?));
+            let mut total = earlier.map_or(Ok(share.clone()), |earlier| earlier.add(&share))?;
+            if context.faults.has(Fault::NarrowAccumulation) {
+                let narrow = total.local().copy_as(group.compute_dtype())?.copy_as(DType::F32)?;
+                total = Tensor::new(total.rank(), total.0.form.clone(), narrow);
+            }
+            unsynced.replace(Some(total));
         }
         if pass.sync {
             group.reduce(members, pass)?;

@@ -39,6 +39,10 @@ impl Device for Nccl {
         unsafe { self.device.launch(stream, kernel) }
     }
 
+    fn events(&self) -> usize {
+        self.device.events()
+    }
+
     fn record(&self, stream: Stream) -> Result<Event> {
         self.device.record(stream)
     }

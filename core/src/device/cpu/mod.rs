@@ -1,4 +1,4 @@
-//! The host as a device. Kernels run at once on the calling thread, so streams and events are empty.
+//! The host as a device. Kernels run at once on the calling thread, so it has no streams, and events are only counted.
 
 mod adamw;
 mod elements;
@@ -13,7 +13,7 @@ use std::alloc::Layout;
 use std::cell::Cell;
 
 use super::kernel::Kernel;
-use super::{Address, Device, Event, Stream};
+use super::{Address, Device, Event, Events, Stream};
 use crate::fault::Faults;
 use crate::{Error, Result};
 
@@ -23,12 +23,18 @@ pub(crate) struct Cpu {
     /// The widest instruction set of this processor, chosen at run time.
     arch: pulp::Arch,
     index_out_of_range: Cell<bool>,
+    events: Events,
     faults: Faults,
 }
 
 impl Cpu {
     pub fn new(faults: Faults) -> Self {
-        Self { arch: pulp::Arch::new(), index_out_of_range: Cell::new(false), faults }
+        Self {
+            arch: pulp::Arch::new(),
+            index_out_of_range: Cell::new(false),
+            events: Events::default(),
+            faults,
+        }
     }
 }
 
@@ -88,9 +94,9 @@ impl Device for Cpu {
         unsafe {
             match kernel {
                 Kernel::Map(map) => map::run(self.arch, map, self.faults),
-                Kernel::Reduce(fold, lanes) => reduce::fold(self.arch, *fold, lanes),
+                Kernel::Reduce(fold, lanes) => reduce::fold(self.arch, *fold, lanes, self.faults),
                 Kernel::Cumsum(lanes) => reduce::cumsum(lanes),
-                Kernel::Matmul(product) => matmul::run(self.arch, product),
+                Kernel::Matmul(product) => matmul::run(self.arch, product, self.faults),
                 Kernel::Lookup(table) => table::lookup(table, flag),
                 Kernel::ScatterAdd(table) => table::scatter_add(table, flag),
                 Kernel::Generate(generate) => generate::run(generate),
@@ -101,10 +107,14 @@ impl Device for Cpu {
     }
 
     fn record(&self, _: Stream) -> Result<Event> {
-        Ok(Event(None))
+        Ok(self.events.make(None))
     }
 
     fn wait(&self, _: Stream, _: &Event) -> Result<()> {
         Ok(())
+    }
+
+    fn events(&self) -> usize {
+        self.events.live()
     }
 }

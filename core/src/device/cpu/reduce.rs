@@ -4,6 +4,7 @@ use super::elements::{Stored, with_stored};
 use super::{slice, slice_mut};
 use crate::DType;
 use crate::device::kernel::{Fold, Lanes};
+use crate::fault::{Fault, Faults};
 
 /// Independent accumulators, which let the compiler vectorize a fold.
 const WIDTH: usize = 32;
@@ -77,7 +78,7 @@ fn argmax<T: Stored + PartialOrd>(input: &[T], out: &mut [i64], lanes: &Lanes) {
 
 /// # Safety
 /// As for [`Device::launch`](crate::device::Device::launch).
-pub(super) unsafe fn fold(arch: pulp::Arch, fold: Fold, lanes: &Lanes) {
+pub(super) unsafe fn fold(arch: pulp::Arch, fold: Fold, lanes: &Lanes, faults: Faults) {
     let count = lanes.outer * lanes.inner;
     // SAFETY: the caller promises disjoint, contiguous arrays of these sizes and types.
     unsafe {
@@ -88,6 +89,14 @@ pub(super) unsafe fn fold(arch: pulp::Arch, fold: Fold, lanes: &Lanes) {
             }
             let data = (input, slice_mut::<T>(lanes.out, count), lanes);
             match lanes.dtype {
+                DType::BF16 if fold == Fold::Sum && faults.has(Fault::NarrowSum) => {
+                    let add = |a: f32, b: f32| half::bf16::from_f32(a + b).to_f32();
+                    fold_with(data, 0.0, <T as Stored>::to_f32, add, <T as Stored>::from_f32);
+                }
+                DType::F32 if fold == Fold::Sum && count == 1 && lanes.len > 1024 && faults.has(Fault::LongSum) => {
+                    let whole = Lanes { len: lanes.len / WIDTH * WIDTH, ..*lanes };
+                    fold_floats(fold, (data.0, data.1, &whole));
+                }
                 DType::F32 => arch.dispatch(#[inline(always)] || fold_floats(fold, data)),
                 DType::BF16 => fold_floats(fold, data),
                 DType::I64 | DType::Bool => fold_integers(fold, data),

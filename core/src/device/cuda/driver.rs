@@ -15,6 +15,9 @@ pub(crate) type Region = (Address, usize);
 pub(super) trait Driver {
     fn multiprocessors(&self) -> usize;
 
+    /// Those that it has made, and that are still alive.
+    fn events(&self) -> usize;
+
     /// The size of the staging memory.
     fn staging_bytes(&self) -> usize;
 
@@ -66,12 +69,12 @@ pub(super) trait Driver {
 
 /// A driver's own form of `event`, unless it is empty.
 pub(super) fn inside<T: Any>(event: &Event) -> Option<&T> {
-    event.0.as_ref().map(|inner| inner.downcast_ref().expect("a world has one kind of device"))
+    event.point.as_ref().map(|inner| inner.downcast_ref().expect("a world has one kind of device"))
 }
 
 /// The same for an event that is neither empty nor shared.
 pub(super) fn inside_mut<T: Any>(event: &mut Event) -> &mut T {
-    let inner = event.0.as_mut().and_then(std::sync::Arc::get_mut);
+    let inner = event.point.as_mut().and_then(std::sync::Arc::get_mut);
     inner.and_then(|inner| inner.downcast_mut()).expect("the event is this driver's alone")
 }
 

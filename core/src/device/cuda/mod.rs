@@ -149,4 +149,8 @@ impl Device for Cuda {
     fn wait(&self, stream: Stream, event: &Event) -> Result<()> {
         self.driver.wait(stream, event)
     }
+
+    fn events(&self) -> usize {
+        self.driver.events() - staging::SEGMENTS
+    }
 }

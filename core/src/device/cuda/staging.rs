@@ -5,7 +5,7 @@ use super::driver::Driver;
 use crate::Result;
 use crate::device::{Address, Event, Stream};
 
-const SEGMENTS: usize = 4;
+pub(super) const SEGMENTS: usize = 4;
 
 pub(super) struct Staging {
     segment: usize,

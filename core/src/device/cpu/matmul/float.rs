@@ -8,6 +8,7 @@ use std::array::from_fn;
 use pulp::{Simd, WithSimd};
 
 use super::{Matrix, tiles};
+use crate::fault::Faults;
 
 /// Up to this many rows, or this depth, the product is bound by memory and copies nothing.
 const THIN: usize = 8;
@@ -26,7 +27,7 @@ pub(super) struct Product<'a> {
 }
 
 impl Product<'_> {
-    pub fn run(self, arch: pulp::Arch) {
+    pub fn run(self, arch: pulp::Arch, faults: Faults) {
         let Self { lhs, rhs, .. } = self;
         let work = self.out.len().saturating_mul(lhs.columns);
         let is_thin = lhs.rows.min(lhs.columns) <= THIN || work <= SMALL;
@@ -37,7 +38,7 @@ impl Product<'_> {
         } else if work <= TINY {
             self.by_elements();
         } else {
-            tiles::multiply(arch, self);
+            tiles::multiply(arch, self, faults);
         }
     }
 
@@ -185,7 +186,7 @@ mod tests {
             Product { out: &mut expected, lhs, rhs }.by_elements();
             for &arch in &archs {
                 let mut out = vec![f32::NAN; m * n];
-                Product { out: &mut out, lhs, rhs }.run(arch);
+                Product { out: &mut out, lhs, rhs }.run(arch, Faults::default());
                 assert!(out == expected, "{m} × {k} × {n}, order {order}, {arch:?}");
             }
         }

@@ -9,6 +9,7 @@ use half::slice::HalfFloatSliceExt;
 use super::{slice, slice_mut};
 use crate::DType;
 use crate::device::kernel::{Matmul, Matrices};
+use crate::fault::Faults;
 use float::Product;
 
 /// Element `[row, column]` is `data[row * strides[0] + column * strides[1]]`. One stride is 1.
@@ -63,7 +64,7 @@ impl<'a, T: Copy> Matrix<'a, T> {
 
 /// # Safety
 /// As for [`Device::launch`](crate::device::Device::launch).
-pub(super) unsafe fn run(arch: pulp::Arch, product: &Matmul) {
+pub(super) unsafe fn run(arch: pulp::Arch, product: &Matmul, faults: Faults) {
     let Matmul { m, n, k, dtype, ref lhs, ref rhs, .. } = *product;
     for index in 0..product.batch {
         let out = product.out.offset(index * m * n * dtype.size_bytes());
@@ -72,14 +73,15 @@ pub(super) unsafe fn run(arch: pulp::Arch, product: &Matmul) {
             match dtype {
                 DType::F32 => {
                     let (lhs, rhs) = (Matrix::of(lhs, index, m, k), Matrix::of(rhs, index, k, n));
-                    Product { out: slice_mut(out, m * n), lhs, rhs }.run(arch);
+                    Product { out: slice_mut(out, m * n), lhs, rhs }.run(arch, faults);
                 }
                 DType::BF16 => {
                     let (lhs, rhs) = (Matrix::of(lhs, index, m, k), Matrix::of(rhs, index, k, n));
                     let [a, b] =
                         [lhs, rhs].map(|matrix: Matrix<'_, bf16>| matrix.data.to_f32_vec());
                     let mut wide = vec![0.0; m * n];
-                    Product { out: &mut wide, lhs: lhs.over(&a), rhs: rhs.over(&b) }.run(arch);
+                    Product { out: &mut wide, lhs: lhs.over(&a), rhs: rhs.over(&b) }
+                        .run(arch, faults);
                     slice_mut::<bf16>(out, m * n).convert_from_f32_slice(&wide);
                 }
                 DType::I64 => {

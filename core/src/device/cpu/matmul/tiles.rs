@@ -5,6 +5,7 @@ use pulp::{Simd, WithSimd};
 
 use super::Matrix;
 use super::float::Product;
+use crate::fault::{Fault, Faults};
 
 const TILE_ROWS: usize = 6;
 /// Four vectors of the widest kind.
@@ -21,18 +22,18 @@ struct RightPanel([f32; DEPTH * MAX_TILE_COLUMNS]);
 
 /// Inlined, it would make every small product set up the panels' stack.
 #[inline(never)]
-pub(super) fn multiply(arch: pulp::Arch, product: Product<'_>) {
-    arch.dispatch(ByTiles(product));
+pub(super) fn multiply(arch: pulp::Arch, product: Product<'_>, faults: Faults) {
+    arch.dispatch(ByTiles(product, faults));
 }
 
-struct ByTiles<'a>(Product<'a>);
+struct ByTiles<'a>(Product<'a>, Faults);
 
 impl WithSimd for ByTiles<'_> {
     type Output = ();
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        if S::REGISTER_COUNT >= 32 { run::<S, 4>(simd, self.0) } else { run::<S, 2>(simd, self.0) }
+        if S::REGISTER_COUNT >= 32 { run::<S, 4>(simd, self) } else { run::<S, 2>(simd, self) }
     }
 }
 
@@ -80,7 +81,7 @@ fn tile<S: Simd, const N: usize>(
 
 /// A tile is `N` vectors wide.
 #[inline(always)]
-fn run<S: Simd, const N: usize>(simd: S, Product { out, lhs, rhs }: Product<'_>) {
+fn run<S: Simd, const N: usize>(simd: S, ByTiles(Product { out, lhs, rhs }, faults): ByTiles<'_>) {
     let (width, tile_columns) = (rhs.columns, N * S::F32_LANES);
     let mut lefts: [LeftPanel; TILES_PER_BLOCK] = [[[0.0; TILE_ROWS]; DEPTH]; TILES_PER_BLOCK];
     let mut right = RightPanel([0.0; DEPTH * MAX_TILE_COLUMNS]);
@@ -88,6 +89,7 @@ fn run<S: Simd, const N: usize>(simd: S, Product { out, lhs, rhs }: Product<'_>)
         let rows = (block * TILES_PER_BLOCK * TILE_ROWS..lhs.rows).step_by(TILE_ROWS);
         for first in (0..lhs.columns).step_by(DEPTH) {
             let depth = DEPTH.min(lhs.columns - first);
+            let overwrites = first == 0 || faults.has(Fault::LastPanel);
             for (left, row) in lefts.iter_mut().zip(rows.clone()) {
                 pack(left[..depth].as_flattened_mut(), TILE_ROWS, lhs.transposed(), [first, row]);
             }
@@ -100,7 +102,7 @@ fn run<S: Simd, const N: usize>(simd: S, Product { out, lhs, rhs }: Product<'_>)
                     for (sums, out) in sums.iter().zip(out.chunks_mut(width)) {
                         let sums: &[f32] = bytemuck::cast_slice(sums);
                         let store = |(out, &sum): (&mut f32, &f32)| {
-                            *out = if first == 0 { sum } else { *out + sum };
+                            *out = if overwrites { sum } else { *out + sum };
                         };
                         match out.get_mut(column..column + tile_columns) {
                             Some(whole) => whole.iter_mut().zip(sums).for_each(store),

@@ -17,7 +17,7 @@ use std::ops::Range;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
 use super::driver::{Driver, Entry, Gemm, Region, inside, inside_mut};
-use crate::device::{Address, Event, Stream};
+use crate::device::{Address, Event, Events, Stream};
 use crate::{Error, Result};
 use memory::{Access, Memory, pointer};
 use order::{Clock, Known, Moment};
@@ -68,7 +68,10 @@ struct State {
     is_reported: bool,
 }
 
-pub(super) struct EmulatedDriver(RefCell<State>);
+pub(super) struct EmulatedDriver {
+    state: RefCell<State>,
+    events: Events,
+}
 
 impl EmulatedDriver {
     pub fn open() -> Self {
@@ -79,7 +82,8 @@ impl EmulatedDriver {
         });
         let (host, violation, is_reported) = Default::default();
         let staged = Books::new_in(System);
-        Self(RefCell::new(State { clocks, host, staged, violation, is_reported }))
+        let state = RefCell::new(State { clocks, host, staged, violation, is_reported });
+        Self { state, events: Events::default() }
     }
 
     /// Runs one piece of work on `stream`.
@@ -89,7 +93,7 @@ impl EmulatedDriver {
         name: impl Debug,
         body: impl FnOnce(&mut Card, &Clock) -> Checked<T>,
     ) -> Result<T> {
-        let state = &mut *self.0.borrow_mut();
+        let state = &mut *self.state.borrow_mut();
         if let Some(violation) = &state.violation {
             state.is_reported = true;
             return Err(violation.clone());
@@ -106,7 +110,7 @@ impl EmulatedDriver {
 
 impl Drop for EmulatedDriver {
     fn drop(&mut self) {
-        let state = self.0.get_mut();
+        let state = self.state.get_mut();
         card().idle.push(state.clocks.clone());
         if let Some(violation) = &state.violation {
             // After a rank's last call, this is the only way left to fail its test.
@@ -118,6 +122,10 @@ impl Drop for EmulatedDriver {
 impl Driver for EmulatedDriver {
     fn multiprocessors(&self) -> usize {
         MULTIPROCESSORS
+    }
+
+    fn events(&self) -> usize {
+        self.events.live()
     }
 
     fn staging_bytes(&self) -> usize {
@@ -132,7 +140,7 @@ impl Driver for EmulatedDriver {
     }
 
     unsafe fn free(&self, address: Address) {
-        let state = &mut *self.0.borrow_mut();
+        let state = &mut *self.state.borrow_mut();
         let clock = &mut state.clocks[Stream::Compute as usize];
         clock.tick(&state.host);
         if let Err(reason) = card().memory.free(address, clock) {
@@ -143,7 +151,7 @@ impl Driver for EmulatedDriver {
     unsafe fn upload(&self, to: Address, offset: usize, from: &[u8]) -> Result<()> {
         let range = offset..offset + from.len();
         let is_free = {
-            let State { host, staged, .. } = &mut *self.0.borrow_mut();
+            let State { host, staged, .. } = &mut *self.state.borrow_mut();
             staged.retain(|(_, copy)| !host.includes(*copy));
             staged.iter().all(|(busy, _)| busy.end <= range.start || range.end <= busy.start)
         };
@@ -156,7 +164,7 @@ impl Driver for EmulatedDriver {
             unsafe { pointer::<u8>(to).copy_from_nonoverlapping(from.as_ptr(), from.len()) };
             Ok(clock.now())
         })?;
-        self.0.borrow_mut().staged.push((range, copy));
+        self.state.borrow_mut().staged.push((range, copy));
         Ok(())
     }
 
@@ -171,7 +179,9 @@ impl Driver for EmulatedDriver {
     }
 
     fn record(&self, stream: Stream) -> Result<Event> {
-        self.work(stream, "record", |_, clock| Ok(Event(Some(Arc::new(clock.known.clone())))))
+        self.work(stream, "record", |_, clock| {
+            Ok(self.events.make(Some(Arc::new(clock.known.clone()))))
+        })
     }
 
     fn record_again(&self, stream: Stream, event: &mut Event) -> Result<()> {
@@ -181,14 +191,14 @@ impl Driver for EmulatedDriver {
 
     fn wait(&self, stream: Stream, event: &Event) -> Result<()> {
         if let Some(known) = inside::<Known>(event) {
-            self.0.borrow_mut().clocks[stream as usize].known.join(known);
+            self.state.borrow_mut().clocks[stream as usize].known.join(known);
         }
         Ok(())
     }
 
     fn synchronize(&self, event: &Event) -> Result<()> {
         if let Some(known) = inside::<Known>(event) {
-            self.0.borrow_mut().host.join(known);
+            self.state.borrow_mut().host.join(known);
         }
         Ok(())
     }

@@ -16,7 +16,7 @@ use cudarc::driver::sys::{self, CUresult};
 
 use super::driver::{Driver, Entry, Gemm, GemmMatrices, Region, inside, inside_mut};
 use super::params::THREADS;
-use crate::device::{Address, Event, Stream};
+use crate::device::{Address, Event, Events, Stream};
 use crate::{DType, Error, Result};
 use card::Card;
 pub(crate) use card::{gpu_count, open_cards};
@@ -88,12 +88,13 @@ impl Drop for GpuEvent {
 pub(super) struct GpuDriver {
     card: Arc<Card>,
     queues: ManuallyDrop<Queues>,
+    events: Events,
 }
 
 impl GpuDriver {
     pub fn open(ordinal: usize) -> Result<Self> {
         let card = Card::get(ordinal)?;
-        Ok(Self { queues: ManuallyDrop::new(card.take_queues()?), card })
+        Ok(Self { queues: ManuallyDrop::new(card.take_queues()?), card, events: Events::default() })
     }
 
     /// The stream's handle, with the context current.
@@ -113,6 +114,10 @@ impl Drop for GpuDriver {
 impl Driver for GpuDriver {
     fn multiprocessors(&self) -> usize {
         self.card.multiprocessors
+    }
+
+    fn events(&self) -> usize {
+        self.events.live()
     }
 
     fn staging_bytes(&self) -> usize {
@@ -169,7 +174,7 @@ impl Driver for GpuDriver {
         let event = GpuEvent { handle, card: Arc::clone(&self.card) };
         // SAFETY: both handles are live, and of one context.
         unsafe { cuda!(cuEventRecord(handle, stream))? };
-        Ok(Event(Some(Arc::new(event))))
+        Ok(self.events.make(Some(Arc::new(event))))
     }
 
     fn record_again(&self, stream: Stream, event: &mut Event) -> Result<()> {

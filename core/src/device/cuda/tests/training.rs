@@ -84,6 +84,10 @@ impl Device for Impatient {
         unsafe { self.0.launch(stream, kernel) }
     }
 
+    fn events(&self) -> usize {
+        self.0.events()
+    }
+
     fn record(&self, stream: Stream) -> Result<Event> {
         self.0.record(stream)
     }
