@@ -1,5 +1,7 @@
 //! Judging what a target holds.
 
+use std::ops::Range;
+
 use super::{Evaluator, Subject};
 use crate::numeric::{Ball, Tensor};
 use crate::shape::index_of;
@@ -9,6 +11,14 @@ use crate::{DType, Dense, Instruction, Observed};
 const OWN_ERROR: f64 = 1e-13;
 /// In a comparison by norm, the share of the expected norm allowed on top of the estimated error.
 const NORM_MARGIN: f64 = 1e-4;
+/// A row may be off by this many times its own estimate, and by this share of an average row.
+const ROW_SLACK: f64 = 1.5;
+const ROW_MARGIN: f64 = 1e-3;
+/// A tolerance that reaches this share of a value, together with the target's error, would admit a value
+/// that is a quarter too large.
+const GROSS: f64 = 0.2;
+/// A value this far below its tolerance is zero in exact arithmetic.
+const VANISHING: f64 = 1e-6;
 /// The relative tolerance of `expect`, and the absolute one for a literal of zero.
 const EXPECT_TOLERANCE: f64 = 1e-5;
 
@@ -16,10 +26,12 @@ const EXPECT_TOLERANCE: f64 = 1e-5;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Counts {
-    /// Elements held to a tolerance.
+    /// Elements held to a tolerance that an error of a quarter would exceed.
     pub checked: u64,
-    /// Elements outside their dtype's range, or so ill-conditioned that any value would pass.
+    /// Elements outside their dtype's range, or so ill-conditioned that a gross error might pass.
     pub unchecked: u64,
+    /// Tensors of which no element was checked, apart from those that are zero in exact arithmetic.
+    pub unchecked_tensors: u64,
 }
 
 /// How an observation differs from the model.
@@ -91,9 +103,10 @@ impl Evaluator {
         {
             return Err(metadata(&expected.shape, expected.dtype, &got.shape, got.dtype));
         }
-        let checked =
+        let Coverage { checked, vanishing } =
             if expected.estimated { by_norm(expected, got) } else { by_element(expected, got) }?;
         *expected = observed.tensor();
+        self.counts.unchecked_tensors += u64::from(checked == 0 && vanishing < got.values.len());
         self.counts.checked += checked as u64;
         self.counts.unchecked += (got.values.len() - checked) as u64;
         Ok(())
@@ -151,15 +164,61 @@ fn distance(expected: Ball, got: f64) -> f64 {
     if got.is_nan() { f64::INFINITY } else { (got - expected.value).abs() }
 }
 
-/// Gives the number of elements that were checked.
-fn by_element(expected: &Tensor, got: &Dense) -> Result<usize, Mismatch> {
+/// What a comparison has established of a tensor's elements.
+#[derive(Default)]
+struct Coverage {
+    checked: usize,
+    /// Those that are zero in exact arithmetic, and were held to the noise of their terms.
+    vanishing: usize,
+}
+
+impl Coverage {
+    /// Enters elements that passed together. `typical` is the size of as many average elements.
+    fn add(&mut self, elements: usize, Norms { error, tolerance, size }: Norms, typical: f64) {
+        let vanishes = size <= VANISHING * tolerance;
+        // A factor cannot spoil a zero, but a misplaced value can.
+        let scale = if vanishes { typical } else { size };
+        if error + tolerance <= GROSS * scale || tolerance == 0.0 {
+            self.checked += elements;
+        } else if vanishes {
+            self.vanishing += elements;
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Norms {
+    error: f64,
+    tolerance: f64,
+    size: f64,
+}
+
+impl Norms {
+    /// Of the elements that are known, with their number. The tolerance is that of their radii alone.
+    fn of(expected: &[Ball], got: &[f64]) -> (Self, usize) {
+        let (mut squares, mut known) = ([0.0; 3], 0);
+        for (&ball, &got) in expected.iter().zip(got).filter(|(ball, _)| ball.is_known()) {
+            for (sum, term) in
+                squares.iter_mut().zip([distance(ball, got), ball.radius, ball.value])
+            {
+                *sum += term * term;
+            }
+            known += 1;
+        }
+        let [error, tolerance, size] = squares.map(f64::sqrt);
+        (Self { error, tolerance, size }, known)
+    }
+}
+
+fn by_element(expected: &Tensor, got: &Dense) -> Result<Coverage, Mismatch> {
     let own_error = if expected.dtype.is_float() { OWN_ERROR } else { 0.0 };
-    let mut checked = 0;
+    let (whole, known) = Norms::of(&expected.data, &got.values);
+    let (mut coverage, typical) = (Coverage::default(), whole.size / (known as f64).sqrt());
     for (offset, (&ball, &got)) in
         expected.data.iter().zip(&got.values).enumerate().filter(|(_, (ball, _))| ball.is_known())
     {
-        let tolerance = ball.radius + own_error * ball.mass;
-        if distance(ball, got) > tolerance {
+        let (error, tolerance) = (distance(ball, got), ball.radius + own_error * ball.mass);
+        if error > tolerance {
             return Err(Mismatch::Value {
                 index: index_of(offset, &expected.shape),
                 expected: ball.value,
@@ -167,35 +226,49 @@ fn by_element(expected: &Tensor, got: &Dense) -> Result<usize, Mismatch> {
                 tolerance,
             });
         }
-        checked += 1;
+        coverage.add(1, Norms { error, tolerance, size: ball.value.abs() }, typical);
     }
-    Ok(checked)
+    Ok(coverage)
 }
 
-fn by_norm(expected: &Tensor, got: &Dense) -> Result<usize, Mismatch> {
-    let known = || {
-        expected.data.iter().zip(&got.values).enumerate().filter(|(_, (ball, _))| ball.is_known())
-    };
-    let (mut squares, mut checked) = ([0.0; 3], 0);
-    for (_, (&ball, &got)) in known() {
-        for (sum, term) in squares.iter_mut().zip([distance(ball, got), ball.radius, ball.value]) {
-            *sum += term * term;
+/// Compares the whole, and then each row, since one wrong row is lost in the norm of many.
+fn by_norm(expected: &Tensor, got: &Dense) -> Result<Coverage, Mismatch> {
+    let require = |Norms { error, tolerance, .. }, offsets: Range<usize>| {
+        if error <= tolerance {
+            return Ok(());
         }
-        checked += 1;
+        let off = |&at: &usize| distance(expected.data[at], got.values[at]);
+        let known = offsets.filter(|&at| expected.data[at].is_known());
+        let worst =
+            known.max_by(|a, b| off(a).total_cmp(&off(b))).expect("an error needs an element");
+        let index = index_of(worst, &expected.shape);
+        Err(Mismatch::Norm {
+            error,
+            tolerance,
+            index,
+            expected: expected.data[worst].value,
+            got: got.values[worst],
+        })
+    };
+    let (mut whole, known) = Norms::of(&expected.data, &got.values);
+    let vanishes = whole.size <= VANISHING * whole.tolerance;
+    whole.tolerance += NORM_MARGIN * whole.size;
+    require(whole, 0..got.values.len())?;
+    let length = match expected.shape[..] {
+        [_, .., last] => last.max(1),
+        _ => 1,
+    };
+    let typical = whole.size * (length as f64 / known as f64).sqrt();
+    let mut coverage = Coverage::default();
+    for start in (0..got.values.len()).step_by(length) {
+        let offsets = start..start + length;
+        let (mut row, known) =
+            Norms::of(&expected.data[offsets.clone()], &got.values[offsets.clone()]);
+        if known > 0 {
+            row.tolerance = whole.tolerance.min(ROW_SLACK * row.tolerance + ROW_MARGIN * typical);
+            require(row, offsets)?;
+            coverage.add(known, row, if vanishes { 0.0 } else { typical });
+        }
     }
-    let [error, estimate, size] = squares.map(f64::sqrt);
-    let tolerance = estimate + NORM_MARGIN * size;
-    if error <= tolerance {
-        return Ok(if tolerance > size { 0 } else { checked });
-    }
-    let worst =
-        known().max_by(|(_, a), (_, b)| distance(*a.0, *a.1).total_cmp(&distance(*b.0, *b.1)));
-    let (offset, (ball, &got)) = worst.expect("an error needs an element");
-    Err(Mismatch::Norm {
-        error,
-        tolerance,
-        index: index_of(offset, &expected.shape),
-        expected: ball.value,
-        got,
-    })
+    Ok(coverage)
 }

@@ -159,7 +159,7 @@ impl Evaluator {
         if instruction.op == Op::Forward {
             let net = call.net("net").1;
             ran = net.layers_except(instruction.ints("skip"))?;
-            machine.estimates = layers::is_deep(net, &ran);
+            machine.estimates = layers::is_deep(net, &ran, machine.narrows);
         }
         let tape = Tape::new(machine);
         let inputs = Inputs { call, tensors: &self.tensors, tape: &tape, result };

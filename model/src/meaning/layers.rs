@@ -10,12 +10,14 @@ const BLOCK_EPS: f64 = 1e-5;
 
 /// How much looser than the likely error a worst-case bound may get before estimates replace it.
 const MAX_OVERSTATEMENT: f64 = 256.0;
+/// The same in bfloat16, where a single rounding is a few thousandths already.
+const MAX_NARROW_OVERSTATEMENT: f64 = 4.0;
 
 /// Whether worst-case bounds would say too little about the given layers.
 ///
 /// A sum of `n` terms with independent errors is off by about the root of `n` times one error, and
 /// the worst case is `n` times. That ratio multiplies from each sum to the next.
-pub(crate) fn is_deep(net: &Net, layers: &[usize]) -> bool {
+pub(crate) fn is_deep(net: &Net, layers: &[usize], is_narrow: bool) -> bool {
     let terms = |layer: &Layer| match *layer {
         Layer::Linear { inputs, outputs, .. } => inputs.max(outputs) as f64,
         Layer::LayerNorm { .. } => 4.0,
@@ -24,7 +26,7 @@ pub(crate) fn is_deep(net: &Net, layers: &[usize]) -> bool {
         _ => 1.0,
     };
     layers.iter().map(|&layer| terms(&net.layers[layer]).sqrt()).product::<f64>()
-        > MAX_OVERSTATEMENT
+        > if is_narrow { MAX_NARROW_OVERSTATEMENT } else { MAX_OVERSTATEMENT }
 }
 
 pub(crate) fn forward<'a>(

@@ -40,6 +40,8 @@ pub(crate) struct Rounding {
     pending: bool,
     /// Estimates charge for the parts once, since parts grow as the signal does, not as their bound.
     forgets_mass: bool,
+    /// Whether the charge and the error so far add as squares.
+    is_independent: bool,
 }
 
 impl Machine {
@@ -89,6 +91,7 @@ impl Machine {
             largest,
             pending,
             forgets_mass: self.estimates,
+            is_independent: self.estimates && (self.narrows || dtype == DType::BFloat16),
         }
     }
 
@@ -104,6 +107,7 @@ impl Machine {
             absolute: charged * terms as f64 * SMALLEST_NORMAL,
             pending: true,
             forgets_mass: false,
+            is_independent: false,
             ..rounding
         };
         Summation { accumulation, rounding }
@@ -116,7 +120,10 @@ impl Machine {
             let root_sum_square = |part: fn(&Ball) -> f64| {
                 terms.iter().map(|term| part(term).powi(2)).sum::<f64>().sqrt()
             };
-            total.radius = root_sum_square(|term| term.radius);
+            // Equal terms have equal errors, which grow as their sum does.
+            let size = root_sum_square(|term| term.value);
+            let gain = if size > 0.0 { total.value.abs() / size } else { 0.0 };
+            total.radius = root_sum_square(|term| term.radius) * gain.max(1.0);
             total.mass = root_sum_square(|term| term.mass).max(total.value.abs());
         }
         self.summation(dtype, terms.len()).apply(total)
@@ -131,7 +138,13 @@ impl Rounding {
             ball
         } else if reach <= self.largest {
             let ball = if self.forgets_mass { ball.settled() } else { ball };
-            ball.widened(self.relative * reach + self.absolute)
+            let charge = self.relative * reach;
+            let radius = if self.is_independent {
+                f64::sqrt(ball.radius * ball.radius + charge * charge)
+            } else {
+                ball.radius + charge
+            };
+            Ball { radius: radius + self.absolute, ..ball }
         } else {
             Ball::unknown(ball.value)
         }

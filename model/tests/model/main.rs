@@ -3,6 +3,7 @@
 mod accounting;
 mod checker;
 mod derived;
+mod gross_errors;
 mod layouts;
 mod reference;
 mod shipped;
