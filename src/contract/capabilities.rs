@@ -22,6 +22,9 @@ pub struct Capabilities {
     pub max_ranks: Option<usize>,
     /// Random loops get at most this many steps, where steps are dear.
     pub max_steps: Option<u64>,
+    /// It sums in float32 or better whatever the dtype, and is quick. A share of the random programs then
+    /// has dimensions of thousands, up to 64 ranks, or hundreds of backwards into one gradient.
+    pub takes_real_sizes: bool,
     /// Results that it may give besides the model's.
     pub allowances: Allowances,
     /// It resolves a pending maximum beside another reduction in the model's order.

@@ -7,6 +7,7 @@ use shardcheck_model::{
 
 use super::choices::Choices;
 use super::repair;
+use super::scale::Scale;
 use super::style::{self, Style};
 use crate::contract::Language;
 
@@ -14,8 +15,6 @@ pub(super) const VARIABLE: &str = "i";
 /// While a loop's body is written, this size stands for the one that changes with the step. It is a
 /// prime above every value of that size, and no drawn size is a multiple of it.
 pub(super) const STAND_IN: usize = 13;
-/// Larger tensors are not used again, which keeps every case cheap.
-pub(super) const MAX_ELEMENTS: usize = 200;
 /// One case in this many has a statement that is ill-shaped on purpose.
 const MISTAKE_ODDS: usize = 16;
 
@@ -69,6 +68,7 @@ impl<'u, 'data> Builder<'u, 'data> {
         mut draw: Choices<'u, 'data>,
         mesh: Mesh,
         language: &'u Language,
+        scale: Scale,
         tiny: bool,
         may_err: bool,
     ) -> Self {
@@ -76,7 +76,7 @@ impl<'u, 'data> Builder<'u, 'data> {
         program.limits = style::limits(&mut draw);
         Self {
             language,
-            style: Style::new(&mut draw, &program.mesh, language, tiny),
+            style: Style::new(&mut draw, &program.mesh, language, scale, tiny),
             checker: Checker::new(&program.mesh),
             held: Vec::new(),
             section: Vec::new(),
@@ -119,6 +119,7 @@ impl<'u, 'data> Builder<'u, 'data> {
     pub fn emit(&mut self, statement: Statement) -> bool {
         let accepted = self.bind(&statement).is_some_and(|bound| {
             self.language.lack_at(&self.checker, &bound).is_none()
+                && self.style.scale.affords(&self.checker, &bound)
                 && self.checker.apply(&bound).is_ok()
         });
         if accepted {
@@ -146,7 +147,7 @@ impl<'u, 'data> Builder<'u, 'data> {
             is_view: info.is_view,
             values,
         };
-        if extent(&held.shape) <= MAX_ELEMENTS {
+        if extent(&held.shape) <= self.style.scale.max_elements() {
             self.held.push(held.clone());
         }
         Some(held)

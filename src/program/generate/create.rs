@@ -4,7 +4,8 @@ use std::ops::RangeInclusive;
 
 use shardcheck_model::{DType, Expr, Name, Op, Placement, Reduction, Statement};
 
-use super::builder::{Builder, Held, MAX_ELEMENTS, STAND_IN, Values, extent};
+use super::builder::{Builder, Held, STAND_IN, Values, extent};
+use super::scale::Scale;
 
 /// The most numbers that a program spells out for one tensor.
 const MAX_LITERAL: usize = 12;
@@ -20,11 +21,19 @@ impl Builder<'_, '_> {
     pub fn shape(&mut self, ndims: RangeInclusive<usize>) -> Vec<usize> {
         let ndim = self.draw.weighted(&[(5, 1), (6, 2), (3, 3), (1, 4), (1, 0)]);
         let ndim = if self.style.tiny { ndim.min(2) } else { ndim };
+        let large = match self.style.scale {
+            Scale::Long => 1,
+            Scale::Wide => 2,
+            _ => 0,
+        };
         let mut shape = Vec::new();
-        for _ in 0..ndim.clamp(*ndims.start(), *ndims.end()) {
-            let size = self.size();
-            let room = MAX_ELEMENTS / extent(&shape);
+        for dim in 0..ndim.max(large).clamp(*ndims.start(), *ndims.end()) {
+            let size = if dim < large { self.style.sizes[dim] } else { self.size() };
+            let room = self.style.scale.max_elements() / extent(&shape);
             shape.push(if size <= room { size } else { room.min(2) });
+        }
+        if large > 0 {
+            shape = self.draw.order(shape.len()).into_iter().map(|dim| shape[dim]).collect();
         }
         shape
     }
@@ -81,6 +90,7 @@ impl Builder<'_, '_> {
         wanted: Values,
         requires_grad: bool,
     ) -> Option<Held> {
+        let wanted = if self.style.positive { Values::POSITIVE } else { wanted };
         let spelled = !shape.contains(&0) && extent(shape) <= MAX_LITERAL;
         let normal = dtype.is_float() && !wanted.positive;
         let op = self.draw.weighted_among(

@@ -23,9 +23,12 @@ mod mistake;
 mod net;
 mod operands;
 pub(crate) mod repair;
+mod scale;
 mod style;
 mod tensors;
 mod training;
+
+use std::ops::RangeInclusive;
 
 use arbitrary::Unstructured;
 use rand_core::{Rng, SeedableRng};
@@ -36,6 +39,7 @@ use crate::contract::{Capabilities, Language};
 use builder::Builder;
 use choices::Choices;
 pub use repair::well_formed;
+use scale::Scale;
 
 /// More than all but the longest programs use.
 const BYTES_PER_CASE: usize = 2048;
@@ -43,6 +47,8 @@ const BYTES_PER_CASE: usize = 2048;
 const LONG_LOOP_ODDS: usize = 80;
 /// Loops from this many steps on get a tiny body and a small mesh.
 const LONG_STEPS: u64 = 100;
+/// A bfloat16 total stops growing once it is 256 times its terms.
+const ACCUMULATED_STEPS: RangeInclusive<usize> = 300..=450;
 
 /// What a program is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -78,6 +84,8 @@ pub struct Options {
     pub unordered_reductions: bool,
     /// Only this part of the language.
     pub language: Language,
+    /// No case with long dimensions, many ranks or a long accumulation.
+    pub small_only: bool,
 }
 
 impl Options {
@@ -89,6 +97,7 @@ impl Options {
             max_ranks: capabilities.max_ranks,
             max_steps: capabilities.max_steps,
             language: capabilities.language.clone(),
+            small_only: !capabilities.takes_real_sizes,
             ..Self::default()
         }
     }
@@ -105,14 +114,21 @@ impl Options {
                 (usize::from(language.has(Op::Redistribute)), Kind::Redistribution),
             ])
         });
+        let accumulates = trains && self.steps.is_none() && self.max_steps.is_none();
+        let scale =
+            if self.small_only { Scale::Small } else { Scale::draw(&mut draw, kind, accumulates) };
         let steps = (kind == Kind::Looping).then(|| {
+            if scale == Scale::Accumulating {
+                return draw.within(ACCUMULATED_STEPS) as u64;
+            }
             self.steps.unwrap_or_else(|| steps(&mut draw).min(self.max_steps.unwrap_or(u64::MAX)))
         });
         let tiny = steps.is_some_and(|steps| steps >= LONG_STEPS);
-        let mesh = style::mesh(&mut draw, self, tiny);
-        let mut builder = Builder::new(draw, mesh, language, tiny, !self.valid_only);
+        let mesh = style::mesh(&mut draw, self, scale, tiny);
+        let mut builder = Builder::new(draw, mesh, language, scale, tiny, !self.valid_only);
         builder.style.mixes_reductions = !self.unordered_reductions;
         match (kind, steps) {
+            (_, Some(steps)) if scale == Scale::Accumulating => _ = builder.accumulation(steps),
             (_, Some(steps)) if builder.draw.one_in(2) && trains => builder.training_loop(steps),
             (_, Some(steps)) => builder.tensor_loop(steps),
             (Kind::Training, _) => builder.training(),

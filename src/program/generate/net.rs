@@ -3,6 +3,7 @@
 use shardcheck_model::{Absent, Argument, DType, Expr, Layer, LayerKind, Name, Op, Statement};
 
 use super::builder::Builder;
+use super::scale::Scale;
 
 /// What two nets share when one can load the other's checkpoint.
 pub(super) struct Design {
@@ -31,25 +32,37 @@ fn positional(sizes: &[usize]) -> Vec<Argument> {
 }
 
 impl Builder<'_, '_> {
-    fn width(&mut self) -> usize {
-        self.draw.pick(&self.style.sizes).clamp(1, 9)
+    /// The other size of a weight that has this one.
+    fn width(&mut self, beside: usize) -> usize {
+        let size = self.draw.pick(&self.style.sizes).max(1);
+        if self.is_light(size, beside) { size } else { size.min(9) }
+    }
+
+    /// Whether a weight of these sizes is within the scale. An optimizer makes many passes over it.
+    fn is_light(&self, rows: usize, columns: usize) -> bool {
+        match self.style.scale {
+            Scale::Small | Scale::Accumulating => rows.max(columns) <= 9,
+            scale => rows * columns <= scale.max_elements() / 2,
+        }
     }
 
     pub fn design(&mut self) -> Design {
         let tiny = self.style.tiny;
-        let tokens = self.draw.one_in(5).then(|| self.width() + 1);
-        let (width, uniform) = (self.width(), self.draw.one_in(2));
-        let attends = !tiny && self.draw.one_in(10);
+        let tokens = self.draw.one_in(5).then(|| self.width(9) + 1);
+        let (width, uniform) = (self.width(tokens.unwrap_or(1)), self.draw.one_in(2));
+        let uniform = uniform && self.is_light(width, width);
+        let attends = !tiny && self.draw.one_in(10) && self.is_light(width, width);
         let mut layers = Vec::new();
         let mut current = width;
         if let Some(rows) = tokens {
             layers.push(Expr::Layer(LayerKind::Embedding, positional(&[rows, width])));
         }
         let depth = if tiny { 1 } else { self.draw.weighted(&[(2, 1), (4, 2), (3, 3), (1, 4)]) };
+        let depth = if self.style.scale == Scale::Small { depth } else { depth.min(2) };
         let attention_at = attends.then(|| self.draw.below(depth));
         for position in 0..depth {
             let kind = match self.draw.below(8) {
-                _ if attention_at == Some(position) => {
+                _ if attention_at == Some(position) && current <= width.max(9) => {
                     self.draw.pick(&[LayerKind::CausalSelfAttention, LayerKind::TransformerBlock])
                 }
                 5 => LayerKind::LayerNorm,
@@ -57,9 +70,13 @@ impl Builder<'_, '_> {
                 _ => LayerKind::Linear,
             };
             let outputs = match tokens {
-                Some(rows) if position + 1 == depth => rows,
+                Some(rows)
+                    if position + 1 == depth && (rows <= 10 || self.is_light(rows, current)) =>
+                {
+                    rows
+                }
                 _ if uniform => width,
-                _ => self.width(),
+                _ => self.width(current),
             };
             layers.push(self.layer(kind, current, outputs));
             if kind == LayerKind::Linear {
@@ -184,7 +201,7 @@ impl Builder<'_, '_> {
         if self.draw.one_in(2) {
             statement = statement.keyword("reshard_after_forward", self.draw.one_in(2));
         }
-        if self.draw.one_in(5) {
+        if self.draw.below(5) >= if self.style.scale == Scale::Small { 4 } else { 2 } {
             let dtype = self.draw.weighted(&[(5, DType::BFloat16), (1, DType::Float32)]);
             statement = statement.keyword("param_dtype", dtype);
         }

@@ -8,6 +8,7 @@ use shardcheck_model::{DType, Family, Mesh, Op, RuntimeLimits};
 
 use super::Options;
 use super::choices::Choices;
+use super::scale::Scale;
 use crate::contract::Language;
 
 const AXIS_NAMES: [&str; 3] = ["dp", "tp", "cp"];
@@ -20,6 +21,8 @@ fn is_function(op: &Op) -> bool {
 pub(super) struct Style {
     /// The ops that are switched on.
     pub ops: Vec<Op>,
+    pub scale: Scale,
+    /// Those of the scale come first.
     pub sizes: Vec<usize>,
     /// The dtype of most tensors.
     pub dtype: DType,
@@ -27,6 +30,8 @@ pub(super) struct Style {
     pub placements: [usize; 3],
     /// Whether floating tensors require grad, and a backward follows.
     pub gradients: bool,
+    /// Whether new tensors are positive. Nothing then cancels in a long sum, and lost precision shows.
+    pub positive: bool,
     /// Whether the program must be very cheap, since it runs for long.
     pub tiny: bool,
     /// Whether a pending maximum may stand beside another kind of reduction.
@@ -34,12 +39,20 @@ pub(super) struct Style {
 }
 
 impl Style {
-    pub fn new(draw: &mut Choices<'_, '_>, mesh: &Mesh, language: &Language, tiny: bool) -> Self {
+    pub fn new(
+        draw: &mut Choices<'_, '_>,
+        mesh: &Mesh,
+        language: &Language,
+        scale: Scale,
+        tiny: bool,
+    ) -> Self {
         let functions: Vec<_> = language.ops.iter().copied().filter(is_function).collect();
         let ops = draw.pick(&[1, 2, 3, 4, 6, 10]);
-        Self {
+        let mut style = Self {
+            scale,
+            positive: false,
             ops: (0..ops).map(|_| draw.pick_any(&functions).unwrap_or(Op::Clone)).collect(),
-            sizes: (0..3).map(|_| size(draw, mesh, tiny)).collect(),
+            sizes: (0..3).map(|_| size(draw, mesh, scale, tiny)).collect(),
             dtype: draw.weighted_among(
                 &language.dtypes,
                 [(11, DType::Float32), (2, DType::BFloat16), (2, DType::Int64), (1, DType::Bool)],
@@ -48,16 +61,45 @@ impl Style {
             gradients: draw.one_in(2) && language.has(Op::Backward),
             tiny,
             mixes_reductions: true,
+        };
+        if scale.is_bulky() {
+            style.enlarge(draw, mesh, language, &functions);
+        }
+        style
+    }
+
+    /// Bulky cases are few, so they lean toward the ops and dtypes whose kernels are rare among the others.
+    fn enlarge(
+        &mut self,
+        draw: &mut Choices<'_, '_>,
+        mesh: &Mesh,
+        language: &Language,
+        functions: &[Op],
+    ) {
+        let axis = mesh.axes[draw.below(mesh.axes.len())].size;
+        let sizes = self.scale.sizes(draw, axis);
+        self.sizes[..sizes.len()].copy_from_slice(&sizes);
+        let dtypes =
+            [(7, DType::Float32), (5, DType::BFloat16), (3, DType::Int64), (1, DType::Bool)];
+        self.dtype = draw.weighted_among(&language.dtypes, dtypes);
+        self.positive = draw.one_in(2);
+        let sums = [Op::Sum, Op::Mean, Op::Cumsum, Op::Matmul, Op::Linear, Op::Embedding];
+        let favoured = if self.scale == Scale::Wide { &sums[3..5] } else { &sums[..] };
+        let favoured: Vec<_> =
+            favoured.iter().copied().filter(|op| functions.contains(op)).collect();
+        if draw.below(3) < if self.scale == Scale::Wide { 2 } else { 1 } {
+            self.ops = draw.pick_any(&favoured).map_or(self.ops.clone(), |op| vec![op]);
         }
     }
 }
 
 /// A size that is often awkward for the mesh: below an axis, equal to it, or not a multiple of it.
-fn size(draw: &mut Choices<'_, '_>, mesh: &Mesh, tiny: bool) -> usize {
+fn size(draw: &mut Choices<'_, '_>, mesh: &Mesh, scale: Scale, tiny: bool) -> usize {
     if tiny {
         return draw.within(1..=3);
     }
-    let axis = mesh.axes[draw.below(mesh.axes.len())].size.min(8);
+    let axis = mesh.axes[draw.below(mesh.axes.len())].size;
+    let axis = if scale == Scale::Crowded { axis } else { axis.min(8) };
     match draw.below(32) {
         0..=12 => draw.within(2..=5),
         13..=15 => 1,
@@ -72,10 +114,16 @@ fn size(draw: &mut Choices<'_, '_>, mesh: &Mesh, tiny: bool) -> usize {
     }
 }
 
-pub(super) fn mesh(draw: &mut Choices<'_, '_>, options: &Options, tiny: bool) -> Mesh {
+pub(super) fn mesh(
+    draw: &mut Choices<'_, '_>,
+    options: &Options,
+    scale: Scale,
+    tiny: bool,
+) -> Mesh {
     let most = options.max_ranks.unwrap_or(usize::MAX);
     let mut ranks = match options.ranks {
         Some(ranks) => ranks.clamp(1, MAX_RANKS),
+        None if let Some(ranks) = scale.ranks(draw) => ranks.min(most.max(1)),
         None if tiny => draw.within(1..=most.clamp(1, 2)),
         None => {
             let mut weights = [(10, 2), (2, 1), (6, 3), (8, 4), (1, 5), (2, 6), (1, 7), (2, 8)];
@@ -89,6 +137,8 @@ pub(super) fn mesh(draw: &mut Choices<'_, '_>, options: &Options, tiny: bool) ->
         ranks /= factor;
     }
     let axes = if draw.one_in(4) { draw.within(1..=3) } else { factors.len().clamp(1, 3) };
+    // Large groups need all ranks on one axis.
+    let axes = if scale == Scale::Crowded && draw.one_in(2) { 1 } else { axes };
     let axes = axes.min(options.language.max_axes.max(1));
     let mut sizes = vec![1; axes];
     for (factor, axis) in factors.into_iter().zip(draw.order(axes).into_iter().cycle()) {

@@ -4,11 +4,17 @@ use shardcheck_model::limits::MAX_DIMS;
 use shardcheck_model::{DType, Expr, Name, Op, Statement};
 
 use super::builder::{Builder, Held, Values, extent};
+use super::scale::Scale;
 
 impl Builder<'_, '_> {
     pub fn tensors(&mut self) {
-        for _ in 0..self.draw.weighted(&[(5, 1), (1, 2)]) {
-            let count = self.draw.within(1..=6);
+        let most = match self.style.scale {
+            Scale::Small => 6,
+            Scale::Wide => 1,
+            _ => 2,
+        };
+        for _ in 0..self.draw.weighted(&[(5, 1), (usize::from(most > 2), 2)]) {
+            let count = self.draw.within(1..=most);
             self.operations(count);
             self.differentiate();
         }

@@ -4,6 +4,7 @@ use shardcheck_model::{DType, Expr, Name, Op, Statement};
 
 use super::builder::{Builder, Held, STAND_IN, Values, step_modulo};
 use super::net::Design;
+use super::scale::Scale;
 
 /// Checkpoints touch the disk. With these odds, about one case in a hundred has one.
 const CHECKPOINT_ODDS: usize = 28;
@@ -19,7 +20,8 @@ impl Builder<'_, '_> {
     pub fn training(&mut self) {
         let design = self.design();
         let Some(trainer) = self.trainer(&design) else { return };
-        for _ in 0..self.draw.weighted(&[(2, 1), (2, 2)]) {
+        let twice = if self.style.scale == Scale::Small { 2 } else { 0 };
+        for _ in 0..self.draw.weighted(&[(2, 1), (twice, 2)]) {
             self.round(&trainer);
         }
         self.wind_up(&trainer);
@@ -42,6 +44,23 @@ impl Builder<'_, '_> {
             _ => this.round(&trainer),
         });
         self.wind_up(&trainer);
+    }
+
+    /// One batch again and again, so that its gradients add up and do not cancel.
+    pub fn accumulation(&mut self, steps: u64) -> Option<()> {
+        let design = self.design();
+        let trainer = self.trainer(&design)?;
+        let forward = Statement::new(Op::Forward).arg(&trainer.net).arg(self.batch(&trainer)?);
+        let pass = |this: &mut Self, sync: bool| {
+            let output = this.define("y", forward.clone())?;
+            let loss = this.define("loss", Statement::new(Op::Sum).arg(output))?;
+            Some(this.emit(Statement::new(Op::Backward).arg(loss).keyword("sync", sync)))
+        };
+        let sync = self.draw.one_in(3);
+        self.repeat(steps, |this| _ = pass(this, sync));
+        pass(self, true)?;
+        self.instruct(Op::Step, &trainer);
+        Some(())
     }
 
     fn trainer<'a>(&mut self, design: &'a Design) -> Option<Trainer<'a>> {
@@ -158,7 +177,12 @@ impl Builder<'_, '_> {
             if design.attends { 2 } else { self.draw.weighted(&[(6, 1), (1, 2), (1, 0)]) };
         let mut shape: Vec<usize> = (0..leading).map(|_| self.size()).collect();
         for size in shape.iter_mut().filter(|size| **size != STAND_IN) {
-            *size = (*size).clamp(usize::from(design.attends), if leading == 1 { 9 } else { 4 });
+            let most = match self.style.scale {
+                _ if leading > 1 => 4,
+                Scale::Small | Scale::Accumulating => 9,
+                scale => (scale.max_elements() / design.width).max(1),
+            };
+            *size = (*size).clamp(usize::from(design.attends), most);
         }
         if let Some(rows) = design.tokens {
             return self.indices(&shape, 0..rows as i64);

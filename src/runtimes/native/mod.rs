@@ -43,6 +43,7 @@ pub struct Native {
 impl Target for Native {
     fn capabilities(&self) -> Capabilities {
         Capabilities {
+            takes_real_sizes: matches!(self.device, DeviceKind::Cpu | DeviceKind::Cuda),
             orders_reductions: true,
             keeps_placements: true,
             rejects_mistakes: true,

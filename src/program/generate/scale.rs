@@ -1,0 +1,130 @@
+//! How large a case is. Most are small, and a share has one thing of the size that real jobs have.
+
+use shardcheck_model::limits::MAX_RANKS;
+use shardcheck_model::{Checker, Instruction, Op};
+
+use super::Kind;
+use super::builder::extent;
+use super::choices::Choices;
+
+/// The most multiplications of one product or one pass through a net.
+const MAX_WORK: usize = 3 << 20;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Scale {
+    Small,
+    /// One dimension of up to some thousands.
+    Long,
+    /// Two dimensions that are past the blocks of a kernel.
+    Wide,
+    /// A mesh of 9 to 64 ranks.
+    Crowded,
+    /// Hundreds of backwards into the same gradients.
+    Accumulating,
+}
+
+impl Scale {
+    /// The shares are as large as the cost of each allows.
+    pub fn draw(draw: &mut Choices<'_, '_>, kind: Kind, accumulates: bool) -> Self {
+        let (long, wide, crowded) = match kind {
+            Kind::Tensor => (60, 6, 10),
+            Kind::Training => (16, 3, 6),
+            Kind::Redistribution => (40, 4, 50),
+            Kind::Looping => (0, 0, 0),
+        };
+        let accumulating = if kind == Kind::Looping && accumulates { 8 } else { 0 };
+        draw.weighted(&[
+            (1000 - long - wide - crowded - accumulating, Self::Small),
+            (long, Self::Long),
+            (wide, Self::Wide),
+            (crowded, Self::Crowded),
+            (accumulating, Self::Accumulating),
+        ])
+    }
+
+    /// Whether its tensors have many elements.
+    pub fn is_bulky(self) -> bool {
+        matches!(self, Self::Long | Self::Wide)
+    }
+
+    /// Larger tensors are not used again, which keeps every case cheap.
+    pub fn max_elements(self) -> usize {
+        match self {
+            Self::Small | Self::Accumulating => 200,
+            Self::Crowded => 400,
+            Self::Long => 10_000,
+            Self::Wide => 80_000,
+        }
+    }
+
+    /// Bulky cases get few ranks, so that a shard is large too.
+    pub fn ranks(self, draw: &mut Choices<'_, '_>) -> Option<usize> {
+        Some(match self {
+            Self::Small => return None,
+            Self::Long => draw.weighted(&[(5, 2), (3, 1), (2, 3), (1, 4)]),
+            Self::Wide | Self::Accumulating => draw.weighted(&[(2, 2), (1, 1)]),
+            Self::Crowded => {
+                let ranges = [(4, 9..=16), (4, 17..=32), (2, 33..=63), (1, MAX_RANKS..=MAX_RANKS)];
+                let range = draw.weighted(&ranges);
+                draw.within(range)
+            }
+        })
+    }
+
+    /// The sizes that a bulky case has in place of its first small ones, the largest first.
+    pub fn sizes(self, draw: &mut Choices<'_, '_>, axis: usize) -> Vec<usize> {
+        match self {
+            Self::Long => {
+                let shard = near_block(draw, 5, 12);
+                let whole = if draw.one_in(2) { shard * axis } else { shard };
+                vec![if whole <= self.max_elements() { whole } else { shard }]
+            }
+            Self::Wide => {
+                let second = if draw.one_in(4) { 8 } else { 6 };
+                vec![near_block(draw, 7, 9), near_block(draw, 4, second), near_block(draw, 3, 6)]
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    /// Whether an instruction is cheap enough. Large operands can ask for the square of their size.
+    pub fn affords(self, checker: &Checker, instruction: &Instruction) -> bool {
+        let result = match self {
+            Self::Small | Self::Accumulating => None,
+            _ => checker.preview(instruction).ok().flatten(),
+        };
+        let Some(result) = result else { return true };
+        let last =
+            |shape: &[usize], back: usize| shape.iter().rev().nth(back).map_or(1, |&it| it.max(1));
+        let size = |param, back| {
+            checker.tensor(instruction.name(param)).map_or(1, |it| last(&it.shape, back))
+        };
+        let (elements, most) = (extent(&result.shape), 2 * self.max_elements());
+        let rows = elements / last(&result.shape, 0);
+        elements <= most
+            && match instruction.op {
+                Op::Matmul | Op::Linear => elements * size("input", 0) <= MAX_WORK,
+                Op::Attention => {
+                    let scores = rows * size("key", 1);
+                    scores <= most && scores * size("query", 0).max(size("value", 0)) <= MAX_WORK
+                }
+                Op::Forward => checker.net(instruction.name("net")).is_none_or(|net| {
+                    let shapes = || net.parameters.iter().map(|it| &it.spec.shape);
+                    rows * shapes().map(|it| extent(it)).sum::<usize>() <= MAX_WORK
+                        && shapes().flatten().all(|&width| rows * width <= most)
+                }),
+                _ => true,
+            }
+    }
+}
+
+/// A size between two powers of two, or a little above. Blocks, vectors and panels are such powers or
+/// three times one, so half of the sizes lie on such an edge or right beside it.
+fn near_block(draw: &mut Choices<'_, '_>, least_power: usize, most_power: usize) -> usize {
+    let block = 1 << draw.within(least_power..=most_power);
+    if draw.one_in(2) {
+        draw.within(block..=block * 3 / 2)
+    } else {
+        draw.pick(&[block, block, block * 3 / 2]) + draw.below(3) - 1
+    }
+}
