@@ -2,6 +2,9 @@
 
 use std::fmt;
 
+/// What an overlong message keeps at each end.
+const KEPT_BYTES: usize = 150;
+
 /// A place in a program's text. Both count from 1; a statement built in code has 0 and 0.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
@@ -68,7 +71,13 @@ pub(crate) type Result<T, E = Diagnostic> = std::result::Result<T, E>;
 
 impl Diagnostic {
     pub(crate) fn new(cause: Cause, message: impl Into<String>) -> Self {
-        Self { position: Position::default(), cause, message: message.into() }
+        let mut message = message.into();
+        // A name may be as long as the file, and what is wrong with it stands before or after it.
+        if message.len() > 4 * KEPT_BYTES {
+            let end = message.floor_char_boundary(message.len() - KEPT_BYTES);
+            message.replace_range(message.floor_char_boundary(KEPT_BYTES)..end, "…");
+        }
+        Self { position: Position::default(), cause, message }
     }
 
     /// Gives it a position, unless it has a more exact one already.

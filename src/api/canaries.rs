@@ -9,6 +9,7 @@ use crate::contract::{
     Capabilities, Drive, Exit, Failure, FailureKind, Halted, Measure, Observation, ObservedShard,
     Ranks, Request, Response, Schedule, Setup, Target,
 };
+use crate::finding::Verdict;
 use crate::verify::Extras;
 
 const PROGRAM: &str = "
@@ -238,4 +239,45 @@ fn steady_state() {
     assert_eq!(with_heap(|step| 8 * (step + 1).next_power_of_two()), "leak-heap-bytes");
     // A table that is resized once, late, is no leak.
     assert_eq!(with_heap(|step| if step < 200 { 4096 } else { 8192 }), "pass");
+}
+
+/// The verdict on a loop whose heap holds `leaked(steps)` bytes more than it should.
+fn verdict_on_heap(leaked: impl Fn(i64) -> i64 + Send + 'static) -> (Verdict, Option<u64>) {
+    let program = Program::parse("mesh(dp=1)\nfor i in range(10):\n    x = randn([2])").unwrap();
+    let mut steps = 0;
+    let spoil = move |message: Message<'_>| match message {
+        Message::Response(.., response) => {
+            steps += 1;
+            response.heap_bytes = Some(leaked(steps));
+        }
+        Message::Exits(..) => steps = 0,
+    };
+    let target = Spoiled { sound: Options::default().open_target(), spoil: Mutex::new(spoil) };
+    let outcome =
+        Verifier::with_target(Arc::new(target), Options::default()).leak(&program, None, &|_| {});
+    (outcome.verdict, outcome.measured.visible_period)
+}
+
+#[test]
+fn no_leak_of_the_heap_passes_that_strikes_as_often_as_a_pass_says() {
+    let (verdict, Some(longest)) = verdict_on_heap(|_| 0) else { panic!("a pass has a period") };
+    assert_eq!((verdict, longest), (Verdict::Pass, 128));
+    for (bytes, period) in [1, 8, 4096]
+        .into_iter()
+        .flat_map(|it| [1, 3, 10, 50, 100, 127, 128].map(|period| (it, period)))
+    {
+        for phase in [0, period / 2, period - 1] {
+            let items = move |steps: i64| (steps + phase) / period;
+            let (verdict, _) = verdict_on_heap(move |steps| bytes * items(steps));
+            assert!(
+                matches!(verdict, Verdict::Fail(_)),
+                "{bytes} in {period} from {phase}: {verdict}"
+            );
+            // A vector that doubles from its first item on.
+            let (verdict, _) = verdict_on_heap(move |steps| {
+                bytes * (items(steps) as u64).next_power_of_two() as i64
+            });
+            assert_ne!(verdict, Verdict::Pass, "a vector: {bytes} in {period} from {phase}");
+        }
+    }
 }

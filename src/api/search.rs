@@ -75,6 +75,8 @@ pub struct Searched {
     pub checked: u64,
     /// Elements that the model could not judge.
     pub unchecked: u64,
+    /// The times that it could judge no element of a tensor.
+    pub unchecked_tensors: u64,
     /// What the programs reached.
     pub coverage: Coverage,
     /// Why the search could not go on, if it could not.
@@ -352,6 +354,7 @@ impl Searched {
         self.steady_loops += u64::from(matches!(outcome.steady_state, Some(Ok(_))));
         self.checked += outcome.checked;
         self.unchecked += outcome.unchecked;
+        self.unchecked_tensors += outcome.unchecked_tensors;
     }
 
     fn add(&mut self, other: Self) {
@@ -366,6 +369,7 @@ impl Searched {
         self.steady_loops += other.steady_loops;
         self.checked += other.checked;
         self.unchecked += other.unchecked;
+        self.unchecked_tensors += other.unchecked_tensors;
         self.coverage.merge(&other.coverage);
         self.stopped = self.stopped.take().or(other.stopped);
     }

@@ -7,6 +7,11 @@ use std::path::Path;
 
 /// Ends the name of a file that is still being written.
 pub const DRAFT_SUFFIX: &str = ".partial";
+/// The files of a report. The data comes last, since it says that the run has finished.
+pub const REPORT_FILES: [&str; 4] = ["report.md", "report.html", "junit.xml", "report.json"];
+/// The added extension of a report's files while the next run is under way.
+pub const EARLIER_SUFFIX: &str = "earlier";
+pub const MOST_JSON_BYTES: u64 = 256 << 20;
 /// Files that are synced to a disk would take longer than all else in a small program.
 const MEMORY_FOLDER: &str = "/dev/shm";
 
@@ -29,6 +34,12 @@ pub fn read_at_most(path: &Path, most: u64) -> io::Result<Vec<u8>> {
         return Err(io::Error::other(format!("it has more than {most} bytes")));
     }
     Ok(bytes)
+}
+
+/// Whether a command has written its report to this folder.
+pub fn holds_report(folder: &Path) -> bool {
+    let paths = REPORT_FILES.map(|name| folder.join(name));
+    paths.iter().all(|path| path.exists() || path.with_added_extension(EARLIER_SUFFIX).exists())
 }
 
 /// A temporary folder, in memory where there is such a place.

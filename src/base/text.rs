@@ -23,6 +23,16 @@ pub fn shortened(text: &str) -> String {
     printable(text).chars().take(MAX_QUOTED_CHARS).collect()
 }
 
+/// A line that may quote users' text, without its middle if it is far too long to read.
+pub fn abridged(line: &str) -> String {
+    let count = line.chars().count();
+    if count <= 10 * MAX_QUOTED_CHARS {
+        return line.to_owned();
+    }
+    let start: String = line.chars().take(MAX_QUOTED_CHARS).collect();
+    format!("{start}…{}", line.chars().skip(count - MAX_QUOTED_CHARS).collect::<String>())
+}
+
 pub fn panic_message(panic: &(dyn Any + Send)) -> &str {
     let text = panic.downcast_ref::<String>().map(String::as_str);
     text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message")
@@ -57,7 +67,10 @@ impl Excerpt<'_> {
 
     pub fn render(&self) -> String {
         let lines = |text: &str| text.split('\n').map(printable).collect::<Vec<_>>().join("\n");
-        let (path, text, label) = (printable(self.path), lines(self.text), printable(self.label));
+        let brief =
+            |text: &str| lines(text).split('\n').map(abridged).collect::<Vec<_>>().join("\n");
+        let (path, text, label) =
+            (printable(self.path), lines(self.text), abridged(&printable(self.label)));
         let group = Group::with_level(Level::ERROR);
         let group = match (Excerpt { text: &text, ..*self }).mark().filter(|_| !text.is_empty()) {
             Some(mark) => {
@@ -75,7 +88,7 @@ impl Excerpt<'_> {
                     .element(self.column.iter().fold(origin, |it, &at| it.char_column(at as usize)))
             }
         };
-        let notes = self.notes.iter().map(|note| Level::NOTE.no_name().message(lines(note)));
+        let notes = self.notes.iter().map(|note| Level::NOTE.no_name().message(brief(note)));
         Renderer::plain().term_width(MAX_QUOTED_CHARS).render(&[group.elements(notes)])
     }
 }

@@ -1,8 +1,10 @@
 //! The command line's grammar.
 
 use std::ffi::OsString;
+use std::fs::File;
+use std::io::Read;
 use std::num::NonZero;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::builder::{PathBufValueParser, PossibleValuesParser, TypedValueParser};
@@ -11,6 +13,7 @@ use shardcheck::audit::DEFAULT_STEPS;
 use shardcheck::report::{Filed, Report, ReportError};
 use shardcheck::watch::{DEFAULT_STALL, DEFAULT_THRESHOLD_MIB};
 use shardcheck::{Fault, Known, TargetKind, Torch};
+use shardcheck_model::limits::MAX_FILE_BYTES;
 
 const MAX_JOBS: i64 = 1024;
 const EXIT_STATUS: &str = "Exit status: 0 nothing found; 1 a finding; 2 bad usage or a bad file; \
@@ -146,7 +149,9 @@ pub struct Recall {
 
 impl Recall {
     pub fn findings(&self) -> Result<Vec<Filed>, ReportError> {
-        self.recall.as_deref().map_or(Ok(Vec::new()), |path| Ok(Report::open(path)?.findings))
+        self.recall
+            .as_deref()
+            .map_or(Ok(Vec::new()), |path| Ok(Report::open_latest(path)?.findings))
     }
 }
 
@@ -257,7 +262,7 @@ pub struct Common {
     #[arg(long, global = true, value_name = "FAULT", value_parser = fault(), hide_possible_values = true)]
     pub inject: Option<Fault>,
     /// The folder for reports and findings [default: shardcheck-out, or shardcheck-campaign]
-    #[arg(long, global = true, value_name = "DIR")]
+    #[arg(long, global = true, value_name = "DIR", value_parser = PathBufValueParser::new().try_map(out))]
     pub out: Option<PathBuf>,
     /// A file of causes, one a line, that are reported but do not fail the run
     #[arg(long, global = true, value_name = "FILE", value_parser = PathBufValueParser::new().try_map(known))]
@@ -324,6 +329,25 @@ impl Command {
         matches!(self, Self::Merge { folders } if folders.iter().any(|it| shardcheck::watch::has_samples(it)))
     }
 
+    /// Whether its report takes the place of the one in `out`. A campaign resumes from that one, and a
+    /// merge may read it.
+    pub fn replaces_report(&self, out: &Path) -> bool {
+        let place = |path: &Path| std::fs::canonicalize(path).ok();
+        match self {
+            Self::Merge { folders } => folders.iter().all(|folder| place(folder) != place(out)),
+            Self::Audit(_) | Self::Watch(_) => true,
+            _ => self.is_saved_at_end(),
+        }
+    }
+
+    /// Whether the command line writes its report, rather than the library.
+    pub fn is_saved_at_end(&self) -> bool {
+        matches!(
+            self,
+            Self::Check(_) | Self::Run { .. } | Self::Leak(_) | Self::Ops(_) | Self::Upgrade(_)
+        )
+    }
+
     /// A campaign has a folder of its own, so that replaying its findings leaves its report alone.
     pub fn default_out(&self) -> PathBuf {
         let is_campaign = matches!(self, Self::Campaign(_) | Self::Merge { .. })
@@ -338,8 +362,18 @@ pub fn jobs(asked: Option<u16>) -> usize {
     asked.map_or_else(|| std::thread::available_parallelism().map_or(1, NonZero::get), usize::from)
 }
 
+fn out(path: PathBuf) -> Result<PathBuf, &'static str> {
+    let is_text = path.to_str().is_some();
+    is_text
+        .then_some(path)
+        .ok_or("it is not UTF-8, so reports and replay commands could not name it")
+}
+
 fn known(path: PathBuf) -> Result<Known, String> {
-    let bytes = std::fs::read(path).map_err(|error| error.to_string())?;
+    let mut bytes = Vec::new();
+    // One byte more than the limit is enough for the parser to refuse a file.
+    let read = |file: File| file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes);
+    File::open(path).and_then(read).map_err(|error| error.to_string())?;
     Known::parse(&bytes).map_err(|mistake| mistake.message)
 }
 

@@ -175,11 +175,7 @@ impl Context {
         self.report.add_problem(status, problem);
     }
 
-    /// Writes the report. That of a command which did not start only replaces an earlier one.
-    pub fn save(&mut self, has_started: bool) {
-        if !has_started && !self.out.join(PAGE).exists() {
-            return;
-        }
+    pub fn save(&mut self) {
         let chosen = self.choose_main_profile().map_err(ReportError::writing(&self.main_profile()));
         match chosen.and_then(|()| self.report.save(&self.out)) {
             Ok(()) => self.name_page(),

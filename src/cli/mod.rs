@@ -16,7 +16,7 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use clap::{CommandFactory, Parser};
-use shardcheck::report::Status;
+use shardcheck::report::{Comparison, Report, Status};
 use shardcheck::{Fault, Interrupt, Job, Options, TargetKind};
 use shardcheck_core::Error;
 
@@ -26,9 +26,34 @@ pub use memory::ExitingAllocator;
 
 /// What a shell reports for a process that SIGINT ended.
 const INTERRUPTED: i32 = 130;
+/// What Rust reports for a panic.
+const PANICKED: u8 = 101;
 
 pub fn main() -> ExitCode {
+    // The hook is quiet inside the runtime, and standard error is closed while dhat writes.
+    std::panic::catch_unwind(run).unwrap_or_else(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
+        console::complain(console::BAD, "error", format!("shardcheck itself panicked: {text}"));
+        PANICKED.into()
+    })
+}
+
+fn run() -> ExitCode {
     let Arguments { command, common, pytorch } = Arguments::parse();
+    let out = common.out.clone().unwrap_or_else(|| command.default_out());
+    let had_report = match &command {
+        Command::Compare(_) if common.out.is_some() => Comparison::set_aside(&out).map(|()| false),
+        _ if command.replaces_report(&out) => Report::set_aside(&out),
+        _ => Ok(false),
+    };
+    let had_report = match had_report {
+        Ok(had_report) => had_report,
+        Err(error) => {
+            console::complain(console::BAD, "error", error);
+            return Status::Error.exit_code().into();
+        }
+    };
     let mut options = Options::default();
     (options.target, options.fault, options.seed) = (common.target, common.inject, common.seed);
     options.torch = pytorch.torch();
@@ -48,12 +73,12 @@ pub fn main() -> ExitCode {
     shardcheck::quiet_runtime_panics();
     shardcheck::quiet_heap_profiler();
     ExitCode::from(match options.job.clone() {
-        None => execute(command, common, &pytorch, options),
+        None => execute(command, common, &pytorch, options, had_report),
         Some(job) if job.rank() > 0 => {
             job.serve(common.target).unwrap_or_else(|it| without_job(&it))
         }
         Some(job) => {
-            let exit_code = execute(command, common, &pytorch, options);
+            let exit_code = execute(command, common, &pytorch, options, had_report);
             // If a rank has been lost, the others know already.
             _ = job.finish(exit_code);
             exit_code
@@ -68,7 +93,13 @@ fn without_job(error: &Error) -> u8 {
     if is_usage { Status::Error } else { Status::Unchecked }.exit_code()
 }
 
-fn execute(command: Command, common: Common, pytorch: &PyTorch, options: Options) -> u8 {
+fn execute(
+    command: Command,
+    common: Common,
+    pytorch: &PyTorch,
+    options: Options,
+    had_report: bool,
+) -> u8 {
     let start = Instant::now();
     let (out, json) = (common.out.clone().unwrap_or_else(|| command.default_out()), common.json);
     let mut context = Context::new(options, out, common.known.unwrap_or_default(), json);
@@ -112,15 +143,9 @@ fn execute(command: Command, common: Common, pytorch: &PyTorch, options: Options
     {
         context.report.seconds = start.elapsed().as_secs_f64();
     }
-    if matches!(
-        command,
-        Command::Check(_)
-            | Command::Run { .. }
-            | Command::Leak(_)
-            | Command::Ops(_)
-            | Command::Upgrade(_)
-    ) {
-        context.save(result.is_ok());
+    // The report of a command that did not start only replaces an earlier one.
+    if command.is_saved_at_end() && (result.is_ok() || had_report) {
+        context.save();
     }
     let Context { report, page, .. } = context;
     let printed = match (json, result, page) {

@@ -68,6 +68,8 @@ pub struct Request {
 pub(crate) enum Probe {
     /// Give [`Reply::counts`].
     Count,
+    /// The same, with malloc's account and with all that the process made before the program.
+    Survey,
     /// Start to trace allocations.
     Begin,
     /// Note what is held now.

@@ -33,6 +33,10 @@ pub struct Outcome {
     pub checked: u64,
     /// Elements that the model could not judge, such as those outside their dtype's range.
     pub unchecked: u64,
+    /// The times that it could judge no element of a tensor.
+    pub unchecked_tensors: u64,
+    /// The first few of those tensors.
+    pub unchecked_names: Vec<String>,
     /// Ill-shaped statements that were tried.
     pub rejected: u64,
     /// The most specs that the first rank held after any statement.
@@ -41,6 +45,8 @@ pub struct Outcome {
     pub spec_bound: usize,
     /// If the loop was soaked: why it is bounded, or why that could not be told.
     pub steady_state: Option<Result<SteadyState, String>>,
+    /// A leak that strikes less often than once in this many steps would not have shown.
+    pub visible_period: Option<u64>,
     /// Whether an outside target failed once, but not in fresh processes.
     pub is_unconfirmed: bool,
 }

@@ -45,6 +45,8 @@ pub enum Account {
     TensorHeaders,
     /// The bytes of PyTorch's flight recorder, a ring of the last collectives.
     FlightRecorder,
+    /// The items of all lists, dicts, sets and deques.
+    ContainerItems,
 }
 
 impl Account {
@@ -65,12 +67,13 @@ impl Account {
             Self::Resident => "resident memory",
             Self::TensorHeaders => "tensor headers",
             Self::FlightRecorder => "flight recorder",
+            Self::ContainerItems => "container items",
         }
     }
 
     /// Whether it is in bytes.
     pub fn is_size(self) -> bool {
-        self >= Self::Python
+        (Self::Python..=Self::FlightRecorder).contains(&self)
     }
 
     /// So much of it, with a unit if it has one.
@@ -90,7 +93,7 @@ impl Account {
     /// A rise that allocators and interpreters make by themselves.
     fn noise(self) -> i64 {
         match self {
-            Self::Specs | Self::SpecReferences | Self::Tensors => 0,
+            Self::Specs | Self::SpecReferences | Self::Tensors | Self::ContainerItems => 0,
             Self::CpuTensors | Self::PinnedTensors | Self::DeviceTensors => 0,
             Self::TensorHeaders | Self::FlightRecorder => 0,
             Self::PythonBlocks => 256,
@@ -285,6 +288,16 @@ impl PythonMemory {
         self.accounts.iter().filter(|balance| balance.trend == Trend::Growing)
     }
 
+    /// An account that rises from sample to sample, though by less than its noise so far.
+    pub(crate) fn creeping(&self) -> Option<Account> {
+        let creeps = |it: &&Balance| {
+            matches!(it.account, Account::PythonBlocks | Account::Malloc)
+                && it.trend != Trend::Growing
+                && is_steady(&self.steps, &it.values)
+        };
+        self.accounts.iter().find(creeps).map(|it| it.account)
+    }
+
     /// 0 unless it grows without slowing.
     pub(crate) fn rate(&self, account: Account) -> f64 {
         self.growing().find(|each| each.account == account).map_or(0.0, |each| each.per_step)
@@ -337,6 +350,7 @@ impl PythonMemory {
                 .then_some(growth),
             specs: held(Account::Specs),
             spec_references: held(Account::SpecReferences),
+            visible_period: visible_period(&self.steps),
             python: Some(self),
             ..Measured::default()
         }

@@ -17,6 +17,9 @@ pub struct Measured {
     pub steps: u64,
     /// Why the loop is bounded, if it is.
     pub steady_state: Option<SteadyState>,
+    /// A leak that strikes less often than once in this many steps would not have shown.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub visible_period: Option<u64>,
     /// The growth over the second half of the run.
     pub growth_per_step: Option<Growth>,
     /// Live specs after the last step.

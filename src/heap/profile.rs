@@ -1,5 +1,6 @@
 //! Runs dhat.
 
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -58,6 +59,7 @@ fn without_standard_error(work: impl FnOnce()) {
         let null = std::fs::File::options().write(true).open("/dev/null");
         null.is_ok_and(|null| dup2_stderr(null).is_ok())
     });
-    work();
+    let result = catch_unwind(AssertUnwindSafe(work));
     _ = muted.map(dup2_stderr);
+    result.unwrap_or_else(|panic| resume_unwind(panic));
 }

@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tempfile::TempDir;
 
-use crate::base::files::replace;
+use crate::base::files::{MOST_JSON_BYTES, read_at_most, replace};
 use crate::report::ReportError;
 
 pub const JOB_FILE: &str = "job.json";
@@ -51,7 +51,7 @@ pub fn size(folder: &Path) -> u64 {
 }
 
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, ReportError> {
-    let bytes = fs::read(path).map_err(|error| unreadable(path, error))?;
+    let bytes = read_at_most(path, MOST_JSON_BYTES).map_err(|error| unreadable(path, error))?;
     serde_json::from_slice(&bytes).map_err(|error| unreadable(path, error))
 }
 

@@ -32,7 +32,8 @@ pub fn run(
     announce: &(dyn Fn(&Found) + Sync),
 ) -> Result<(), Halt> {
     let name = path.display().to_string();
-    let (steady_state, no_steady_state, kind, cause, refusal) = Default::default();
+    let (steady_state, no_steady_state, kind, cause, refusal, unchecked_tensors, visible_period) =
+        Default::default();
     let mut file = FileResult {
         name,
         verdict: Status::Unchecked,
@@ -41,6 +42,8 @@ pub fn run(
         kind,
         cause,
         refusal,
+        unchecked_tensors,
+        visible_period,
     };
     let mut doubt =
         |status, words: &str| report.add_problem(status, format!("{}: {words}", path.display()));

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use shardcheck_model::limits::MAX_FILE_BYTES;
 use shardcheck_model::{Diagnostic, Position, Program};
 
+use crate::base::files::holds_report;
 use crate::base::text::Excerpt;
 
 /// A file with this comment on a line of its own is run with [`Options::ill_shaped`](crate::Options).
@@ -108,6 +109,7 @@ impl Source {
     }
 
     /// As [`open`](Self::open), but a folder gives every `.shard` file below it, in order of path.
+    /// The output folders of earlier runs below it are left out.
     pub fn open_all(path: &Path) -> Result<Vec<Self>, SourceError> {
         if !path.is_dir() {
             return Ok(vec![Self::open(path)?]);
@@ -152,7 +154,9 @@ fn find_programs(folder: &Path, files: &mut Vec<PathBuf>) -> Result<(), SourceEr
         let path = entry.path();
         // A link to a folder is not followed, since it may form a cycle.
         if entry.file_type().map_err(unreadable)?.is_dir() {
-            find_programs(&path, files)?;
+            if !holds_report(&path) {
+                find_programs(&path, files)?;
+            }
         } else if path.extension().is_some_and(|extension| extension == "shard") {
             files.push(path);
         }

@@ -44,7 +44,8 @@ pub struct ProgramTree {
 
 impl ProgramTree {
     fn propose(&mut self) -> Option<Program> {
-        std::iter::from_fn(|| self.shrinker.propose()).find(|it| self.language.lack(it).is_none())
+        std::iter::from_fn(|| self.shrinker.propose(&|| false))
+            .find(|it| self.language.lack(it).is_none())
     }
 }
 

@@ -6,9 +6,11 @@ use std::{fs, io};
 use serde::{Deserialize, Serialize};
 
 use super::{Comparison, Report, VERSION, html, junit, markdown};
-use crate::base::files::replace;
+use crate::base::files::{EARLIER_SUFFIX, MOST_JSON_BYTES, REPORT_FILES, read_at_most, replace};
+use crate::base::text::abridged;
 
-pub(crate) const REPORT_FILE: &str = "report.json";
+pub(crate) const REPORT_FILE: &str = REPORT_FILES[3];
+const COMPARISON_FILE: &str = "comparison.json";
 
 /// Why a report could not be read or written.
 #[derive(Debug, thiserror::Error)]
@@ -40,6 +42,11 @@ impl ReportError {
 }
 
 impl Comparison<'_> {
+    /// As [`Report::set_aside`], for what [`save`](Self::save) writes.
+    pub fn set_aside(folder: &Path) -> Result<(), ReportError> {
+        comparison_files(folder).iter().try_for_each(|path| set_aside(path).map(drop))
+    }
+
     /// Writes `comparison.json`, `report.md` and `report.html`, and gives the last one's path. Beside
     /// another command's report, the pages are `comparison.md` and `comparison.html`.
     pub fn save(&self, folder: &Path) -> Result<PathBuf, ReportError> {
@@ -53,39 +60,78 @@ impl Comparison<'_> {
     }
 }
 
+/// The Markdown page, the HTML page and the data.
+fn comparison_files(folder: &Path) -> [PathBuf; 3] {
+    let stem = folder.join(if folder.join(REPORT_FILE).exists() { "comparison" } else { "report" });
+    [stem.with_extension("md"), stem.with_extension("html"), folder.join(COMPARISON_FILE)]
+}
+
 fn save_comparison(
     folder: &Path,
     data: &impl Serialize,
     markdown: String,
     html: String,
 ) -> Result<PathBuf, ReportError> {
-    let stem = folder.join(if folder.join(REPORT_FILE).exists() { "comparison" } else { "report" });
-    let write = || {
-        replace(&folder.join("comparison.json"), &serde_json::to_vec(data)?)?;
-        replace(&stem.with_extension("md"), markdown.as_bytes())?;
-        replace(&stem.with_extension("html"), html.as_bytes())
-    };
-    write().map(|()| stem.with_extension("html")).map_err(ReportError::writing(folder))
+    let paths = comparison_files(folder);
+    let data = serde_json::to_vec(data).map_err(io::Error::from);
+    write_all(&paths, [Ok(markdown.into_bytes()), Ok(html.into_bytes()), data])?;
+    Ok(paths[1].clone())
+}
+
+fn earlier(path: &Path) -> PathBuf {
+    path.with_added_extension(EARLIER_SUFFIX)
+}
+
+/// Says whether there was such a file. Renaming needs no room on the disk.
+fn set_aside(path: &Path) -> Result<bool, ReportError> {
+    use io::ErrorKind::{NotADirectory, NotFound};
+    match fs::rename(path, earlier(path)) {
+        Err(error) if matches!(error.kind(), NotFound | NotADirectory) => Ok(false),
+        result => result.map(|()| true).map_err(ReportError::writing(path)),
+    }
+}
+
+/// Writes the files in order, and then removes those that were set aside for them.
+fn write_all<const N: usize>(
+    paths: &[PathBuf; N],
+    contents: [io::Result<Vec<u8>>; N],
+) -> Result<(), ReportError> {
+    for (path, bytes) in paths.iter().zip(contents) {
+        bytes.and_then(|bytes| replace(path, &bytes)).map_err(ReportError::writing(path))?;
+    }
+    paths.iter().for_each(|path| _ = fs::remove_file(earlier(path)));
+    Ok(())
 }
 
 impl Report {
-    /// Writes `report.json`, `report.md`, `report.html` and `junit.xml`, each whole or not at all.
+    /// Adds `.earlier` to the names of a report's files, so that its verdict cannot stand for a run that
+    /// does not finish. The next [`save`](Self::save) removes them. Says whether there was a report.
+    pub fn set_aside(folder: &Path) -> Result<bool, ReportError> {
+        let mut paths = REPORT_FILES.iter().rev().map(|name| folder.join(name));
+        paths.try_fold(false, |was_there, path| Ok(set_aside(&path)? || was_there))
+    }
+
+    /// Writes `report.md`, `report.html`, `junit.xml` and last `report.json`, each whole or not at all.
     pub fn save(&self, folder: &Path) -> Result<(), ReportError> {
-        let files = [
-            (REPORT_FILE, serde_json::to_vec(self).map_err(io::Error::from)),
-            ("report.md", Ok(markdown::page(self).into_bytes())),
-            ("report.html", Ok(html::page(self).into_bytes())),
-            ("junit.xml", junit::document(self)),
+        let contents = [
+            Ok(markdown::page(self).into_bytes()),
+            Ok(html::page(self).into_bytes()),
+            junit::document(self),
+            serde_json::to_vec(self).map_err(io::Error::from),
         ];
-        files.into_iter().try_for_each(|(name, bytes)| {
-            let path = folder.join(name);
-            bytes.and_then(|bytes| replace(&path, &bytes)).map_err(ReportError::writing(&path))
-        })
+        write_all(&REPORT_FILES.map(|name| folder.join(name)), contents)
     }
 
     /// Writes the pages of a comparison of two audits, as [`Comparison::save`] does.
     pub fn save_as_comparison(&self, folder: &Path) -> Result<PathBuf, ReportError> {
         save_comparison(folder, self, markdown::page(self), html::page(self))
+    }
+
+    /// As [`open`](Self::open), or else the report that was [set aside](Self::set_aside) there.
+    pub fn open_latest(path: &Path) -> Result<Self, ReportError> {
+        let file = if path.is_dir() { path.join(REPORT_FILE) } else { path.to_owned() };
+        let aside = earlier(&file);
+        Self::open(if !file.exists() && aside.exists() { &aside } else { &file })
     }
 
     /// Reads a `report.json`, given that file or its folder.
@@ -96,7 +142,10 @@ impl Report {
         }
         let path = if path.is_dir() { path.join(REPORT_FILE) } else { path.to_owned() };
         let read = || {
-            let bytes = fs::read(&path).map_err(|error| error.to_string())?;
+            if !path.exists() && earlier(&path).exists() {
+                return Err("the last run in its folder did not finish".to_owned());
+            }
+            let bytes = read_at_most(&path, MOST_JSON_BYTES).map_err(|error| error.to_string())?;
             let damaged = |error| format!("it is not a report: {error}");
             match serde_json::from_slice(&bytes).map_err(damaged)? {
                 Versioned { version: VERSION } => serde_json::from_slice(&bytes).map_err(damaged),
@@ -105,6 +154,6 @@ impl Report {
                 }
             }
         };
-        read().map_err(|reason| ReportError::Unreadable { path, reason })
+        read().map_err(|reason| ReportError::Unreadable { path, reason: abridged(&reason) })
     }
 }

@@ -185,6 +185,9 @@ pub struct Elements {
     pub checked: u64,
     /// Those that the model could not judge.
     pub unchecked: u64,
+    /// The times that it could judge no element of a tensor.
+    #[serde(default)]
+    pub unchecked_tensors: u64,
 }
 
 /// One loop under the leak checks.
@@ -214,6 +217,9 @@ pub struct FileResult {
     pub steady_state: Option<SteadyState>,
     /// Why that could not be told. The steps that the program has were checked all the same.
     pub no_steady_state: Option<String>,
+    /// A leak that strikes less often than once in this many steps would not have shown.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub visible_period: Option<u64>,
     /// The class of its finding.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kind: Option<Kind>,
@@ -223,6 +229,9 @@ pub struct FileResult {
     /// Why an outside target declined it, which leaves it unchecked.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub refusal: Option<String>,
+    /// The first few tensors of which no element could be checked.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unchecked_tensors: Vec<String>,
 }
 
 /// The random programs of a `check`.
@@ -351,11 +360,14 @@ impl Report {
         self.programs += u64::from(matches!(verdict, Status::Pass | Status::Fail));
         self.elements.checked += outcome.checked;
         self.elements.unchecked += outcome.unchecked;
+        self.elements.unchecked_tensors += outcome.unchecked_tensors;
         self.files.push(FileResult {
             name: name.to_owned(),
             verdict,
             steady_state: outcome.steady_state.clone().and_then(Result::ok),
             no_steady_state: outcome.steady_state.clone().and_then(Result::err),
+            unchecked_tensors: outcome.unchecked_names.clone(),
+            visible_period: outcome.visible_period,
             kind: outcome.finding().map(|finding| finding.kind),
             cause: outcome.finding().map(|finding| finding.cause.clone()),
             refusal: if let crate::finding::Verdict::Refused(reason) = &outcome.verdict {
@@ -372,6 +384,7 @@ impl Report {
         self.oracles_not_applied.clone_from(&found.oracles_not_applied);
         self.elements.checked += found.checked;
         self.elements.unchecked += found.unchecked;
+        self.elements.unchecked_tensors += found.unchecked_tensors;
         found.refused.iter().for_each(|(reason, &programs)| self.add_refusals(reason, programs));
         self.random = Some(Random {
             seed,

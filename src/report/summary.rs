@@ -108,7 +108,11 @@ pub(super) fn headline(report: &Report) -> Vec<Phrase> {
                 [_, ..] if report.workloads.iter().all(is_bounded) => ", and no loop grows",
                 _ => "",
             };
-            vec![Words(format!("{nothing} was found in {programs}{loops}."))]
+            let blind = match report.elements.unchecked_tensors {
+                0 => String::new(),
+                tensors => format!(" {} could not be checked.", Count(tensors, "whole tensor")),
+            };
+            vec![Words(format!("{nothing} was found in {programs}{loops}.{blind}"))]
         }
         _ => vec![Words(format!("The check is incomplete after {programs}."))],
     }
@@ -164,18 +168,20 @@ pub(super) fn refusals(report: &Report) -> Vec<(&String, &u64)> {
 /// How a loop's run ended.
 pub(super) fn outcome(Workload { verdict, measured, .. }: &Workload) -> String {
     let state = measured.steady_state.map(|state| format!("; {state}")).unwrap_or_default();
-    let period = measured.python.as_ref().and_then(|memory| visible_period(&memory.steps));
-    let blind = period.filter(|_| *verdict == Status::Pass).map(|period| {
-        let least = measured.python.as_ref().and_then(|memory| memory.least_visible_bytes);
-        let small = least.map(|it| format!("of under {} a step, or one ", bytes(it.ceil())));
-        format!(
-            "; a leak {}that strikes less often than every {} would not show",
-            small.unwrap_or_default(),
-            Count(period, "step")
-        )
-    });
+    let memory = measured.python.as_ref();
+    let period =
+        measured.visible_period.or(memory.and_then(|memory| visible_period(&memory.steps)));
+    let least_bytes = memory.and_then(|memory| memory.least_visible_bytes);
+    let blind = period.filter(|_| *verdict == Status::Pass).map(|it| blind_spot(it, least_bytes));
     let blind = blind.unwrap_or_default();
     format!("{verdict} after {}{state}{blind}", Count(measured.steps, "step"))
+}
+
+/// The growth that a pass could not have seen, as a clause.
+pub(super) fn blind_spot(period: u64, least_bytes: Option<f64>) -> String {
+    let small = least_bytes.map(|it| format!("of under {} a step, or one ", bytes(it.ceil())));
+    let (small, period) = (small.unwrap_or_default(), Count(period, "step"));
+    format!("; a leak {small}that strikes less often than every {period} would not show")
 }
 
 pub(super) const ACTIVITY_TITLES: [&str; 5] =

@@ -8,7 +8,7 @@ use super::ops::some_of;
 use super::save::SCRIPT_FILE;
 use super::{FileResult, Filed, Random, Report, Status, Workload, accounts, summary};
 use crate::base::figures::{Count, Figure};
-use crate::base::text::{Excerpt, printable};
+use crate::base::text::{Excerpt, abridged, printable};
 use crate::growth::Held;
 
 /// A longer program is quoted only at the line of the finding.
@@ -29,7 +29,7 @@ impl Display for Filed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (headline, rest) = self.message.split_once('\n').unwrap_or((&self.message, ""));
         let label = if self.known { "known" } else { "error" };
-        writeln!(f, "{label}[{}]: {}", self.kind, printable(headline))?;
+        writeln!(f, "{label}[{}]: {}", self.kind, abridged(&printable(headline)))?;
         let mut notes: Vec<String> = Vec::new();
         for line in rest.lines() {
             match notes.last_mut().filter(|_| line.starts_with(' ')) {
@@ -111,11 +111,20 @@ impl Display for FileResult {
         write!(f, "{}: {}", printable(&self.name), self.verdict)?;
         self.cause.iter().try_for_each(|cause| write!(f, "; {}", printable(cause)))?;
         match (&self.steady_state, &self.no_steady_state) {
-            (Some(state), _) => write!(f, "; the loop {state}"),
-            (_, Some(reason)) => {
-                write!(f, " for the steps that it has; more are unchecked: {reason}")
+            (Some(state), _) => {
+                write!(f, "; the loop {state}")?;
+                self.visible_period
+                    .iter()
+                    .try_for_each(|&it| f.write_str(&summary::blind_spot(it, None)))?;
             }
-            _ => Ok(()),
+            (_, Some(reason)) => {
+                write!(f, " for the steps that it has; more are unchecked: {reason}")?;
+            }
+            _ => {}
+        }
+        match printable(&self.unchecked_tensors.join(", ")) {
+            names if names.is_empty() => Ok(()),
+            names => write!(f, "; a gross error could pass in whole tensors, such as {names}"),
         }
     }
 }
@@ -204,6 +213,9 @@ impl Display for Report {
         if elements > 0 {
             let percent = Figure(100.0 * self.elements.unchecked as f64 / elements as f64);
             write!(f, "; {percent}% of {} unchecked", Count(elements, "element"))?;
+        }
+        if let tensors @ 1.. = self.elements.unchecked_tensors {
+            write!(f, ", {} among them", Count(tensors, "whole tensor"))?;
         }
         Ok(())
     }

@@ -170,7 +170,7 @@ pub fn run(plan: &Plan, listen: &(dyn Fn(Event<'_>) + Sync)) -> Result<Report, O
 /// The ops that the audited job ran.
 fn job_of(plan: &Plan) -> Result<Vec<Root>, OpsError> {
     let Some(folder) = &plan.job else { return Ok(Vec::new()) };
-    let audit = Report::open(folder)?.audit.filter(|audit| !audit.jobs.is_empty());
+    let audit = Report::open_latest(folder)?.audit.filter(|audit| !audit.jobs.is_empty());
     let audit =
         audit.ok_or_else(|| OpsError::Invalid(format!("{} holds no audit", folder.display())))?;
     Ok(audit.ops.into_iter().map(Root::from).collect())

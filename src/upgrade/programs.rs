@@ -96,7 +96,11 @@ impl<'a> Programs<'a> {
             // Growth in a few steps may be a cache that fills.
             (Shift::Fixed, Verdict::Fail(finding)) if finding.kind != Kind::Leak => {
                 let mut case = self.case(program, finding);
-                case.finding.blame(self.sides[0].target.blame(&case, false, &self.ledger.plan.interrupt)?);
+                case.finding.blame(self.sides[0].target.blame(
+                    &case,
+                    false,
+                    &self.ledger.plan.interrupt,
+                )?);
                 case.finding.cause = format!("{}-{}", finding.kind, case.finding.root.as_ref()?);
                 (self.ledger.is_first(shift, case.finding.cause.clone()) && is_confirmed())
                     .then_some(case)?
@@ -142,7 +146,7 @@ impl<'a> Programs<'a> {
             let is_refused = || matches!(&self.glances(candidate, Extras::Never), [Verdict::Pass, Verdict::Refused(own)] if own == reason);
             (candidate.validate_for_evaluation().is_ok() && is_refused()).then(|| candidate.clone())
         };
-        let small = shrink_within(MAX_SHRINK_TIME, program, holds);
+        let small = shrink_within(MAX_SHRINK_TIME, &self.ledger.plan.interrupt, program, holds);
         let op = reason.split(':').next().unwrap_or_default();
         let mut finding = Finding::new(Kind::Crash, format!("{op} is now refused")).note(reason);
         finding.cause = format!("refused-{}", crate::finding::root::Root::of_refusal(reason));

@@ -36,6 +36,38 @@ fn find(fault: Fault) -> Result<(), String> {
 }
 
 #[test]
+fn each_count_of_the_census_is_moved_by_a_fault() {
+    let counts = [
+        (Fault::ScalarSpecLeak, "spec references"),
+        (Fault::UnboundedCache, "cache entries"),
+        (Fault::AutogradCycle, "autograd nodes"),
+        (Fault::GatheredNotReleased, "buffer"),
+        (Fault::UnboundedPool, "pooled"),
+        (Fault::EventLeak, "events"),
+        (Fault::UnretiredCollective, "pending collectives"),
+    ];
+    for (fault, count) in counts {
+        let mut options = Options::default();
+        options.fault = Some(fault);
+        let found = Search::new(options).cases(200).keep_going(true).run(|_| {});
+        assert!(found.cases.iter().any(|it| it.finding.to_string().contains(count)), "{found}");
+    }
+}
+
+#[test]
+fn a_lost_half_of_a_bfloat16_gradient_is_found_at_every_width() {
+    let text = include_str!("../regressions/bf16-lost-accumulation.shard");
+    for width in ["8", "32", "64", "128", "256", "512"] {
+        let program = Program::parse(&text.replace("128", width)).unwrap();
+        let mut options = Options::default();
+        options.extras = Extras::Never;
+        assert!(Verifier::new(options.clone()).verify(&program).passed(), "{width}");
+        options.fault = Some(Fault::LostAccumulation);
+        assert!(Verifier::new(options).verify(&program).finding().is_some(), "{width}");
+    }
+}
+
+#[test]
 fn every_fault_is_found_and_shrunk() {
     assert!(Fault::ALL.len() >= 20);
     let missed: Vec<String> = Fault::ALL

@@ -1,8 +1,11 @@
 //! Files, paths, flags and streams as people have them. The model's tests have every form of text.
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use rustix::pty::{OpenptFlags, grantpt, openpt, ptsname, unlockpt};
 
@@ -117,7 +120,7 @@ fn an_unwritable_folder_or_a_closed_pipe_gets_a_message() {
 }
 
 #[test]
-fn a_full_disk_gets_a_message_and_spares_the_last_report() {
+fn a_full_disk_gets_a_message_and_the_last_report_is_spared_but_does_not_stand() {
     let scratch = Scratch::with("mean.shard", UNEVEN_MEAN);
     scratch.run("run mean.shard", 0);
     let earlier = scratch.read("shardcheck-out/report.json");
@@ -127,7 +130,99 @@ fn a_full_disk_gets_a_message_and_spares_the_last_report() {
     assert!(run_under(full, &scratch, "leak fsdp-foreach-uneven", 2).1.contains("cannot write to"));
     let (out, err) = run_under(full, &scratch, "run mean.shard --inject mean-by-local-size", 1);
     assert!(out.contains("y = mean(x)") && err.contains("cannot write to"), "{out}{err}");
-    assert_eq!(scratch.read("shardcheck-out/report.json"), earlier);
+    assert_eq!(scratch.read("shardcheck-out/report.json.earlier"), earlier);
+    assert_has_no_verdict(&scratch);
+
+    scratch.run("run mean.shard", 0);
+    assert!(!scratch.path("shardcheck-out/report.json.earlier").exists());
+    let compare = "compare shardcheck-out shardcheck-out --out compared";
+    scratch.run(compare, 0);
+    run_under(full, &scratch, compare, 2);
+    assert!(
+        ["comparison.json", "report.md"]
+            .iter()
+            .all(|it| !scratch.path("compared").join(it).exists())
+    );
+}
+
+#[track_caller]
+fn assert_has_no_verdict(scratch: &Scratch) {
+    let files = ["report.json", "junit.xml", "report.md", "report.html"];
+    assert!(files.iter().all(|name| !scratch.path("shardcheck-out").join(name).exists()));
+    assert!(scratch.run("compare shardcheck-out shardcheck-out", 2).1.contains("did not finish"));
+}
+
+#[test]
+fn no_verdict_is_left_by_a_run_that_is_killed_or_a_job_that_cannot_start() {
+    let scratch = Scratch::with("mean.shard", UNEVEN_MEAN);
+    scratch.run("run mean.shard", 0);
+    scratch.run("watch -- ./no-such-job", 3);
+    assert_has_no_verdict(&scratch);
+
+    scratch.run("run mean.shard", 0);
+    let mut child = scratch.command("check --time 1h").spawn().unwrap();
+    while scratch.path("shardcheck-out/report.md").exists() {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    child.kill().and_then(|()| child.wait()).unwrap();
+    assert_has_no_verdict(&scratch);
+}
+
+#[test]
+fn a_second_run_of_a_folder_leaves_out_the_findings_of_the_first() {
+    let scratch = Scratch::with("mean.shard", UNEVEN_MEAN);
+    scratch.run("run . --inject mean-by-local-size", 1);
+    scratch.run("run . --inject mean-by-local-size --out other", 1);
+    assert_eq!(scratch.json("run .", 0)["programs"], 1);
+    assert_eq!(scratch.json("run other", 0)["programs"], 1);
+}
+
+#[test]
+fn an_output_folder_that_is_not_text_gets_a_message() {
+    let scratch = Scratch::with("mean.shard", UNEVEN_MEAN);
+    let output =
+        scratch.command("run mean.shard --out").arg(OsStr::from_bytes(b"caf\xe9")).output();
+    assert!(expect_status(output.unwrap(), 2).1.contains("not UTF-8"));
+}
+
+#[test]
+fn endless_files_and_names_get_a_short_refusal() {
+    let name = "n".repeat(900_000);
+    let scratch = Scratch::with("a.shard", &format!("mesh(dp=1)\ny = neg({name})\n"));
+    fs::write(scratch.path("b.json"), format!(r#"{{"version": 1, "verdict": "{name}"}}"#)).unwrap();
+    fs::write(scratch.path("c.shard"), UNEVEN_MEAN.replace("y =", &format!("{name} ="))).unwrap();
+    for (line, status, said) in [
+        ("run a.shard --known /dev/zero", 2, "1048576 bytes"),
+        ("compare /dev/zero /dev/zero", 2, "more than"),
+        ("check --recall /dev/zero", 2, "more than"),
+        ("run a.shard", 2, "nnn"),
+        ("compare b.json b.json", 2, "not a report"),
+        ("run c.shard --inject mean-by-local-size", 1, "differs from the model"),
+    ] {
+        let (out, err) = run_under(ONE_GIB, &scratch, line, status);
+        let text = out + &err;
+        assert!(text.len() < 5000 && text.contains(said), "{line}: {text:.2000}");
+    }
+}
+
+#[test]
+fn an_empty_tensor_costs_no_memory() {
+    let calls = [
+        "softmax(x, 2)",
+        "log_softmax(x, 2)",
+        "cumsum(x, 2)",
+        "layer_norm(x, [0])",
+        "var(x, 0)",
+        "gelu(x)",
+        "tril(x)",
+        "mse_loss(x, x, reduction='none')",
+    ];
+    for call in calls {
+        let x = "x = randn([4096, 4096, 0], requires_grad=True)";
+        let scratch =
+            Scratch::with("a.shard", &format!("mesh(dp=2)\n{x}\ny = {call}\nbackward(y, y)\n"));
+        run_under("ulimit -d 200000", &scratch, "run a.shard", 0);
+    }
 }
 
 #[test]

@@ -124,7 +124,8 @@ fn short_references_and_caches_leak_too() {
 #[ignore = "needs PyTorch 2.10.0; ci/pytorch runs it"]
 fn short_a_reported_program_fails_and_a_script_shows_it() {
     let scratch = Scratch::new();
-    let files = ["partial-plus-scalar", "nested-shards"].map(|it| format!("'{REGRESSIONS}/{it}.shard'"));
+    let files =
+        ["partial-plus-scalar", "nested-shards"].map(|it| format!("'{REGRESSIONS}/{it}.shard'"));
     let report = scratch.json(&format!("run {} {}", files.join(" "), on("2_10")), 1);
     assert_eq!(report["files"][1]["verdict"], "pass");
     let issue = scratch.read("shardcheck-out/value-add-partial-number/issue.md");
@@ -251,5 +252,28 @@ fn conventions_on_which_versions_differ_are_no_findings() {
             &format!("run '{REGRESSIONS}/pytorch-conventions.shard' --plain {}", on(version)),
             0,
         );
+    }
+}
+
+#[test]
+#[ignore = "needs PyTorch 2.16.0; `ci/pytorch all` runs it"]
+fn no_small_or_rare_leak_passes_within_what_a_pass_claims() {
+    let program = "mesh(dp=1)\nx = randn([2])\nfor i in range(100):\n    y = neg(x)";
+    let scratch = Scratch::with("p.shard", program);
+    for (leak, status) in [
+        ("nothing 0 1", 0),
+        ("item 0 1", 1),
+        ("item 0 30", 1),
+        ("link 0 1", 1),
+        ("link 0 10", 3),
+        ("text 4096 1", 1),
+        ("malloc 100000 30", 1),
+        ("malloc 256 1", 1),
+        ("malloc 16 1", 3),
+    ] {
+        let mut command = scratch.command(&format!("leak p.shard {}", on("2_16")));
+        command.env("PYTHONPATH", concat!(env!("CARGO_MANIFEST_DIR"), "/tests/jobs/odd_leaks"));
+        let (out, _) = expect_status(command.env("LEAK", leak).output().unwrap(), status);
+        assert_eq!(out.contains("would not show"), status == 0, "{leak}: {out}");
     }
 }

@@ -39,15 +39,22 @@ impl Tensor {
     /// These logits less their maximum, which no gradient depends on.
     fn shifted(&self, over: &Over) -> Result<Self> {
         let logits = self.resolved()?;
-        if logits.numel() == 0 { Ok(logits) } else { logits.sub(&over.fold(Fold::Max, &logits)?) }
+        logits.sub(&over.fold(Fold::Max, &logits)?)
+    }
+
+    /// `normalize(self)`, unless there is no element. Empty rows may be millions, each with a total.
+    fn unless_empty(&self, normalize: impl FnOnce(&Self) -> Result<Self>) -> Result<Self> {
+        if self.numel() == 0 { self.neg() } else { normalize(self) }
     }
 
     /// `exp(self)`, scaled to sum to 1 along `dim`.
     pub fn softmax(&self, dim: isize) -> Result<Self> {
         let over = Over::new("softmax", self, &[dim], true)?;
         self.in_f32("softmax", |logits| {
-            let powers = logits.shifted(&over)?.exp()?;
-            powers.div(&over.sum(&powers)?.resolved()?)
+            logits.unless_empty(|logits| {
+                let powers = logits.shifted(&over)?.exp()?;
+                powers.div(&over.sum(&powers)?.resolved()?)
+            })
         })
     }
 
@@ -55,8 +62,10 @@ impl Tensor {
     pub fn log_softmax(&self, dim: isize) -> Result<Self> {
         let over = Over::new("log_softmax", self, &[dim], true)?;
         self.in_f32("log_softmax", |logits| {
-            let shifted = logits.shifted(&over)?;
-            shifted.sub(&over.sum(&shifted.exp()?)?.resolved()?.log()?)
+            logits.unless_empty(|logits| {
+                let shifted = logits.shifted(&over)?;
+                shifted.sub(&over.sum(&shifted.exp()?)?.resolved()?.log()?)
+            })
         })
     }
 
@@ -80,10 +89,11 @@ impl Tensor {
         let dims: Vec<isize> = (-(shape.len() as isize)..0).collect();
         let over = Over::new("layer_norm", self, &dims, true)?;
         self.in_f32("layer_norm", |input| {
-            let input = input.resolved()?;
-            let centred = input.sub(&over.mean(&input)?)?;
-            let deviation = over.mean(&centred.mul(&centred)?)?.add(eps)?.sqrt()?;
-            let mut output = centred.div(&deviation)?;
+            let mut output = input.resolved()?.unless_empty(|input| {
+                let centred = input.sub(&over.mean(input)?)?;
+                let deviation = over.mean(&centred.mul(&centred)?)?.add(eps)?.sqrt()?;
+                centred.div(&deviation)
+            })?;
             if let Some(weight) = weight {
                 output = output.mul(weight)?;
             }

@@ -91,9 +91,12 @@ impl Var<'_> {
         eps: f64,
     ) -> Self {
         let (outer, inner) = self.shape.split_at(self.shape.len() - dims);
-        let centered = self.widened().reshape(&[numel(outer), numel(inner)]).centered();
-        let deviation = centered.mul(&centered).mean_rows().add(&centered.number(eps)).sqrt();
-        let mut result = centered.div(&deviation).reshape(&self.shape);
+        let mut result = self.widened();
+        if !self.data.is_empty() {
+            let centered = result.reshape(&[numel(outer), numel(inner)]).centered();
+            let deviation = centered.mul(&centered).mean_rows().add(&centered.number(eps)).sqrt();
+            result = centered.div(&deviation).reshape(&self.shape);
+        }
         if let Some(weight) = weight {
             result = result.mul(&weight.widened());
         }
@@ -113,6 +116,13 @@ impl Var<'_> {
     ) -> Self {
         let shape =
             [&self.shape[..self.shape.len() - 1], &value.shape[value.shape.len() - 1..]].concat();
+        if numel(&shape) == 0 {
+            let operands = [self, key, value];
+            return self.tape.record(Tensor::new(&shape, self.dtype, []), &operands, |at| {
+                let zeros = operands[at].map(|_| Ball::ZERO);
+                move |_| zeros.clone()
+            });
+        }
         let [query, key, value] = [self, key, value].map(|each| each.widened().batched());
         let scale = query.number(scale.unwrap_or((query.shape[2] as f64).sqrt().recip()));
         let scores = query.dot_rows(&key).mul(&scale);

@@ -29,6 +29,10 @@ impl Var<'_> {
 
     /// Applies a function of rows along the selected dimensions.
     pub(super) fn along(&self, selected: &[bool], function: impl FnOnce(&Self) -> Self) -> Self {
+        // An empty tensor may have millions of rows, each with a total of its own.
+        if self.data.is_empty() {
+            return self.clone();
+        }
         let order = selected_last(selected);
         let permuted: Vec<usize> = order.iter().map(|&dim| self.shape[dim]).collect();
         let mut inverse: Vec<usize> = (0..order.len()).collect();

@@ -15,6 +15,7 @@ use std::time::{Duration, Instant};
 
 use shardcheck_model::{Cause, Evaluator, Expr, LayerKind, Op, Program, Step};
 
+use crate::base::interrupt::Interrupt;
 use crate::program::generate::repair;
 use measure::Measure;
 pub(crate) use statements::at_step;
@@ -55,20 +56,21 @@ const EVALUATED_STEPS: u64 = 8;
 /// ```
 pub fn shrink(program: &Program, mut still_fails: impl FnMut(&Program) -> bool) -> Program {
     let if_failing = |candidate: &Program| still_fails(candidate).then(|| candidate.clone());
-    shrink_within(Duration::MAX, program, if_failing).unwrap_or_else(|| program.clone())
+    shrink_within(Duration::MAX, &Interrupt::default(), program, if_failing)
+        .unwrap_or_else(|| program.clone())
 }
 
 /// What `failure` gave for the smallest candidate for which it gave anything in that time.
 pub(crate) fn shrink_within<T>(
     time: Duration,
+    interrupt: &Interrupt,
     program: &Program,
     mut failure: impl FnMut(&Program) -> Option<T>,
 ) -> Option<T> {
     let (start, mut shrinker, mut smallest) =
         (Instant::now(), Shrinker::new(program.clone()), None);
-    while start.elapsed() < time
-        && let Some(candidate) = shrinker.propose()
-    {
+    let is_over = || interrupt.is_raised() || start.elapsed() >= time;
+    while let Some(candidate) = shrinker.propose(&is_over) {
         if let Some(found) = failure(&candidate) {
             smallest = Some(found);
             shrinker.accept(candidate);
@@ -109,9 +111,10 @@ impl Shrinker {
     }
 
     /// The next program to try. Proposing again without [`accept`](Self::accept) rejects it.
-    pub fn propose(&mut self) -> Option<Program> {
-        while self.idle_passes <= PASSES.len() && self.tried.len() < MAX_CANDIDATES {
-            let edits = self.edits.get_or_insert_with(|| Edits::new(&self.best, self.pass));
+    pub fn propose(&mut self, is_over: &dyn Fn() -> bool) -> Option<Program> {
+        while self.idle_passes <= PASSES.len() && self.tried.len() < MAX_CANDIDATES && !is_over() {
+            let edits =
+                self.edits.get_or_insert_with(|| Edits::new(&self.best, self.pass, is_over));
             let Some(mut candidate) = edits.programs.get(self.done).cloned() else {
                 self.pass = (self.pass + 1) % PASSES.len();
                 (self.edits, self.done) = (None, 0);
@@ -121,8 +124,8 @@ impl Shrinker {
             self.done += 1;
             repair::drop_refused(&mut candidate, |statement| edits.misused.contains(&statement.op));
             if Measure::of(&candidate) < edits.to_beat
-                && (!edits.values_fit || values_fit(&candidate))
                 && self.tried.insert(candidate.to_string())
+                && (!edits.values_fit || values_fit(&candidate, is_over))
             {
                 return Some(candidate);
             }
@@ -140,7 +143,7 @@ impl Shrinker {
 }
 
 impl Edits {
-    fn new(best: &Program, pass: usize) -> Self {
+    fn new(best: &Program, pass: usize, is_over: &dyn Fn() -> bool) -> Self {
         let mut misused = Vec::new();
         repair::first_refused(best, |statement, _| {
             if !misused.contains(&statement.op) {
@@ -149,12 +152,17 @@ impl Edits {
             true
         });
         let programs = PASSES[pass](best);
-        Self { programs, to_beat: Measure::of(best), misused, values_fit: values_fit(best) }
+        Self {
+            programs,
+            to_beat: Measure::of(best),
+            misused,
+            values_fit: values_fit(best, is_over),
+        }
     }
 }
 
 /// Whether the indices are in range and each `expect` holds, which an edit of the data can break.
-fn values_fit(program: &Program) -> bool {
+fn values_fit(program: &Program, is_over: &dyn Fn() -> bool) -> bool {
     let depends_on_values = program.statements().any(|statement| {
         let embeds = |value: &Expr| matches!(value, Expr::Layer(LayerKind::Embedding, _));
         matches!(statement.op, Op::Expect | Op::Embedding | Op::CrossEntropy)
@@ -167,10 +175,29 @@ fn values_fit(program: &Program) -> bool {
     let early =
         |(_, step): &(_, Option<Step<'_>>)| step.is_none_or(|step| step.index < EVALUATED_STEPS);
     program.schedule().take_while(early).all(|(statement, step)| {
-        let Ok(instruction) = statement.bind(step, 0) else { return false };
+        let Some(instruction) = statement.bind(step, 0).ok().filter(|_| !is_over()) else {
+            return false;
+        };
         match model.apply(&instruction) {
             Ok(_) => instruction.op != Op::Expect || model.expect(&instruction).is_ok(),
             Err(refusal) => refusal.cause != Cause::Index,
         }
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_candidate_follows_an_interrupt() {
+        let program = Program::parse("mesh(dp=4)\nx = randn([7, 5])\ny = relu(x)").unwrap();
+        let (interrupt, mut tried) = (Interrupt::default(), 0);
+        shrink_within(Duration::MAX, &interrupt, &program, |_| {
+            tried += 1;
+            interrupt.raise();
+            None::<()>
+        });
+        assert_eq!(tried, 1);
+    }
 }

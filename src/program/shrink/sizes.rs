@@ -8,6 +8,16 @@ use shardcheck_model::{Argument, Expr, Kind, LayerKind, Op, Param, Placement, Pr
 use super::edit::{arguments_for, edited, integer};
 use crate::program::arguments::visit;
 
+/// Smaller sizes to try, ascending. They close in on `size` by halves, so that a threshold is found in few
+/// tries, and include those just past a power of two, which have a tail at every block size.
+fn below(size: i64) -> BTreeSet<i64> {
+    let shifts = 1..=size.max(1).ilog2();
+    let closer = shifts.clone().map(|shift| size - (size >> shift));
+    let past_blocks = shifts.map(|shift| (1 << shift) + 1).filter(|&each| each > 16);
+    let all = [1, 2, 3, size / 2].into_iter().chain(closer).chain(past_blocks);
+    all.filter(|each| (1..size).contains(each)).collect()
+}
+
 pub(super) fn smaller_mesh(program: &Program) -> Vec<Program> {
     let axes = &program.mesh.axes;
     let mut candidates = Vec::new();
@@ -15,10 +25,8 @@ pub(super) fn smaller_mesh(program: &Program) -> Vec<Program> {
         candidates.extend((0..axes.len()).map(|axis| without_axis(program, axis)));
     }
     for (index, axis) in axes.iter().enumerate() {
-        for size in
-            [1, 2, 3, axis.size - 1].into_iter().filter(|size| (1..axis.size).contains(size))
-        {
-            candidates.push(edited(program, |copy| copy.mesh.axes[index].size = size));
+        for size in below(axis.size as i64) {
+            candidates.push(edited(program, |copy| copy.mesh.axes[index].size = size as usize));
         }
     }
     candidates
@@ -79,9 +87,7 @@ fn resize(program: &mut Program, old: &Expr, new: &Expr) {
 pub(super) fn smaller_sizes(program: &Program) -> Vec<Program> {
     let mut candidates = Vec::new();
     for old in sizes_in(program) {
-        let size = integer(&old).unwrap_or(5);
-        let smaller = BTreeSet::from([1, 2, 3, size / 2, size - 1]);
-        for new in smaller.into_iter().filter(|new| (1..size).contains(new)) {
+        for new in below(integer(&old).unwrap_or(5)) {
             candidates.push(edited(program, |copy| resize(copy, &old, &new.into())));
         }
     }

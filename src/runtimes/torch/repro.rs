@@ -126,10 +126,15 @@ fn looping(case: &Case, is_bare: bool) -> Option<Script> {
         Account::Specs => "len(live_specs())",
         Account::SpecReferences => "sum(map(sys.getrefcount, live_specs()))",
         Account::PythonBlocks => "allocated_blocks()",
+        Account::ContainerItems => "container_items()",
+        Account::Malloc => "malloc_bytes()",
         _ => "resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024",
     };
     let (allowed, name) = ((grown.per_step * half as f64 / 2.0).ceil(), grown.account.name());
-    body.push(indented(&format!("if {step} % {half} == {}:\n    counts.append({count})", half - 1)));
+    body.push(indented(&format!(
+        "if {step} % {half} == {}:\n    counts.append({count})",
+        half - 1
+    )));
     all.extend(["counts = []".to_owned(), body.join("\n")]);
     all.push(format!(
         "assert counts[1] - counts[0] < {allowed}, f\"{name}, {half} {APART}: {{counts}}\""

@@ -103,6 +103,11 @@ impl History {
         Some((before.end, last.end, growth))
     }
 
+    /// The steps of the last window. A leak of this period strikes in it, whatever its phase.
+    pub fn visible_period(&self) -> Option<u64> {
+        self.closed.last_chunk().map(|[before, last]| last.end - before.end)
+    }
+
     /// The end of the first window of at least `min_steps` from which on the heap never rose.
     pub fn first_flat_window(&self, min_steps: u64) -> Option<u64> {
         let pairs = self.closed.array_windows().rev();

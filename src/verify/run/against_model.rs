@@ -9,6 +9,7 @@ use shardcheck_model::{
 
 use super::trail::{Placed, Trail};
 use super::{Session, Stop, index_of};
+use crate::base::text::shortened;
 use crate::contract::{Capabilities, Measure, Observation, Reply, Request, Work};
 use crate::finding::{Judgement, Outcome, Verdict};
 use crate::program::coverage::Coverage;
@@ -16,6 +17,7 @@ use crate::verify::oracle::{bound, gradient, metadata, replay, traffic, value};
 
 /// The extra runs cover this many instructions from the start of a program.
 pub const REPLAYED_INSTRUCTIONS: usize = 96;
+const MOST_NAMED: usize = 3;
 
 /// Which of a program's runs this is.
 pub enum Role<'a> {
@@ -29,6 +31,8 @@ pub enum Role<'a> {
 #[derive(Default)]
 pub struct Tally {
     pub counts: Counts,
+    /// The first few subjects of which no element could be checked.
+    pub unchecked_names: Vec<String>,
     pub instructions: u64,
     pub rejected: u64,
     /// Whether a statement was ill-shaped by its values, which a run without values cannot know.
@@ -46,10 +50,13 @@ impl Tally {
             verdict,
             checked: self.counts.checked,
             unchecked: self.counts.unchecked,
+            unchecked_tensors: self.counts.unchecked_tensors,
+            unchecked_names: self.unchecked_names.clone(),
             rejected: self.rejected,
             specs: self.specs.0,
             spec_bound: self.specs.1,
             steady_state: None,
+            visible_period: None,
             is_unconfirmed: false,
         }
     }
@@ -186,7 +193,13 @@ impl Comparison<'_, '_> {
             let seen = metadata::assemble(mesh, subject, replies.iter_mut().map(take));
             let seen = seen.map_err(|finding| finding.claiming(subject, None))?;
             let check = if gradient::covers(subject) { gradient::check } else { value::check };
+            let before = self.model.counts().unchecked_tensors;
             check(&mut self.model, subject, seen.as_ref())?;
+            let names = &mut self.tally.unchecked_names;
+            if self.model.counts().unchecked_tensors > before && names.len() < MOST_NAMED {
+                let name = shortened(&subject.to_string());
+                names.extend((!names.contains(&name)).then_some(name));
+            }
             let Some(seen) = seen else { continue };
             let checker = self.model.checker();
             if self.capabilities.keeps_placements {

@@ -6,7 +6,7 @@ use shardcheck_model::Program;
 
 use super::{Gauge, Reading};
 use crate::contract::{Probe, Reply, Request};
-use crate::growth::{Account, Counts, Explanation, Measured, PythonMemory, Trend};
+use crate::growth::{Account, Balance, Counts, Explanation, Measured, PythonMemory, Trend};
 use crate::verify::run::{Session, Stop};
 
 /// A run has this many samples in its first length, and half as many in each doubling.
@@ -58,12 +58,12 @@ pub fn is_quick(program: &Program) -> bool {
     SAMPLES * period(program) <= 2 * GLANCE_STEPS
 }
 
-/// Resident memory moves in jumps, so only its steady growth means anything.
+/// Sizes move in jumps, so only their steady growth means anything. More steps lift that out of the noise.
 fn is_open(memory: &PythonMemory) -> bool {
-    memory
-        .accounts
-        .iter()
-        .any(|it| it.trend != Trend::Flat && (!it.account.is_size() || it.trend == Trend::Growing))
+    let rises = |it: &Balance| {
+        it.trend != Trend::Flat && (!it.account.is_size() || it.trend == Trend::Growing)
+    };
+    memory.accounts.iter().any(rises) || memory.creeping().is_some()
 }
 
 impl Gauge for SampledGauge {
@@ -73,7 +73,8 @@ impl Gauge for SampledGauge {
         match self.due {
             Due::Start => self.due = Due::Sample,
             Due::Sample => {
-                for (samples, reply) in self.samples.iter_mut().zip(probe(session, Probe::Count)?) {
+                let kind = if self.depth == Depth::ToCutoff { Probe::Survey } else { Probe::Count };
+                for (samples, reply) in self.samples.iter_mut().zip(probe(session, kind)?) {
                     samples.extend(reply.counts.take().map(|counts| (steps, counts)));
                 }
             }
@@ -94,7 +95,12 @@ impl Gauge for SampledGauge {
             if self.depth != Depth::ToCutoff || !is_open(&memory) {
                 return Ok(Reading::Settled);
             } else if is_cut_off && memory.growing().next().is_none() {
-                let reason = format!("growth has slowed but not stopped after {steps} steps");
+                let reason = match memory.creeping().map(Account::name) {
+                    Some(name) => format!(
+                        "the rise of {name} is steady, but too small to judge after {steps} steps"
+                    ),
+                    None => format!("growth has slowed but not stopped after {steps} steps"),
+                };
                 return Ok(Reading::Open(reason));
             } else if is_cut_off {
                 probe(session, Probe::Begin)?;
@@ -134,7 +140,7 @@ impl SampledGauge {
 
     pub fn measured(&self) -> Measured {
         let (_, memory) = self.worst_rank();
-        let resident = memory.rate(Account::Resident);
+        let resident = memory.rate(Account::Resident).max(memory.rate(Account::Malloc));
         let mut measured = memory.measured(resident);
         if let Some((explanation, steps)) = &self.explanation {
             explanation.add_to(&mut measured, *steps);

@@ -35,6 +35,12 @@ def count() -> dict[str, int]:
     return counts
 
 
+def malloc_in_use() -> dict[str, int]:
+    """Nothing, where the C library does not say."""
+    info = libc().mallinfo2() if hasattr(libc(), "mallinfo2") else None
+    return {"malloc": info.uordblks + info.hblkhd} if info else {}
+
+
 def resident_bytes() -> int:
     try:
         with open("/proc/self/statm", "rb") as file:

@@ -14,6 +14,14 @@ from .allocators import forget_attribute_names, forget_shared_storages, resident
 
 # The references that `getrefcount` sees from two lists and its own argument.
 OWN_REFERENCES = 3
+CONTAINERS: set[type] = {
+    list,
+    dict,
+    set,
+    collections.deque,
+    collections.defaultdict,
+    collections.OrderedDict,
+}
 
 
 def collect() -> int:
@@ -45,6 +53,8 @@ def count_briefly() -> dict[str, int]:
     collect()
     with live_objects() as objects:
         counts = count_specs(objects)
+        # A list that gains one object again and again moves no other count for thousands of steps.
+        counts["container_items"] = sum(map(len, of_types(objects, CONTAINERS)))
     return {**counts, "python_blocks": sys.getallocatedblocks(), "resident": resident_bytes()}
 
 

@@ -23,7 +23,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from .. import collectives
 from ..clock import ThreadClock, native_id
-from ..memory import census
+from ..memory import allocators, census
 from ..memory.inspection import Inspection
 from ..ops import database
 from ..ops.trial import Trial
@@ -157,6 +157,9 @@ class Rank:
     def probe(self, kind: str) -> dict[str, Any]:
         if kind == "count":
             return {"counts": census.count_briefly()}
+        if kind == "survey":
+            gc.unfreeze()
+            return {"counts": {**census.count_briefly(), **allocators.malloc_in_use()}}
         if self.inspection is None:
             gc.unfreeze()
             census.collect()

@@ -7,6 +7,8 @@ level. A new name also goes into `TAKEN` in translate/spelling.rs.
 from __future__ import annotations
 
 import functools
+import collections
+import ctypes
 import gc
 import math
 import os
@@ -298,3 +300,21 @@ def live_specs() -> list[Any]:
 def allocated_blocks() -> int:
     gc.collect()
     return sys.getallocatedblocks()
+
+
+def container_items() -> int:
+    gc.collect()
+    kinds = (list, dict, set, collections.deque)
+    return sum(len(each) for each in gc.get_objects() if type(each) in kinds)
+
+
+def malloc_bytes() -> int:
+    class Info(ctypes.Structure):
+        _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+    gc.collect()
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = Info
+    counts = mallinfo().counts
+    # The mapped bytes, and those in use in the arenas.
+    return int(counts[4] + counts[7])

@@ -15,7 +15,7 @@ const TAKEN: &str = "False None True and as assert async await break class conti
     Replicate RowwiseParallel Sequence Shard TransformerBlock allocated_blocks annotations as_parts \
     check_close check_independent check_kind check_parts check_type check_value checkpoint dcp dist distribute distribute_tensor \
     forward forward_whole from_local from_part fully_shard functools gc inf init_device_mesh join \
-    join_on_gpu share timedelta weighted_sum \
+    join_on_gpu collections container_items ctypes malloc_bytes share timedelta weighted_sum \
     live_specs load math nn os parallelize parallelize_module reordered replicated resource save \
     scale_gradient state sys tempfile to_local torch";
 

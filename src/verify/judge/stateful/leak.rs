@@ -74,6 +74,7 @@ impl Stateful<'_> {
                 let reason =
                     || format!("with more steps: {}", verdict.to_string().replace('\n', " "));
                 outcome.steady_state = Some(glance.measured.steady_state.ok_or_else(reason));
+                outcome.visible_period = glance.measured.visible_period;
                 return Some(Verdict::Pass);
             }
         };

@@ -109,7 +109,11 @@ impl Stateful<'_> {
     }
 
     /// Gives the finding its root cause, and the case that has this already.
-    fn known_root(self, Failing { program, finding, .. }: &mut Failing, is_fresh: bool) -> Option<Arc<Case>> {
+    fn known_root(
+        self,
+        Failing { program, finding, .. }: &mut Failing,
+        is_fresh: bool,
+    ) -> Option<Arc<Case>> {
         let case = self.context.case(program.clone(), finding.clone());
         finding.blame(self.context.target.blame(&case, is_fresh, self.context.interrupt)?);
         self.causes.rooted_as(finding.root.as_ref()?, finding.kind)
@@ -131,11 +135,12 @@ impl Stateful<'_> {
     ) -> Failing {
         // Limits ask for caches that start empty.
         best.program.limits = RuntimeLimits::default();
-        let smaller = shrink_within(MAX_SHRINK_TIME, &best.program, |candidate| {
-            let may_run =
-                !self.context.interrupt.is_raised() && candidate.validate_for_evaluation().is_ok();
-            may_run.then(|| recurs(candidate)).flatten()
-        });
+        let smaller =
+            shrink_within(MAX_SHRINK_TIME, self.context.interrupt, &best.program, |candidate| {
+                let may_run = !self.context.interrupt.is_raised()
+                    && candidate.validate_for_evaluation().is_ok();
+                may_run.then(|| recurs(candidate)).flatten()
+            });
         smaller.unwrap_or(best)
     }
 

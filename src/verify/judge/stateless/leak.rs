@@ -32,6 +32,7 @@ impl Measured {
         let timeline = gauge.timeline.as_ref();
         Self {
             steps: gauge.steps,
+            visible_period: gauge.history.visible_period(),
             growth_per_step: gauge.history.growth().map(|(_, _, growth)| growth),
             specs: held(Measure::Specs),
             spec_references: held(Measure::SpecReferences),

@@ -34,9 +34,10 @@ impl Judge for Stateless<'_> {
         let mut case = self.0.case(program.clone(), finding.clone());
         // Any change to what an `expect` reads makes it fail, whatever made it fail at first.
         if finding.op(program) != Some(Op::Expect)
-            && let Some(small) = shrink_within(MAX_SHRINK_TIME, program, |candidate| {
-                Some((candidate.clone(), self.recurrence(candidate, finding)?))
-            })
+            && let Some(small) =
+                shrink_within(MAX_SHRINK_TIME, self.0.interrupt, program, |candidate| {
+                    Some((candidate.clone(), self.recurrence(candidate, finding)?))
+                })
         {
             (case.program, case.finding) = small;
         }

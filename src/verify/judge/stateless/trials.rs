@@ -30,6 +30,7 @@ struct Record {
     tally: Tally,
     peak_bytes: usize,
     steady_state: Option<Result<SteadyState, String>>,
+    visible_period: Option<u64>,
 }
 
 /// The extra runs that a program gets.
@@ -74,7 +75,8 @@ impl Stateless<'_> {
             })
         });
         let verdict = result.map_or_else(Verdict::from, |()| Verdict::Pass);
-        Outcome { steady_state: record.steady_state, ..record.tally.outcome(verdict) }
+        let Record { tally, steady_state, visible_period, .. } = record;
+        Outcome { steady_state, visible_period, ..tally.outcome(verdict) }
     }
 
     fn first_run(
@@ -124,6 +126,7 @@ impl Stateless<'_> {
                     Soak::new(program).run_whole(session, &mut gauge, &|_| {})
                 })?;
                 record.steady_state = gauge.steady_state.map(Ok).or(open.map(Err));
+                record.visible_period = gauge.history.visible_period();
                 return Ok(());
             }
         }
