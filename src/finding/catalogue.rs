@@ -30,7 +30,10 @@ pub struct Entry {
     #[serde(default)]
     pub refused: Vec<String>,
     pub root: Option<Root>,
-    /// What a job must run to meet it, if that is not its root.
+    /// The roots of other ops that make the same mistake.
+    #[serde(default)]
+    also: Vec<Root>,
+    /// What a job must run to meet it, if that is not one of its roots.
     pub meets: Option<Vec<Root>>,
     pub leaks_in: Option<String>,
     pub program: Option<String>,
@@ -50,8 +53,9 @@ pub fn entries() -> &'static [Entry] {
 /// The fault that a finding shows, unless this version is known to be free of it.
 pub fn of(finding: &Finding, version: &str) -> Option<&'static Entry> {
     let shows = |entry: &&Entry| match (&entry.root, &finding.root) {
-        (Some(own), Some(root)) => {
-            own.covers(root) && entry.kind.is_loud() == finding.kind.is_loud()
+        (Some(_), Some(root)) => {
+            entry.roots().any(|own| own.covers(root))
+                && entry.kind.is_loud() == finding.kind.is_loud()
         }
         _ => entry.leaks_in.as_ref().is_some_and(|it| finding.leaks_in.contains(it)),
     };
@@ -78,6 +82,10 @@ fn numbers(version: &str) -> Vec<u32> {
 }
 
 impl Entry {
+    fn roots(&self) -> impl Iterator<Item = &Root> {
+        self.root.iter().chain(&self.also)
+    }
+
     pub fn affects(&self, version: &str) -> bool {
         self.affected.iter().any(|it| numbers(it) == numbers(version))
     }
@@ -104,7 +112,8 @@ impl Entry {
 
     /// Whether a job that runs this meets it.
     pub fn is_met_by(&self, run: &Root) -> bool {
-        self.meets.as_deref().unwrap_or(self.root.as_slice()).iter().any(|it| it.covers(run))
+        let covers = |it: &Root| it.covers(run);
+        self.meets.as_ref().map_or_else(|| self.roots().any(covers), |it| it.iter().any(covers))
     }
 
     pub fn note(&self) -> String {

@@ -16,6 +16,9 @@ pub struct Blamed {
     /// It bypasses the strategies, so one mistake shows on all placements.
     #[serde(default)]
     has_handler: bool,
+    /// It was given a plain tensor beside the DTensors, which is the mistake of whoever called it.
+    #[serde(default)]
+    has_plain: bool,
     pub step: Step,
     state: State,
     pub operands: Vec<String>,
@@ -95,6 +98,10 @@ impl Blamed {
 
     /// The op itself, even if the fault lies in what all ops share.
     pub fn op_root(&self) -> Root {
+        if self.has_plain {
+            let Root { place, traits } = Root::of(&self.op, BTreeSet::new());
+            return Root { place: place + "_with_plain", traits };
+        }
         Root::of(&self.op, if self.has_handler { BTreeSet::new() } else { self.traits.clone() })
     }
 

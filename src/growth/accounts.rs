@@ -288,12 +288,16 @@ impl PythonMemory {
         self.accounts.iter().filter(|balance| balance.trend == Trend::Growing)
     }
 
-    /// An account that rises from sample to sample, though by less than its noise so far.
+    /// An account that keeps rising, though by less than its noise so far: from sample to sample, or by
+    /// more in each window than a pass says that it could have seen.
     pub(crate) fn creeping(&self) -> Option<Account> {
-        let creeps = |it: &&Balance| {
-            matches!(it.account, Account::PythonBlocks | Account::Malloc)
-                && it.trend != Trend::Growing
-                && is_steady(&self.steps, &it.values)
+        let ([first, middle, last], window) = (windows(&self.steps)?, visible_period(&self.steps)?);
+        let creeps = |Balance { account, values, trend, .. }: &&Balance| {
+            let least_rise = (values[middle] - values[first]).min(values[last] - values[middle]);
+            matches!(account, Account::PythonBlocks | Account::Malloc)
+                && *trend != Trend::Growing
+                && (is_steady(&self.steps, values)
+                    || least_rise as f64 > account.steady_noise(window as f64))
         };
         self.accounts.iter().find(creeps).map(|it| it.account)
     }

@@ -15,7 +15,7 @@ use crate::scratch::Scratch;
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 const VERSIONS: [&str; 3] = ["2.8.0", "2.10.0", "2.16.0"];
 const TABLE: &str = "<!-- The rest is made from catalogue/. -->\n";
-const KEYS: &str = "title kind upstream affected free refused root meets leaks_in program call form compare mesh tensors";
+const KEYS: &str = "title kind upstream affected free refused root also meets leaks_in program call form compare mesh tensors";
 
 #[derive(Deserialize)]
 struct Entry {

@@ -155,3 +155,10 @@ fn an_upgrade_lists_first_what_touches_the_audited_job() {
         scratch.read(&format!("shardcheck-out/{}/issue.md", first["name"].as_str().unwrap()));
     assert!(issue.contains("Last good version: 2.10.0"), "{issue}");
 }
+
+#[test]
+#[ignore = "needs PyTorch 2.16.0; `ci/pytorch all` runs it"]
+fn an_error_that_float64_has_only_at_its_own_precision_is_no_finding() {
+    let line = format!("ops --case '{JOBS}/rounding.toml' --python '{}'", python("2_16"));
+    assert_eq!(Scratch::new().json(&line, 3)["findings"], json!([]));
+}

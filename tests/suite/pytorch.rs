@@ -256,6 +256,14 @@ fn conventions_on_which_versions_differ_are_no_findings() {
 }
 
 #[test]
+#[ignore = "needs PyTorch 2.10.0; ci/pytorch runs it"]
+fn short_a_sync_by_a_backward_that_misses_the_net_is_refused() {
+    let line = format!("run '{REGRESSIONS}/sync-from-afar.shard' {}", on("2_10"));
+    let report = Scratch::new().json(&line, 3);
+    assert!(report["files"][0]["refusal"].as_str().unwrap().contains("passes through the net"));
+}
+
+#[test]
 #[ignore = "needs PyTorch 2.16.0; `ci/pytorch all` runs it"]
 fn no_small_or_rare_leak_passes_within_what_a_pass_claims() {
     let program = "mesh(dp=1)\nx = randn([2])\nfor i in range(100):\n    y = neg(x)";

@@ -10,7 +10,7 @@ use shardcheck::generate::{self, Kind, well_formed};
 use shardcheck::shrink::shrink;
 use shardcheck::strategy::programs;
 use shardcheck::{Options, Search, Verifier};
-use shardcheck_model::{DerivedOp, Expr, LayerKind, Op, Program};
+use shardcheck_model::{Checker, DType, DerivedOp, Expr, LayerKind, Op, Program};
 
 fn config(cases: u32) -> Config {
     Config {
@@ -166,12 +166,42 @@ fn the_mix_has_every_mesh_and_its_share_of_rare_cases() {
     let programs: Vec<_> = sample(6000).collect();
     let meshes: HashSet<_> =
         programs.iter().map(|each| (each.mesh.ranks(), each.mesh.axes.len())).collect();
-    assert_eq!(meshes.len(), 8 * 3);
+    assert_eq!(meshes.iter().filter(|(ranks, _)| *ranks <= 8).count(), 8 * 3);
+    assert!(meshes.contains(&(64, 1)) || meshes.contains(&(64, 3)));
     let count = |is: fn(&Program) -> bool| programs.iter().filter(|program| is(program)).count();
+    assert!((30..=90).contains(&count(|program| program.mesh.ranks() > 8)));
+    assert!((4..=30).contains(&count(|program| (300..=450).contains(&program.steps()))));
     assert!((6..=40).contains(&count(|program| program.steps() >= 1000)));
     assert!((30..=120).contains(&count(|program| has(program, Op::Load))));
     assert!((150..=500).contains(&count(|program| program.validate().is_err())));
     assert!(count(|program| program.limits.cache_entries.is_some()) > 1000);
+}
+
+#[test]
+fn every_dtype_has_sizes_on_both_sides_of_a_block_unless_only_small_cases_are_asked_for() {
+    let sizes = |options: &generate::Options, cases: u64| {
+        let mut seen = HashSet::new();
+        for program in (0..cases).map(|case| options.seeded(1, case)).filter(|it| it.steps() == 0) {
+            let mut checker = Checker::new(&program.mesh);
+            for instruction in program.instructions(0).flatten() {
+                _ = checker.apply(&instruction);
+            }
+            for (_, tensor) in checker.tensors() {
+                seen.extend(tensor.shape.iter().map(|&size| (tensor.dtype, size)));
+            }
+        }
+        seen
+    };
+    let mut options = generate::Options::default();
+    let seen = sizes(&options, 20_000);
+    for dtype in DType::ALL {
+        assert!(seen.iter().any(|&(own, size)| own == dtype && size > 4096), "{dtype}");
+    }
+    for size in [64, 192, 256, 1024, 4096].into_iter().flat_map(|it| [it - 1, it, it + 1]) {
+        assert!(seen.iter().any(|&(_, own)| own == size), "{size}");
+    }
+    options.small_only = true;
+    assert!(sizes(&options, 2000).iter().all(|&(_, size)| size < 2000));
 }
 
 #[test]

@@ -137,6 +137,8 @@ pub(super) fn mesh(
         ranks /= factor;
     }
     let axes = if draw.one_in(4) { draw.within(1..=3) } else { factors.len().clamp(1, 3) };
+    // Below eight ranks a third axis has a single rank. It adds little, and cubes PyTorch's strategies.
+    let axes = if axes == 3 && most < 8 && !draw.one_in(4) { 2 } else { axes };
     // Large groups need all ranks on one axis.
     let axes = if scale == Scale::Crowded && draw.one_in(2) { 1 } else { axes };
     let axes = axes.min(options.language.max_axes.max(1));

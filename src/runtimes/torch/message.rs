@@ -29,6 +29,8 @@ pub struct Question<'a> {
     pub blames: bool,
     /// Whether to take the short cut of `screen.py`.
     pub screens: bool,
+    /// Whether the screen leaves it to PyTorch to find a result's shape.
+    pub keeps_fakes: bool,
 }
 
 /// It comes with a program's first question.

@@ -33,8 +33,8 @@ use world::{Breakdown, Timeout, World};
 
 /// PyTorch's caches have no limit, and a finding's history should stay short.
 const MAX_PROGRAMS_PER_WORLD: usize = 400;
-/// One program in this many goes without the screen's short cut, which would hide a fault of fake tensors.
-const UNSCREENED_ODDS: usize = 8;
+/// One screened program in this many keeps PyTorch's fake tensors, whose faults the screen would hide.
+const FAKING_ODDS: usize = 8;
 /// PyTorch takes as long for a step as the native runtime for a program.
 const RANDOM_LOOP_STEPS: u64 = 4;
 /// Each rank derives every op's placements anew, which is most of its time.
@@ -90,9 +90,7 @@ impl TorchTarget {
             mesh,
             interrupt,
             timeout: Timeout::of_program(self.torch.on_gpu, reuse.is_some()),
-            screens: reuse.is_some()
-                && !self.torch.on_gpu
-                && !used.history.len().is_multiple_of(UNSCREENED_ODDS),
+            screens: reuse.is_some() && !self.torch.on_gpu,
             translator: Translator::new(mesh, Values::Given, is_plain),
             start: Some(Start::of(mesh, is_plain)),
             response: Response::default(),
@@ -228,6 +226,7 @@ impl Run<'_> {
                 timed: request.wants_time,
                 probe: request.probe,
                 screens: self.screens,
+                keeps_fakes: (self.history.len() + 1).is_multiple_of(FAKING_ODDS),
                 ..Question::default()
             };
             self.world.ask(rank, &question, &own.map(|it| &it.values[..]).collect::<Vec<_>>())?;

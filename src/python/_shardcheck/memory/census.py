@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from .allocators import forget_attribute_names, forget_shared_storages, resident_bytes
+from .allocators import forget_attribute_names, forget_shared_storages, malloc_in_use, resident_bytes
 
 # The references that `getrefcount` sees from two lists and its own argument.
 OWN_REFERENCES = 3
@@ -22,6 +22,27 @@ CONTAINERS: set[type] = {
     collections.defaultdict,
     collections.OrderedDict,
 }
+# The containers that `freeze` has hidden from the collector. A survey still counts their items.
+frozen: list[Any] = []
+
+
+def freeze() -> None:
+    """Spares later walks all that exists now. Its containers then live until `thaw`."""
+    gc.collect()
+    with live_objects() as objects:
+        frozen.extend([it for it in of_types(objects, CONTAINERS) if it is not frozen])
+    gc.freeze()
+
+
+def thaw() -> None:
+    frozen.clear()
+    gc.unfreeze()
+
+
+def survey() -> dict[str, int]:
+    counts = {**count_briefly(), **malloc_in_use()}
+    counts["container_items"] += sum(map(len, frozen))
+    return counts
 
 
 def collect() -> int:

@@ -7,6 +7,7 @@ import collections
 import contextlib
 import gc
 import marshal
+import os
 import sys
 from typing import Any
 
@@ -18,6 +19,7 @@ FRAMES = 32
 MOST_NAMED = 8
 # From the list of all objects, and `getrefcount`'s argument.
 OWN_REFERENCES = 2
+WIRE = os.path.join(OWN_FOLDER, "target", "wire.py")
 
 
 class Inspection:
@@ -92,6 +94,8 @@ def live_bytes_by_stack() -> collections.Counter[Stack]:
         lines = essence(stack)
         # A script's own tracing may keep one frame only, which for the probe may be contextlib's.
         is_own = lines[0][0].startswith((OWN_FOLDER, contextlib.__file__))
+        # A rank's requests are decoded into blocks that Python then keeps for reuse.
+        is_own |= any(each[0] == WIRE for each in stack)
         if not (is_own or any(each[0] == __file__ for each in stack)):
             stacks[lines] += size
     return stacks

@@ -19,6 +19,8 @@ from ..target.reference import Reference, Unjudged, with_floats
 DRAWS = 32
 # An error of up to this many roundings of the largest operand is one of precision, if float64 has none.
 MOST_ROUNDINGS = 64
+# Rounding leaves float64 with far less than this share of the error, though it may miss its own tolerance.
+FLOAT64_SHARE = 1e-6
 Watch = Callable[[], contextlib.AbstractContextManager[Any]]
 
 
@@ -43,16 +45,17 @@ class Trial:
         try:
             wrong = self.compare(reference, names, watch)
             if wrong and wrong.pop("roundings", torch.inf) <= MOST_ROUNDINGS:
-                self.excuse_precision(reference, names)
+                self.excuse_precision(reference, names, wrong["error"])
         except Unjudged:
             return {"outcome": "unjudged"}
         return {"outcome": "wrong", **wrong} if wrong else {"outcome": "right"}
 
-    def excuse_precision(self, reference: Reference, names: list[str]) -> None:
+    def excuse_precision(self, reference: Reference, names: list[str], error: float) -> None:
         """DTensor may round where a fused kernel does not, which is no fault."""
         with contextlib.suppress(RuntimeError, TypeError):
             wide = Reference(self.plain, with_floats(reference.rounded, torch.Tensor.double))
-            if not self.compare(wide, names, contextlib.nullcontext):
+            wrong = self.compare(wide, names, contextlib.nullcontext)
+            if not wrong or wrong.get("error", torch.inf) < FLOAT64_SHARE * error:
                 raise Unjudged
 
     def compute(self, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:

@@ -52,6 +52,7 @@ class Blame(TorchDispatchMode):
         specs = [each._spec for each in operands]
         self.record, self.moves = {}, []
         self.record["has_handler"] = op in DTensor._op_dispatcher._custom_op_handlers
+        self.record["has_plain"] = any(it.numel() > 1 and type(it) is torch.Tensor for it in tensors)
         self.note(op=str(op), rule=rule_of(op), step="op", state="begun", **facts_of(specs, []))
         inputs = [whole_of(each) for each in tensors]
         if any(each is None for each in inputs):

@@ -23,7 +23,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from .. import collectives
 from ..clock import ThreadClock, native_id
-from ..memory import allocators, census
+from ..memory import census
 from ..memory.inspection import Inspection
 from ..ops import database
 from ..ops.trial import Trial
@@ -118,8 +118,12 @@ class Rank:
     def begin(self, axes: list[str], sizes: list[int]) -> None:
         self.names.clear()
         # What earlier programs left would only slow the census down.
-        gc.collect()
-        gc.freeze()
+        if self.meshes:
+            gc.collect()
+            gc.freeze()
+        else:
+            # Only a process's first program is surveyed.
+            census.freeze()
         key = (*axes, *sizes)
         if key not in self.meshes:
             self.meshes[key] = init_device_mesh(self.device, sizes, mesh_dim_names=tuple(axes))
@@ -129,7 +133,8 @@ class Rank:
         if request["blames"]:
             return blame.blaming(self.blame_file)
         if request["screens"]:
-            return screen.screening(os.path.dirname(self.constants["folder"]))
+            folder = os.path.dirname(self.constants["folder"])
+            return screen.screening(folder, keeps_fakes=request["keeps_fakes"])
         return contextlib.nullcontext()
 
     def do(self, request: dict[str, Any], elements: bytearray) -> Any:
@@ -158,10 +163,9 @@ class Rank:
         if kind == "count":
             return {"counts": census.count_briefly()}
         if kind == "survey":
-            gc.unfreeze()
-            return {"counts": {**census.count_briefly(), **allocators.malloc_in_use()}}
+            return {"counts": census.survey()}
         if self.inspection is None:
-            gc.unfreeze()
+            census.thaw()
             census.collect()
             self.inspection = Inspection()
             self.inspection.trace()

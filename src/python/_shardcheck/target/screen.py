@@ -33,16 +33,16 @@ Derive = Callable[[Any], Any]
 
 
 @contextlib.contextmanager
-def screening(folder: str) -> Iterator[None]:
+def screening(folder: str, *, keeps_fakes: bool) -> Iterator[None]:
     """All ranks of all worlds share the folder."""
     meta, sharding = (
         PROPAGATOR._propagate_tensor_meta_non_cached,
         PROPAGATOR.propagate_op_sharding_non_cached,
     )
-    cuts = {
-        "_propagate_tensor_meta_non_cached": lambda schema: on_zeros(schema, meta),
-        "propagate_op_sharding_non_cached": lambda schema: shared(schema, sharding, folder),
-    }
+    stem = os.path.join(folder, "fake" if keeps_fakes else "zeros")
+    cuts = {"propagate_op_sharding_non_cached": lambda schema: shared(schema, sharding, stem)}
+    if not keeps_fakes:
+        cuts["_propagate_tensor_meta_non_cached"] = lambda schema: on_zeros(schema, meta)
     vars(PROPAGATOR).update(cuts)
     try:
         yield
@@ -51,7 +51,7 @@ def screening(folder: str) -> Iterator[None]:
             delattr(PROPAGATOR, method)
 
 
-def shared(schema: Any, derive: Derive, folder: str) -> Any:
+def shared(schema: Any, derive: Derive, stem: str) -> Any:
     meshes: list[DeviceMesh] = []
     try:
         key = repr(
@@ -63,7 +63,7 @@ def shared(schema: Any, derive: Derive, folder: str) -> Any:
     if schema.op in PROPAGATOR.op_to_shape_and_stride_idx or schema.op in PROPAGATOR.op_to_rules:
         return derive(schema)
     outside = [*meshes, schema.op, schema.schema_info]
-    path = f"{folder}/{zlib.crc32(key.encode()) % FILES}.derived"
+    path = f"{stem}-{zlib.crc32(key.encode()) % FILES}.derived"
     with open(os.open(path, os.O_RDWR | os.O_CREAT), "r+b") as file:
         if not lock(file):
             return derive(schema)

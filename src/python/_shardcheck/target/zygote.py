@@ -6,7 +6,6 @@ It runs no tensor op and starts no thread, so a fork of it is as good as a new i
 from __future__ import annotations
 
 import contextlib
-import gc
 import importlib
 import itertools
 import os
@@ -18,6 +17,7 @@ import sys
 import warnings
 from typing import Any, NoReturn
 
+from ..memory import census
 from . import reproducer, wire
 
 OLDEST = (2, 8)
@@ -78,8 +78,7 @@ def load(device: str) -> dict[str, Any]:
         with contextlib.suppress(ImportError):
             importlib.import_module(name)
     # A collection in a fork would otherwise write to, and so copy, every page of the heap.
-    gc.collect()
-    gc.freeze()
+    census.freeze()
     facts = [f"{platform.system()} {platform.machine()}", f"Commit {torch.version.git_version}"]
     return {
         "torch": version,

@@ -8,11 +8,11 @@ mod function;
 mod spelling;
 mod training;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use shardcheck_model::{
-    Checker, Dense, Entity, Family, Instruction, Kind, Mesh, NetId, Op, OptimizerKind, Statement,
-    Subject,
+    Checker, Dense, Entity, Family, Instruction, Kind, Mesh, Name, NetId, Op, OptimizerKind,
+    Statement, Subject,
 };
 
 pub use spelling::{is_taken, list, name, number, quoted};
@@ -46,6 +46,8 @@ pub struct Translator {
     given: Vec<Vec<Dense>>,
     /// The nets that were last told not to synchronize their gradients.
     syncs: BTreeMap<NetId, bool>,
+    /// The nets that a backward from each tensor would pass through.
+    upstream: BTreeMap<Name, BTreeSet<NetId>>,
 }
 
 /// An instruction, and the statement from which to take arguments that change with the step.
@@ -113,8 +115,16 @@ fn call(callee: &str, arguments: impl IntoIterator<Item = String>) -> String {
 
 impl Translator {
     pub fn new(mesh: &Mesh, values: Values, is_plain: bool) -> Self {
-        let (given, syncs) = Default::default();
-        Self { checker: Checker::new(mesh), values, is_plain, is_bare: false, given, syncs }
+        let (given, syncs, upstream) = Default::default();
+        Self {
+            checker: Checker::new(mesh),
+            values,
+            is_plain,
+            is_bare: false,
+            given,
+            syncs,
+            upstream,
+        }
     }
 
     /// With a statement and its loop's variable, the lines hold for every step.
@@ -125,6 +135,11 @@ impl Translator {
     ) -> Result<Vec<String>, Untranslatable> {
         let call = Call { instruction, looping };
         let result = self.checker.preview(instruction).map_err(|mistake| mistake.message)?;
+        let has_graph = result.as_ref().is_some_and(|result| result.requires_grad);
+        let nets = |name: &Name| {
+            self.upstream.get(name).into_iter().flatten().copied().chain(self.checker.net_id(name))
+        };
+        let upstream = instruction.names_read().filter(|_| has_graph).flat_map(nets).collect();
         let lines = match (instruction.op.family(), result) {
             (Family::Create, Some(result)) => vec![call.assign(self.create(call, data, &result)?)],
             (Family::Training, _) => self.training(call, data)?,
@@ -133,6 +148,7 @@ impl Translator {
             (_, None) => Vec::new(),
         };
         self.checker.apply(instruction).map_err(|mistake| mistake.message)?;
+        self.upstream.extend(instruction.written().cloned().zip(Some(upstream)));
         self.syncs.retain(|&id, _| self.checker.net_by_id(id).is_some());
         Ok(lines)
     }

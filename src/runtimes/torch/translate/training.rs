@@ -31,6 +31,9 @@ impl Translator {
                 format!("DTensor.from_local({net}({}.full_tensor()), mesh)", op.argument("input"))
             }
             Op::Forward => self.forward(op)?,
+            Op::Backward if !self.is_plain && self.syncs_from_afar(op) => {
+                return Err("FSDP syncs only in a backward that passes through the net".to_owned());
+            }
             Op::Backward => return Ok(self.backward(op)),
             Op::Grad => format!("{}.grad.clone()", op.argument("input")),
             Op::Sgd | Op::AdamW => self::optimizer(op, &parameters),
@@ -56,6 +59,19 @@ impl Translator {
 
     fn awaits_sync(&self, op: Call<'_>) -> Result<bool, Untranslatable> {
         Ok(self.net(op)?.parameters.iter().any(|parameter| parameter.has_unsynchronized_grad))
+    }
+
+    /// Whether this backward is to sync the gradients of a net that it does not reach.
+    fn syncs_from_afar(&self, op: Call<'_>) -> bool {
+        let is_reached =
+            |id| self.upstream.get(op.name("input")).is_some_and(|it| it.contains(&id));
+        let waits = |net: &Net| {
+            net.fsdp.is_some() && net.parameters.iter().any(|it| it.has_unsynchronized_grad)
+        };
+        op.flag("sync")
+            && self
+                .nets()
+                .any(|(_, id)| !is_reached(id) && self.checker.net_by_id(id).is_some_and(waits))
     }
 
     fn sequential(&mut self, op: Call<'_>, data: &Data) -> String {
