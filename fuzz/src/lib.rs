@@ -1,5 +1,7 @@
 //! Connects libFuzzer's bytes to the generator and the verifier.
 
+#![cfg(feature = "runtime")]
+
 pub mod checkpoint;
 
 use std::cell::RefCell;

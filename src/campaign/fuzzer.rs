@@ -13,7 +13,7 @@ use rustc_hash::FxHasher;
 use super::child::{self, End, Ending, number_after};
 use super::harness::{self, FAULT_VARIABLE, SUSPECTS_VARIABLE, TALLY_VARIABLE};
 use super::slice::{Slice, Tally};
-use super::{Plan, Result, Task, merge, triage};
+use super::{Result, Task, merge, triage};
 use crate::base::files::replace;
 use crate::program::generate::{self, Kind};
 use crate::program::source::file_text;
@@ -92,9 +92,11 @@ impl FuzzTarget {
     }
 
     /// The target under the plan's limits. It writes the inputs that kill it to `artifacts`.
-    pub fn command(self, plan: &Plan, timeout: Duration, artifacts: &Path) -> Command {
-        let mut command = Command::new(plan.fuzzers.join(self.name()));
-        command.arg(format!("-timeout={}", timeout.as_secs().max(1)));
+    pub fn command(self, slice: &Slice<'_>, artifacts: &Path) -> Command {
+        let plan = slice.plan;
+        let mut command =
+            Command::new(slice.sanitized_fuzzers().unwrap_or(&plan.fuzzers).join(self.name()));
+        command.arg(format!("-timeout={}", plan.timeout.as_secs().max(1)));
         command.arg(format!("-rss_limit_mb={}", plan.max_memory_mib));
         command.arg(OsString::from_iter([
             "-artifact_prefix=".as_ref(),
@@ -155,7 +157,9 @@ pub fn fuzz(slice: &Slice<'_>, target: FuzzTarget) -> Result<Tally> {
             number_after(&ending.log, "stat::number_of_executed_units:").unwrap_or(0);
         let at_start = ending.log.lines().find(|line| line.contains("INITED")).unwrap_or_default();
         for (at, log) in [(start, at_start), (Instant::now(), &ending.log)] {
-            tally.edges.extend(number_after(log, " cov: ").map(|edges| (at, edges)));
+            // A sanitizer's build has other edges.
+            let edges = number_after(log, " cov: ").filter(|_| slice.sanitized_fuzzers().is_none());
+            tally.edges.extend(edges.map(|edges| (at, edges)));
         }
         if let Ok(Report { random: Some(programs), .. }) = Report::open(&tally_file) {
             merge::add_programs(&mut tally.programs, &programs);
@@ -181,7 +185,7 @@ fn engine(
     let plan = slice.plan;
     // Each run has a folder of its own, so that its suspects are its own.
     let suspects = make_folder(target.suspects(&plan.out).join(slice.seed.to_string()))?;
-    let mut command = target.command(plan, plan.timeout, &suspects);
+    let mut command = target.command(slice, &suspects);
     command.args(flags).args(folders.iter().map(|folder| Path::new(".").join(folder)));
     command.env(SUSPECTS_VARIABLE, &suspects).envs(tally_file.map(|file| (TALLY_VARIABLE, file)));
     let ending = child::supervise(plan, &mut command, time + CORPUS_TIME)?;

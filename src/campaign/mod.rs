@@ -38,6 +38,8 @@ pub struct Plan {
     pub command: PathBuf,
     /// The folder of the built fuzz targets.
     pub fuzzers: PathBuf,
+    /// The folder of those built with a sanitizer, which get a share of the slices.
+    pub sanitized_fuzzers: Option<PathBuf>,
     /// The folder for the report, the findings and the corpus.
     pub out: PathBuf,
     /// The time to spend, counting that of earlier runs which it resumes.
@@ -66,6 +68,7 @@ impl Plan {
         Self {
             command,
             fuzzers,
+            sanitized_fuzzers: None,
             out,
             time,
             jobs: 1,
@@ -160,8 +163,8 @@ impl Task {
 
 /// Runs a campaign, or goes on with the unfinished one in its folder. An interrupt leaves it unfinished.
 pub fn run(plan: &Plan, listen: &(dyn Fn(Event<'_>) + Sync)) -> Result<Report> {
-    for target in FuzzTarget::ALL {
-        let path = plan.fuzzers.join(target.name());
+    let folders = plan.sanitized_fuzzers.iter().chain([&plan.fuzzers]);
+    for path in folders.flat_map(|folder| FuzzTarget::ALL.map(|it| folder.join(it.name()))) {
         fs::metadata(&path).map_err(|error| CampaignError::Unrunnable { path, error })?;
     }
     let _lock = lock(plan)?;

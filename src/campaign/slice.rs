@@ -16,6 +16,8 @@ use crate::report::{Random, Report, ReportError, Workload};
 
 /// The highest exit status that `shardcheck` gives of its own accord.
 pub const HIGHEST_STATUS: i32 = 3;
+/// A sanitizer sees only mistakes in `unsafe` code, and makes every input several times as slow.
+const SANITIZED_ODDS: u64 = 4;
 
 pub struct Slice<'a> {
     pub plan: &'a Plan,
@@ -79,6 +81,11 @@ impl<'a> Slice<'a> {
 
     pub fn is_interrupted(&self) -> bool {
         self.plan.options.interrupt.is_raised()
+    }
+
+    /// The sanitized fuzz targets, if it is their turn. Tidying has seed 0, so they run every kept input.
+    pub fn sanitized_fuzzers(&self) -> Option<&Path> {
+        self.plan.sanitized_fuzzers.as_deref().filter(|_| self.seed.is_multiple_of(SANITIZED_ODDS))
     }
 
     /// A path that goes with the slice.

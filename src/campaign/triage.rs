@@ -108,7 +108,7 @@ fn run_alone(
     seed: Option<u64>,
 ) -> Result<Option<Symptom>> {
     let (plan, file) = (slice.plan, slice.write_scratch("candidate", input)?);
-    let mut command = target.command(plan, plan.timeout, &slice.scratch(""));
+    let mut command = target.command(slice, &slice.scratch(""));
     command
         .arg(Path::new(".").join(file))
         .envs(seed.map(|seed| (TEXT_SEED_VARIABLE, seed.to_string())));

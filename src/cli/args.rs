@@ -235,6 +235,9 @@ pub struct Campaign {
     /// The folder of the built fuzz targets
     #[arg(long, value_name = "DIR")]
     pub fuzzers: PathBuf,
+    /// The folder of those built with a sanitizer, which get a share of the slices
+    #[arg(long, value_name = "DIR")]
+    pub sanitized_fuzzers: Option<PathBuf>,
     /// Processes to run at once [default: the number of cores]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=MAX_JOBS))]
     pub jobs: Option<u16>,

@@ -27,6 +27,7 @@ impl Context {
         plan.timeout = Duration::from_secs(campaign.timeout.into());
         plan.max_memory_mib = campaign.max_memory.into();
         (plan.known, plan.options) = (self.known.clone(), self.options.clone());
+        plan.sanitized_fuzzers.clone_from(&campaign.sanitized_fuzzers);
         plan.checks_torch = has_python;
         let bar = console::progress("campaign", "seconds", Some(campaign.time.as_secs()));
         let report = campaign::run(&plan, &|event| match event {

@@ -15,6 +15,7 @@ use shardcheck_model::Program;
 
 use crate::api::{Options, TargetKind};
 use crate::base::interrupt::Interrupt;
+use crate::contract::Target;
 use crate::finding::Known;
 use crate::finding::catalogue::{self, Entry};
 use crate::finding::root::Root;
@@ -151,8 +152,7 @@ pub fn run(plan: &Plan, listen: &(dyn Fn(Event<'_>) + Sync)) -> Result<Report, O
     }
 
     if halt.is_none() {
-        let generator =
-            &generate::Options::suiting(&crate::contract::Target::capabilities(&*sides[1].target));
+        let generator = &generate::Options::suiting(&sides[1].target.capabilities());
         let numbers = (0..).take_while(|_| start.elapsed() < plan.time);
         (covered.programs, halt) = share_out(plan, numbers, || {
             let mut programs = Programs::new(sides, ledger);

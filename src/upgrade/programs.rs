@@ -9,6 +9,7 @@ use super::ledger::{Ledger, Seen, Shift, Standing};
 use crate::api::{Options, Verifier};
 use crate::contract::Target;
 use crate::finding::catalogue::Entry;
+use crate::finding::root::Root;
 use crate::finding::{Case, Finding, Kind, Trial, Verdict};
 use crate::ops::runner::Halt;
 use crate::program::shrink::shrink_within;
@@ -31,6 +32,11 @@ fn standing(verdict: &Verdict) -> Option<Standing> {
         Verdict::Fail(finding) => Some(Standing::Wrong(finding.kind)),
         Verdict::Invalid(_) | Verdict::Unchecked(_) => None,
     }
+}
+
+/// Without the statement's op, a program's reason is the one that an op's case has.
+fn cause_of_refusal(reason: &str) -> String {
+    format!("refused-{}", Root::of_refusal(reason.split_once(": ").map_or(reason, |it| it.1)))
 }
 
 impl<'a> Programs<'a> {
@@ -89,7 +95,7 @@ impl<'a> Programs<'a> {
         let case = match (shift, &verdicts[usize::from(shift != Shift::Fixed)]) {
             (Shift::NewlyWrong, _) => self.regression(program, entry.is_some())?,
             (Shift::NewlyRefused, Verdict::Refused(reason)) => {
-                (self.ledger.is_first(shift, reason.clone()) && is_confirmed())
+                (self.ledger.is_first(shift, cause_of_refusal(reason)) && is_confirmed())
                     .then(|| self.refusal(program, reason))?
             }
             (_, Verdict::Fail(finding)) if entry.is_some() => self.case(program, finding),
@@ -149,7 +155,7 @@ impl<'a> Programs<'a> {
         let small = shrink_within(MAX_SHRINK_TIME, &self.ledger.plan.interrupt, program, holds);
         let op = reason.split(':').next().unwrap_or_default();
         let mut finding = Finding::new(Kind::Crash, format!("{op} is now refused")).note(reason);
-        finding.cause = format!("refused-{}", crate::finding::root::Root::of_refusal(reason));
+        finding.cause = cause_of_refusal(reason);
         self.case(small.as_ref().unwrap_or(program), &finding)
     }
 }

@@ -131,6 +131,19 @@ fn a_panic_a_timeout_and_a_blow_up_are_findings() {
 }
 
 #[test]
+fn sanitized_targets_get_only_some_slices() {
+    let (plain, sanitized) = (scratch(&[]), scratch(&[]));
+    for target in TARGETS {
+        fs::write(sanitized.path(&format!("fuzzers/{target}.memory")), "(").unwrap();
+    }
+    symlink(sanitized.path("fuzzers"), plain.path("sanitized")).unwrap();
+    let report = plain.json(&format!("{CAMPAIGN} --sanitized-fuzzers sanitized --seed 1"), 1);
+    let found_in = with_cause(&report, "crash-out-of-memory")["found_in"].as_array().unwrap();
+    assert!(found_in.len() < TARGETS.len(), "{found_in:?}");
+    assert!(plain.run(&format!("{CAMPAIGN} --sanitized-fuzzers none"), 3).1.contains("none/"));
+}
+
+#[test]
 fn a_target_that_cannot_run_is_no_pass() {
     let scratch = scratch(&[("parser.broken", b"")]);
     assert!(scratch.run(CAMPAIGN, 3).1.contains("no such symbol"));

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import re
+import textwrap
 import traceback
 from typing import Any
 
@@ -60,4 +61,4 @@ def reason(text: str) -> str:
     replaced = 1
     while replaced:
         text, replaced = re.subn(r"\([^()]*\)|\[[^\[\]]*\]", "", text)
-    return " ".join(re.sub(r"\b\d+\b", "N", text).split())[:MOST_REASON_CHARS]
+    return textwrap.shorten(re.sub(r"\b\d+\b", "N", text), MOST_REASON_CHARS, placeholder=" ...")
