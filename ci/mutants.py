@@ -72,7 +72,8 @@ def is_in_fault(lines: list[str], at: int) -> bool:
         if (indent := len(line) - len(line.lstrip())) < depth:
             if "Fault::" in line and (depth == sys.maxsize or "if !" not in line):
                 return True
-            depth = indent
+            # A brace on a line of its own follows a condition that is indented further.
+            depth = indent + 5 if line.strip() == "{" else indent
     return False
 
 
@@ -109,7 +110,14 @@ def viable(mutants: list[Mutant]) -> list[Mutant]:
     root = Path("core/src/lib.rs")
     root.write_text("#![allow(warnings, arithmetic_overflow)]\n" + root.read_text() + SWITCH)
     sources = {each.file: Path(each.file).read_text() for each in mutants}
-    check = ["cargo", "check", "-p", "shardcheck-core", "--features=faults", "--message-format=json"]
+    check = [
+        "cargo",
+        "check",
+        "-p",
+        "shardcheck-core",
+        "--features=faults",
+        "--message-format=json",
+    ]
     while True:
         blame = weave(mutants, sources)
         checked = subprocess.run(check, capture_output=True, text=True)

@@ -26,6 +26,8 @@ use crate::program::source::file_text;
 use crate::verify::judge::Causes;
 
 const BATCH_CASES: u64 = 64;
+/// Freed memory goes back to the system this often. It is a multiple of every batch.
+const TRIMMED_CASES: u64 = 32 * BATCH_CASES;
 
 /// A search for findings. It ends at the first, or when its cases or its time are spent.
 ///
@@ -225,6 +227,9 @@ impl Search {
             let first = next.fetch_add(self.batch_cases, Ordering::Relaxed);
             let cases = first..self.cases.min(first.saturating_add(self.batch_cases));
             let has_cases = !cases.is_empty();
+            if first.is_multiple_of(TRIMMED_CASES) {
+                heap::release_free_pages();
+            }
             let check = || self.check(verifier, cases, is_over);
             has_cases.then(|| (first, heap::keeping_spare_blocks(check)))
         };

@@ -67,7 +67,7 @@ impl Blamed {
         self.state == State::Wrong
     }
 
-    /// For ranks that all raised. `None` if that was after this op.
+    /// For ranks that all raised, or one that died. `None` if that was after this op.
     pub fn raised(self) -> Option<Self> {
         (self.state != State::Right).then_some(Self { state: State::Wrong, ..self })
     }

@@ -6,6 +6,7 @@
 mod profile;
 mod sites;
 mod spare;
+mod trim;
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
@@ -15,6 +16,7 @@ pub(crate) use profile::Profiler;
 pub use profile::quiet_heap_profiler;
 pub(crate) use sites::{Profile, Sources};
 pub(crate) use spare::keeping_spare_blocks;
+pub(crate) use trim::release_free_pages;
 
 struct Meter {
     in_runtime: Cell<bool>,

@@ -213,7 +213,11 @@ fn outcome(
     blamed: impl Fn(usize) -> Option<Blamed>,
 ) -> Result<Outcome, Halt> {
     let broken = |rank, symptom, message| {
-        let blamed = blamed(rank).and_then(Blamed::parted);
+        let blamed = blamed(rank).and_then(if symptom == Symptom::Death {
+            Blamed::raised
+        } else {
+            Blamed::parted
+        });
         Outcome::Wrong(Box::new(Wrong { symptom, message, blamed, ..Wrong::default() }))
     };
     let mut answers = match answers {

@@ -6,8 +6,8 @@ use shardcheck_core::Placement::{Partial, Replicate, Shard};
 use shardcheck_core::nn::{Linear, Module, Parameter, Sequential};
 use shardcheck_core::optim::{AdamW, Implementation, Optimizer, Sgd, clip_grad_norm};
 use shardcheck_core::{
-    BackwardOptions, CollectiveKind, DType, FsdpOptions, Mesh, ReduceOp, Result, Tensor,
-    fully_shard, launch,
+    BackwardOptions, CollectiveKind, CrossEntropy, DType, FsdpOptions, Mesh, ReduceOp, Result,
+    Tensor, fully_shard, launch,
 };
 
 fn on_two_ranks(body: impl Fn(&Mesh) -> Result<()> + Sync) {
@@ -41,6 +41,11 @@ fn a_refusal_gives_its_reason_and_the_operands() {
         assert_refused(mesh.full(&[1 << 30; 2], 0, DType::F32, &[Replicate]), "too large");
         assert_refused(mesh.full(&[2], 1, DType::Bool, &[Partial(ReduceOp::Sum)]), "cannot be");
         assert_refused(mesh.full(&[2], 1, DType::I64, &[Partial(ReduceOp::Avg)]), "cannot be");
+        let plain = BackwardOptions::default().gradient(&rank.scalar(1, DType::F32)?);
+        assert_refused(x.sum_all()?.requiring_grad()?.backward_with(plain), "its gradient");
+        let (target, weight) = (mesh.randint(0, 3, &[4], 0, &[Shard(0)])?, Some(x.clone()));
+        let options = CrossEntropy { weight, ..CrossEntropy::default() };
+        assert_refused(x.cross_entropy(&target, options), "it needs 3 weights");
         assert_refused(Sgd::new([], -1.0).step(), "lr must be in");
         Ok(())
     });
@@ -107,6 +112,24 @@ fn optimizer_state_follows_a_parameter_that_is_sharded_later() {
             let agree = early.iter().zip(&late).all(|(a, b)| (a - b).abs() < 1e-4);
             assert!(agree, "optimizer {index}: {early:?} and {late:?}");
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_fused_step_leaves_earlier_views_of_weights_and_state_alone() {
+    on_two_ranks(|mesh| {
+        let net = Linear::new(3, 3);
+        let (mut optimizer, weight) = (AdamW::new(net.parameters(), 0.1), &net.parameters()[0]);
+        net.forward(&batch(mesh, 4)?)?.sum_all()?.backward()?;
+        optimizer.step()?;
+        let mut views = vec![weight.value()?.detach()];
+        views.extend(optimizer.state(weight).iter().map(|(_, state)| state.detach()));
+        let values = || views.iter().map(Tensor::values::<f32>).collect::<Result<Vec<_>>>();
+        let before = values()?;
+        optimizer.step()?;
+        assert_eq!(values()?, before);
+        assert_ne!(weight.value()?.values::<f32>()?, before[0]);
         Ok(())
     });
 }

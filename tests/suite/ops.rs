@@ -56,10 +56,11 @@ fn short_planted_mistakes_are_found_shrunk_and_do_not_end_the_sweep() {
     let flags = format!("--cases 24 --python {}", spoiled(&scratch, "2_10"));
     let report = scratch.json(&format!("ops square cos tanh sin {flags}"), 1);
     let of_root = |root: &str| {
-        let is_it = |it: &&Value| it["root"].as_str().unwrap().starts_with(root);
+        let is_it = |it: &&Value| it["root"] == root;
         items(&report["findings"]).iter().find(is_it).unwrap_or_else(|| panic!("{root}: {report}"))
     };
-    let (linear, dying) = (of_root("cos-partial"), of_root("tanh-"));
+    let (linear, dying) = (of_root("cos"), of_root("tanh"));
+    assert_eq!(items(&report["findings"]).len(), 2, "a death on an empty shard is the same death");
     assert_eq!((&linear["ops"], &dying["kind"]), (&json!(["cos"]), &json!("crash")));
     assert!(linear["program"].as_str().unwrap().contains("mesh = [2]\n"), "{linear}");
     assert_eq!((&report["ops"]["tried"], &report["ops"]["checked"]), (&json!(4), &json!(4)));
@@ -68,10 +69,10 @@ fn short_planted_mistakes_are_found_shrunk_and_do_not_end_the_sweep() {
         (&sin["cells"]["uneven"], &sin["cells"]["gradient"]),
         (&json!("right"), &json!("right"))
     );
-    assert!(scratch.read("shardcheck-out/report.html").contains("href=\"#value-cos-partial\""));
+    assert!(scratch.read("shardcheck-out/report.html").contains("href=\"#value-cos\""));
 
     scratch.assert_replays(linear);
-    let script = scratch.path("shardcheck-out/value-cos-partial/repro.py");
+    let script = scratch.path("shardcheck-out/value-cos/repro.py");
     let passes = |python: String| {
         Command::new(scratch.path(&python))
             .arg(&script)

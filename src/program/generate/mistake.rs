@@ -1,4 +1,4 @@
-//! Statements that are ill-shaped on purpose: an earlier one again, with one argument spoiled.
+//! Statements that are ill-shaped on purpose: a valid one with one argument spoiled.
 
 use shardcheck_model::limits::MAX_DIMS;
 use shardcheck_model::{Argument, DType, Expr, Number, Op, Placement, Statement};
@@ -17,15 +17,29 @@ impl Builder<'_, '_> {
             return;
         }
         for _ in 0..ATTEMPTS {
-            let mut statement = self.section[written - 1 - self.draw.below(written.min(3))].clone();
-            statement.target = statement.target.map(|_| TARGET.into());
-            if self.spoil_indices(&mut statement).is_some() || self.spoil(&mut statement).is_some()
-            {
-                self.owes_mistake = false;
-                self.mistakes.push(statement.clone());
-                return self.section.push(statement);
+            let statement = self.section[written - 1 - self.draw.below(written.min(3))].clone();
+            if self.add_spoiled(statement) {
+                return;
             }
         }
+    }
+
+    /// The same for a statement that is still to come, since it cannot be made twice.
+    pub fn mistake_before(&mut self, statement: &Statement) {
+        if self.owes_mistake {
+            (0..ATTEMPTS).any(|_| self.add_spoiled(statement.clone()));
+        }
+    }
+
+    fn add_spoiled(&mut self, mut statement: Statement) -> bool {
+        statement.target = statement.target.map(|_| TARGET.into());
+        if self.spoil_indices(&mut statement).or_else(|| self.spoil(&mut statement)).is_none() {
+            return false;
+        }
+        self.owes_mistake = false;
+        self.mistakes.push(statement.clone());
+        self.section.push(statement);
+        true
     }
 
     fn spoil(&mut self, statement: &mut Statement) -> Option<()> {

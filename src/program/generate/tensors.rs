@@ -94,6 +94,7 @@ impl Builder<'_, '_> {
         if let Some(sync) = sync {
             statement = statement.keyword("sync", sync);
         }
+        self.mistake_before(&statement);
         // A graph takes one backward, so nothing more is built on those that exist.
         self.held.retain(|held| held.is_leaf || !held.requires_grad);
         self.emit(statement)

@@ -75,6 +75,9 @@ impl Script {
         };
         let answers = match world.ask_all(&question, &[], interrupt, timeout) {
             Ok(answers) => answers,
+            Err((rank, death)) if death.kind == FailureKind::Error => {
+                return (world.blamed(rank).and_then(Blamed::raised), false);
+            }
             Err((rank, _)) => return (world.blamed(rank).and_then(Blamed::parted), false),
         };
         let blamed = match answers.iter().position(|answer| answer.error.is_some()) {

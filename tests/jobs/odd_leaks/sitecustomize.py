@@ -1,4 +1,4 @@
-"""Plants a leak in `torch.neg`. LEAK names what is kept, its size, and the calls between two strikes."""
+"""Plants a leak in `torch.neg`. LEAK names what is kept, its size, and its period in calls."""
 
 import ctypes
 import itertools

@@ -1,4 +1,4 @@
-"""Plants two mistakes in DTensor: `cos` is taken for linear, and `tanh` of shards kills the process."""
+"""Plants two mistakes in DTensor: `cos` is taken for linear, and `tanh` of shards aborts."""
 
 import os
 
@@ -19,7 +19,9 @@ def tanh(op, arguments, keywords):
     [x] = arguments
     if any(each.is_shard() for each in x.placements):
         os.abort()
-    return 2 * torch.sigmoid(2 * x.redistribute(x.device_mesh, [Replicate()] * x.device_mesh.ndim)) - 1
+    return (
+        2 * torch.sigmoid(2 * x.redistribute(x.device_mesh, [Replicate()] * x.device_mesh.ndim)) - 1
+    )
 
 
 aten = torch.ops.aten

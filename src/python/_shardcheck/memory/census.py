@@ -10,7 +10,12 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from .allocators import forget_attribute_names, forget_shared_storages, malloc_in_use, resident_bytes
+from .allocators import (
+    forget_attribute_names,
+    forget_shared_storages,
+    malloc_in_use,
+    resident_bytes,
+)
 
 # The references that `getrefcount` sees from two lists and its own argument.
 OWN_REFERENCES = 3

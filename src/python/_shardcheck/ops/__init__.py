@@ -1,1 +1,1 @@
-"""The op sweep: samples from PyTorch's op database, and one call on DTensors against plain tensors."""
+"""The op sweep: samples from PyTorch's op database, run on DTensors against plain tensors."""

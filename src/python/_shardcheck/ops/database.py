@@ -1,6 +1,6 @@
 """Samples from PyTorch's op database, as calls and plain data.
 
-Importing the database takes seconds and changes PyTorch's settings, so one process does nothing else.
+Importing the database takes seconds and changes PyTorch's settings, so it has its own process.
 """
 
 from __future__ import annotations
@@ -53,7 +53,8 @@ def entries() -> dict[str, Any]:
 
 def samples(name: str, seed: int, device: str, elements: bytearray) -> dict[str, Any]:
     """Those of one op, with the reason if it has none. Their elements are appended."""
-    entry, found = entries()[name], []
+    entry = entries()[name]
+    found: list[Any] = []
     if name.startswith(OF_STORAGE):
         return {"samples": [], "lack": "it addresses a storage"}
     dtypes = [dtype for dtype in DTYPES if entry.supports_dtype(dtype, device)]
@@ -147,7 +148,7 @@ def comparison(name: str) -> str:
 
 
 def tame(tensor: torch.Tensor) -> torch.Tensor:
-    """Without what parts of a sum cannot carry: a negative zero, or values whose double overflows."""
+    """Without what parts of a sum cannot carry: a negative zero, or a value that overflows."""
     if tensor.dtype not in SPELLED_DTYPES or tensor.numel() > MOST_ELEMENTS:
         raise ValueError(tensor.dtype)
     tensor = tensor.detach().contiguous()

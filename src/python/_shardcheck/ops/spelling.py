@@ -94,7 +94,7 @@ def public_name(name: str, function: Callable[..., Any]) -> str | None:
 def spell(
     name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[str, list[torch.Tensor]]:
-    """The expression and its tensors. Many entries wrap the op, so their calls of torch are traced."""
+    """The expression and its tensors. Many entries wrap the op, so their calls are traced."""
     speller = Speller()
     if path := public_name(name, function):
         return speller.call(path, args, kwargs), speller.inputs

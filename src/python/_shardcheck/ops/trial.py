@@ -17,9 +17,9 @@ from ..target.reference import Reference, Unjudged, with_floats
 
 # Shards repeat each other if they are equal in all draws, and plain PyTorch's in at most a quarter.
 DRAWS = 32
-# An error of up to this many roundings of the largest operand is one of precision, if float64 has none.
+# This many roundings of the largest operand are an error of precision, if float64 has none.
 MOST_ROUNDINGS = 64
-# Rounding leaves float64 with far less than this share of the error, though it may miss its own tolerance.
+# Rounding leaves float64 far less than this share of the error, even past its own tolerance.
 FLOAT64_SHARE = 1e-6
 Watch = Callable[[], contextlib.AbstractContextManager[Any]]
 

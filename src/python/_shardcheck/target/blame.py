@@ -52,7 +52,9 @@ class Blame(TorchDispatchMode):
         specs = [each._spec for each in operands]
         self.record, self.moves = {}, []
         self.record["has_handler"] = op in DTensor._op_dispatcher._custom_op_handlers
-        self.record["has_plain"] = any(it.numel() > 1 and type(it) is torch.Tensor for it in tensors)
+        self.record["has_plain"] = any(
+            it.numel() > 1 and type(it) is torch.Tensor for it in tensors
+        )
         self.note(op=str(op), rule=rule_of(op), step="op", state="begun", **facts_of(specs, []))
         inputs = [whole_of(each) for each in tensors]
         if any(each is None for each in inputs):
@@ -174,7 +176,7 @@ def written_by(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     names = [it.name for it in arguments if it.alias_info and it.alias_info.is_write]
     # The schema of batch norm does not declare that it updates its statistics.
     names += ["running_mean", "running_var"] if given.get("training") else []
-    return tree_leaves([given[name] for name in names if given.get(name) is not None])
+    return list(tree_leaves([given[name] for name in names if given.get(name) is not None]))
 
 
 def facts_of(specs: list[Any], moves: list[tuple[Any, Any, Any]]) -> dict[str, Any]:
@@ -194,7 +196,8 @@ def rule_of(op: Any) -> str | None:
     """The place of the function that gives the op's placements."""
     dispatcher = DTensor._op_dispatcher
     tables = [getattr(dispatcher.sharding_propagator, name, {}) for name in RULE_TABLES]
-    rule = next((it[op] for it in [dispatcher._custom_op_handlers, *tables] if op in it), None)
+    tables.insert(0, dispatcher._custom_op_handlers)
+    rule: Any = next((it[op] for it in tables if op in it), None)
     while hasattr(rule, "func"):
         rule = rule.func
     code = getattr(rule, "__code__", None)

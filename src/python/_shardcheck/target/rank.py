@@ -50,7 +50,7 @@ def main(order: dict[str, Any], index: int, device: str, descriptors: list[int])
         faulthandler.enable(all_threads=False)
         logging.disable(logging.WARNING)
         gc.set_threshold(YOUNG_OBJECTS)
-        # PyTorch notes a stack for every shape that it derives, and each would look at all its files.
+        # PyTorch notes a stack for every shape that it derives, and would check its files.
         linecache.checkcache = lambda filename=None: None
         Rank(folder, index, order["ranks"], device, order["is_simulated"]).serve(work, watch)
     except EOFError:

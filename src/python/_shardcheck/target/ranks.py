@@ -113,7 +113,7 @@ class Ranks:
 
 
 class SimulatedRanks(Ranks):
-    """All in this process, by PyTorch's `LocalTensor`. It has faults of its own, so it only screens."""
+    """All in this process, by `LocalTensor`. It has faults of its own, so it only screens."""
 
     def running(self) -> contextlib.AbstractContextManager[Any]:
         from torch.distributed._local_tensor import LocalTensorMode

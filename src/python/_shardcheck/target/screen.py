@@ -1,6 +1,6 @@
 """Short cuts for runs whose failures are confirmed without them.
 
-Two thirds of a random program's time go into deriving each new op's placements, on every rank alike.
+Two thirds of a program's time go into deriving each new op's placements, on every rank alike.
 Here one rank derives them for all, and learns a result's shape from zeros rather than fake tensors.
 """
 

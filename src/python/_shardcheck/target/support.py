@@ -6,9 +6,9 @@ level. A new name also goes into `TAKEN` in translate/spelling.rs.
 
 from __future__ import annotations
 
-import functools
 import collections
 import ctypes
+import functools
 import gc
 import math
 import os

@@ -6,7 +6,6 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use shardcheck_model::{Family, Op, Program, Statement};
 
 use super::refusals::Refusals;
-use crate::finding::root::Root;
 use crate::finding::{Case, Finding, Kind};
 use crate::verify::run::trail::{NEEDS_GRADIENT, Situation};
 
@@ -191,11 +190,19 @@ impl Causes {
         all.iter().filter_map(|cause| cause.case.as_ref()).find(is_alike).cloned()
     }
 
-    /// The known cause whose root covers this one.
-    pub(super) fn rooted_as(&self, root: &Root, kind: Kind) -> Option<Arc<Case>> {
+    /// The known cause whose root covers this one's. A crash with more traits must also come from
+    /// the same line, or an op's crash on replicas would hide all its others.
+    pub(super) fn rooted_as(&self, finding: &Finding) -> Option<Arc<Case>> {
+        let root = finding.root.as_ref()?;
+        let line = |it: &Finding| raised(it).map(|(_, line)| line.to_owned());
         let is_alike = |case: &Arc<Case>| {
-            let Finding { root: own, kind: own_kind, .. } = &case.finding;
-            own.as_ref().is_some_and(|own| own.covers(root)) && own_kind.is_loud() == kind.is_loud()
+            let known = &case.finding;
+            let is_apart = [known, finding].iter().all(|it| it.kind == Kind::Crash)
+                && known.root != finding.root
+                && line(known) != line(finding);
+            known.root.as_ref().is_some_and(|own| own.covers(root))
+                && known.kind.is_loud() == finding.kind.is_loud()
+                && !is_apart
         };
         self.all().iter().filter_map(|cause| cause.case.clone()).find(is_alike)
     }

@@ -116,7 +116,7 @@ impl Stateful<'_> {
     ) -> Option<Arc<Case>> {
         let case = self.context.case(program.clone(), finding.clone());
         finding.blame(self.context.target.blame(&case, is_fresh, self.context.interrupt)?);
-        self.causes.rooted_as(finding.root.as_ref()?, finding.kind)
+        self.causes.rooted_as(finding)
     }
 
     /// Used processes shrink much faster, but their caches may stand in for a part of the program.

@@ -1,6 +1,6 @@
 """Notes each op that the job runs on DTensors, and what is special about its placements.
 
-PyTorch caches what it derives for an op and its specs, so a step that has nothing new costs nothing.
+PyTorch caches what it derives for an op and its specs, so a step with nothing new costs nothing.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ def follow(module: Any, is_wanted: Callable[[], bool]) -> None:
 def note(given: Any, placed: Any) -> None:
     pairs = list(zip(given.args_spec, placed.args_spec))
     traits = set().union(*(traits_of(old, new.placements) for old, new in pairs))
-    # A number over a tensor is another matter than a tensor over a number, as in Python's `__rdiv__`.
+    # A number over a tensor differs from a tensor over a number, as in Python's `__rdiv__`.
     is_reflected = isinstance(given.args_schema[0], (int, float))
     name = str(given.op).replace("aten.", "aten.r" if is_reflected else "aten.")
     OPS.add((name, tuple(sorted(traits))))
