@@ -43,8 +43,9 @@ fn a_refusal_gives_its_reason_and_the_operands() {
         assert_refused(mesh.full(&[2], 1, DType::I64, &[Partial(ReduceOp::Avg)]), "cannot be");
         let plain = BackwardOptions::default().gradient(&rank.scalar(1, DType::F32)?);
         assert_refused(x.sum_all()?.requiring_grad()?.backward_with(plain), "its gradient");
-        let (target, weight) = (mesh.randint(0, 3, &[4], 0, &[Shard(0)])?, Some(x.clone()));
-        let options = CrossEntropy { weight, ..CrossEntropy::default() };
+        let target = mesh.randint(0, 3, &[4], 0, &[Shard(0)])?;
+        let mut options = CrossEntropy::default();
+        options.weight = Some(x.clone());
         assert_refused(x.cross_entropy(&target, options), "it needs 3 weights");
         assert_refused(Sgd::new([], -1.0).step(), "lr must be in");
         Ok(())
