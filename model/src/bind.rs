@@ -135,6 +135,10 @@ fn parameter_of(argument: &Argument, params: &[Param], next: usize) -> Result<us
 
 fn convert(param: &Param, expr: &Expr, step: Option<Step<'_>>) -> Result<Value> {
     let wrong = |found: &Expr| {
+        // The parser makes an op of arithmetic on a tensor, so a name that is left in it is a mistake.
+        if let (Expr::Neg(_) | Expr::Binary(..), Err(mistake)) = (found, found.evaluate(step)) {
+            return mistake;
+        }
         let hint = match (param.kind, found) {
             (Kind::DType, Expr::Name(word)) => suggestion(word, DType::ALL.map(DType::name)),
             (Kind::Choice(choices), Expr::Str(word)) => suggestion(word, choices.iter().copied()),
@@ -245,6 +249,7 @@ impl Expr {
             (Self::Binary(left, op, right), _) => {
                 arithmetic(left.evaluate(step)?, *op, right.evaluate(step)?)
             }
+            (Self::Name(name), _) => Err(problem!(Argument, "`{name}` is not defined as a number")),
             _ => Err(problem!(
                 Argument,
                 "arithmetic takes numbers and the loop variable, not `{self}`"

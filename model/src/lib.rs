@@ -57,6 +57,8 @@ pub use numeric::Allowances;
 pub use ops::{Absent, DerivedOp, Family, Kind, Op, OpSpec, Param};
 pub use period::Repetition;
 pub use random::LocalData;
-pub use syntax::{Argument, BinaryOp, Expr, Loop, Name, Program, RuntimeLimits, Statement};
+pub use syntax::{
+    Argument, BinaryOp, Expr, Loop, Name, Program, RuntimeLimits, Spelling, Statement,
+};
 pub use traffic::{Collective, CollectiveKind};
 pub use types::{DType, Number};

@@ -30,7 +30,7 @@ pub(super) fn plan(call: &Call<'_>, infer: Infer, keeps: Keeps) -> Result<Outcom
     match call.op {
         Op::ScalarTensor => outcome.info.role = Role::Plain,
         Op::ToLocal => outcome.info.role = Role::Local,
-        _ if family == Family::Create && call.flag("requires_grad") => {
+        _ if (family == Family::Create || call.op == Op::Detach) && call.flag("requires_grad") => {
             outcome.info.is_leaf = true;
             outcome.record(Node::Leaf { gradient_bytes: None });
         }

@@ -117,7 +117,7 @@ impl Evaluator {
     pub fn apply(&mut self, instruction: &Instruction) -> Result<Vec<Subject>> {
         let locate = |error| instruction.locate(error);
         let plan = self.checker.plan(instruction)?;
-        let node = plan.result().and_then(|info| info.node);
+        let node = plan.result().filter(|info| !info.is_leaf).and_then(|info| info.node);
         let computed = plan
             .result()
             .map(|info| self.compute(instruction, info))

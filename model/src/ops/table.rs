@@ -114,8 +114,8 @@ ops! {
     Convert {
         /// A copy.
         Clone "clone" [INPUT] => Function(infer::create::same, convert::same, Nothing);
-        /// The same values without their history.
-        Detach "detach" [INPUT] => Function(infer::create::same, convert::same, View);
+        /// The same values without their history. `requires_grad` makes them a new leaf.
+        Detach "detach" [INPUT, REQUIRES_GRAD] => Function(infer::create::detach, convert::same, View);
         /// A cast. To int64 it truncates toward zero.
         To "to" [INPUT, required("dtype", Kind::DType)]
             => Function(infer::create::to, convert::to, View);

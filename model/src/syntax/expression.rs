@@ -1,50 +1,270 @@
-//! From tokens to arguments.
+//! From tokens to expressions, with Python's precedence.
 
 use super::lex::Token;
 use super::parse::Parser;
-use super::{Argument, BinaryOp, Expr};
-use crate::diagnostic::{Result, problem, require, suggestion};
+use super::tree::{Form, Item, Label, Node, Site};
+use crate::Number;
+use crate::diagnostic::{Position, Result, problem, require};
 use crate::limits::MAX_NESTING;
-use crate::{DType, DerivedOp, LayerKind, Number, Op, Placement, Reduction};
 
-const PLACEMENTS: [&str; 3] = ["Shard", "Replicate", "Partial"];
+/// Lowering recurses once for each level, brackets or not.
+const MAX_HEIGHT: usize = 2 * MAX_NESTING;
+const NOT: u8 = 3;
+const COMPARISON: u8 = 4;
+const OPERATORS: [&[&str]; 8] = [
+    &["or"],
+    &["and"],
+    &[],
+    &["==", "!=", "<", ">", "<=", ">=", "is"],
+    &["|"],
+    &["&"],
+    &["+", "-"],
+    &["*", "/", "//", "%", "@"],
+];
 
-fn constant(word: &str) -> Option<Expr> {
-    Some(match word {
-        "True" => true.into(),
-        "False" => false.into(),
-        "None" => Expr::None,
-        "inf" => f64::INFINITY.into(),
-        "float" => DType::Float32.into(),
-        "long" => DType::Int64.into(),
-        _ => DType::ALL.into_iter().find(|dtype| dtype.name() == word)?.into(),
-    })
-}
+/// The first token of a node.
+#[derive(Clone, Copy)]
+struct Start(Position, usize);
 
-pub(super) fn reserved(word: &str) -> bool {
-    matches!(word, "for" | "in" | "del" | "pass") || constant(word).is_some()
-}
+impl Parser<'_, '_> {
+    fn start(&self) -> Start {
+        Start(self.position(), self.current().bytes.start)
+    }
 
-impl Parser<'_> {
-    /// `(a, b, keyword=c)`
-    pub(super) fn arguments(&mut self) -> Result<Vec<Argument>> {
+    fn node(&self, form: Form, Start(start, offset): Start, position: Position) -> Result<Node> {
+        let height = 1 + form.parts().iter().map(|part| part.height).max().unwrap_or(0);
+        require!(height <= MAX_HEIGHT, Limit, "this expression is more than {MAX_HEIGHT} deep");
+        let bytes = offset..self.end().max(offset);
+        Ok(Node { form, start, site: Site { position, bytes }, height })
+    }
+
+    /// One expression, or a tuple without brackets.
+    pub(super) fn expressions(&mut self) -> Result<Node> {
+        self.separated(Self::expression)
+    }
+
+    pub(super) fn separated(&mut self, part: fn(&mut Self) -> Result<Node>) -> Result<Node> {
+        let (start, first) = (self.start(), part(self)?);
+        if self.peek() != Token::Symbol(",") {
+            return Ok(first);
+        }
+        let mut nodes = vec![first];
+        while self.eat(Token::Symbol(","))
+            && !matches!(self.peek(), Token::LineEnd | Token::Symbol("]" | "=" | ";"))
+        {
+            nodes.push(part(self)?);
+        }
+        let item = |node: Node| Item { label: Label::None, position: node.start, node };
+        self.node(Form::List(nodes.into_iter().map(item).collect()), start, start.0)
+    }
+
+    pub(super) fn expression(&mut self) -> Result<Node> {
+        let (start, then) = (self.start(), self.binary(1)?);
+        let position = self.position();
+        if !self.eat(Token::Word("if")) {
+            return Ok(then);
+        }
+        let condition = self.binary(1)?;
+        self.expect(Token::Word("else"))?;
+        let otherwise = self.nested(Self::expression)?;
+        self.node(Form::Choice(Box::new([then, condition, otherwise])), start, position)
+    }
+
+    fn operator(&self) -> Option<(&'static str, u8)> {
+        let (Token::Symbol(text) | Token::Word(text)) = self.peek() else { return None };
+        let at = |(level, rank): (&[&'static str], u8)| {
+            level.iter().find(|&&known| known == text).map(|&known| (known, rank))
+        };
+        OPERATORS.into_iter().zip(1..).find_map(at)
+    }
+
+    /// Operands joined by operators of at least this rank.
+    fn binary(&mut self, least: u8) -> Result<Node> {
+        let start = self.start();
+        let mut left = if least <= NOT && self.is_keyword("not") {
+            self.advance();
+            let operand = self.nested(|parser| parser.binary(NOT))?;
+            self.node(Form::Unary("not", Box::new(operand)), start, start.0)?
+        } else {
+            self.nested(Self::signed)?
+        };
+        let mut has_compared = false;
+        while let Some((mut operator, rank)) = self.operator().filter(|&(_, rank)| rank >= least) {
+            let is_chain = rank == COMPARISON && std::mem::replace(&mut has_compared, true);
+            require!(!is_chain, Syntax, "a chain of comparisons is not supported");
+            let position = self.position();
+            self.advance();
+            if operator == "is" && self.eat(Token::Word("not")) {
+                operator = "is not";
+            }
+            let operands = Box::new([left, self.binary(rank + 1)?]);
+            left = self.node(Form::Binary(operator, operands), start, position)?;
+        }
+        Ok(left)
+    }
+
+    /// Stored programs may have Python's keywords as names, so it takes an operand after it to be one.
+    fn is_keyword(&self, word: &str) -> bool {
+        self.peek() == Token::Word(word)
+            && matches!(self.peek_at(1), Token::Word(_) | Token::Int(_) | Token::Symbol("(" | ":"))
+    }
+
+    fn nested(&mut self, part: impl FnOnce(&mut Self) -> Result<Node>) -> Result<Node> {
+        require!(self.nesting <= MAX_NESTING, Limit, "this nests more than {MAX_NESTING} deep");
+        self.nesting += 1;
+        let node = part(self);
+        self.nesting -= 1;
+        node
+    }
+
+    fn signed(&mut self) -> Result<Node> {
+        let start = self.start();
+        let Token::Symbol(sign @ ("+" | "-" | "~")) = self.peek() else { return self.power() };
+        self.advance();
+        if sign == "-"
+            && self.peek_at(1) != Token::Symbol("**")
+            && let Some(number) = self.number(-1)?
+        {
+            return self.node(Form::Number(number), start, start.0);
+        }
+        // `-(...)` is one level, since that is how it prints.
+        let is_bracketed = self.peek() == Token::Symbol("(");
+        let operand = if is_bracketed { self.power()? } else { self.nested(Self::signed)? };
+        self.node(Form::Unary(sign, Box::new(operand)), start, start.0)
+    }
+
+    fn number(&mut self, sign: i8) -> Result<Option<Number>> {
+        let number = match self.peek() {
+            Token::Int(size) => {
+                let value = i64::try_from(size * i128::from(sign));
+                Number::Int(value.map_err(|_| problem!(Syntax, "this integer does not fit int64"))?)
+            }
+            Token::Float(size) => Number::Float(size * f64::from(sign)),
+            Token::Word("inf") if sign < 0 => Number::Float(f64::NEG_INFINITY),
+            _ => return Ok(None),
+        };
+        self.advance();
+        Ok(Some(number))
+    }
+
+    fn power(&mut self) -> Result<Node> {
+        let (start, base) = (self.start(), self.postfix()?);
+        let position = self.position();
+        if !self.eat(Token::Symbol("**")) {
+            return Ok(base);
+        }
+        let operands = Box::new([base, self.nested(Self::signed)?]);
+        self.node(Form::Binary("**", operands), start, position)
+    }
+
+    /// An atom with its attributes, calls and indices.
+    pub(super) fn postfix(&mut self) -> Result<Node> {
+        let (start, mut node) = (self.start(), self.atom()?);
+        loop {
+            let mut position = self.position();
+            let form = if self.eat(Token::Symbol(".")) {
+                position = self.position();
+                Form::Attribute(Box::new(node), self.word("a name")?)
+            } else if self.peek() == Token::Symbol("(") {
+                position = node.site.position;
+                Form::Call(Box::new(node), self.arguments()?)
+            } else if self.eat(Token::Symbol("[")) {
+                let is_tuple = self.peek() != Token::Symbol("[");
+                let index = self.separated(Self::slice)?;
+                let is_tuple = is_tuple && matches!(index.form, Form::List(_));
+                self.expect(Token::Symbol("]"))?;
+                Form::Index(Box::new([node, index]), is_tuple)
+            } else {
+                return Ok(node);
+            };
+            node = self.node(form, start, position)?;
+        }
+    }
+
+    fn slice(&mut self) -> Result<Node> {
+        let (start, mut parts) = (self.start(), [None, None, None]);
+        for (index, part) in parts.iter_mut().enumerate() {
+            if !matches!(self.peek(), Token::Symbol(":" | "," | "]")) {
+                *part = Some(self.expression()?);
+            }
+            if index < 2 && self.eat(Token::Symbol(":")) {
+                continue;
+            } else if index == 0 {
+                return part.take().ok_or_else(|| self.expected("an index"));
+            }
+            break;
+        }
+        self.node(Form::Slice(Box::new(parts)), start, start.0)
+    }
+
+    fn atom(&mut self) -> Result<Node> {
+        let (start, token) = (self.start(), self.peek());
+        require!(!self.is_keyword("lambda"), Syntax, "`lambda` is not supported");
+        let form = match (self.number(1)?, token) {
+            (Some(number), _) => Form::Number(number),
+            (_, Token::Word(_)) => Form::Word(self.word("a value")?),
+            (_, Token::Str(text)) if self.eat(token) => Form::Str(text.into()),
+            (_, Token::Text) if self.eat(token) => Form::Text(self.arguments()?),
+            (_, Token::Symbol("...")) if self.eat(token) => Form::Ellipsis,
+            (_, Token::Symbol("{")) if self.eat(token) => Form::Dict(self.items("}", Self::pair)?),
+            (_, Token::Symbol(open @ ("[" | "("))) if self.eat(token) => {
+                let mut items = self.items(if open == "[" { "]" } else { ")" }, Self::item)?;
+                let is_grouping = open == "(" && !self.had_trailing_comma();
+                if is_grouping && matches!(&items[..], [Item { label: Label::None, .. }]) {
+                    return Ok(items.remove(0).node);
+                }
+                Form::List(items)
+            }
+            _ => return Err(self.expected("a value")),
+        };
+        self.node(form, start, start.0)
+    }
+
+    fn pair(&mut self) -> Result<(Node, Node)> {
+        let key = self.expression()?;
+        self.expect(Token::Symbol(":"))?;
+        Ok((key, self.expression()?))
+    }
+
+    /// `value`, `*values`, or `value for name in values`.
+    fn item(&mut self) -> Result<Item> {
+        let start = self.start();
+        let mut label = if self.eat(Token::Symbol("*")) { Label::Star } else { Label::None };
+        let mut node = self.expression()?;
+        if self.eat(Token::Word("for")) {
+            let target = self.nested(|parser| parser.separated(Self::postfix))?;
+            self.expect(Token::Word("in"))?;
+            let parts = Box::new([node, target, self.binary(1)?]);
+            let goes_on = matches!(self.peek(), Token::Word("if" | "for"));
+            require!(!goes_on, Syntax, "{} is not supported here in a comprehension", self.peek());
+            node = self.node(Form::Comprehension(parts), start, start.0)?;
+            // In a list's own brackets it gives that list's items.
+            if self.peek() == Token::Symbol("]") {
+                label = Label::Star;
+            }
+        }
+        Ok(Item { label, node, position: start.0 })
+    }
+
+    /// `(a, *b, keyword=c, **d)`
+    fn arguments(&mut self) -> Result<Vec<Item>> {
         self.expect(Token::Symbol("("))?;
-        let mut keyword_seen = false;
+        let mut has_keyword = false;
         self.items(")", |parser| {
             let position = parser.position();
-            let mut keyword = None;
-            if let (Token::Word(word), Token::Symbol("=")) = (parser.peek(), parser.peek_at(1)) {
-                keyword = Some(word.into());
+            let label = if parser.eat(Token::Symbol("**")) {
+                Label::Stars
+            } else if let (Token::Word(_), Token::Symbol("=")) = (parser.peek(), parser.peek_at(1))
+            {
+                let keyword = parser.word("a keyword")?;
                 parser.advance();
-                parser.advance();
-            }
-            require!(
-                keyword.is_some() || !keyword_seen,
-                Syntax,
-                "a positional argument follows a keyword"
-            );
-            keyword_seen = keyword.is_some();
-            Ok(Argument { keyword, value: parser.expression()?, position })
+                Label::Keyword(keyword)
+            } else {
+                require!(!has_keyword, Syntax, "a positional argument follows a keyword");
+                return parser.item();
+            };
+            has_keyword = true;
+            Ok(Item { label, node: parser.expression()?, position })
         })
     }
 
@@ -63,147 +283,4 @@ impl Parser<'_> {
         }
         Ok(items)
     }
-
-    fn expression(&mut self) -> Result<Expr> {
-        self.binary(1)
-    }
-
-    fn binary(&mut self, precedence: u8) -> Result<Expr> {
-        let operand =
-            |parser: &mut Self| if precedence == 1 { parser.binary(2) } else { parser.nested() };
-        let mut left = operand(self)?;
-        let follows = |parser: &Self, op: &BinaryOp| {
-            op.precedence() == precedence && parser.peek() == Token::Symbol(op.symbol())
-        };
-        while let Some(op) = BinaryOp::ALL.into_iter().find(|op| follows(self, op)) {
-            self.advance();
-            left = Expr::binary(left, op, operand(self)?);
-            require!(
-                height(&left) <= MAX_NESTING,
-                Limit,
-                "arithmetic nests more than {MAX_NESTING} deep"
-            );
-        }
-        Ok(left)
-    }
-
-    fn nested(&mut self) -> Result<Expr> {
-        require!(self.nesting < MAX_NESTING, Limit, "this nests more than {MAX_NESTING} deep");
-        self.nesting += 1;
-        let expr = self.signed();
-        self.nesting -= 1;
-        expr
-    }
-
-    fn signed(&mut self) -> Result<Expr> {
-        if self.eat(Token::Symbol("+")) {
-            return self.nested();
-        }
-        let negative = self.eat(Token::Symbol("-"));
-        let number = match self.peek() {
-            Token::Int(size) => {
-                let value = i64::try_from(if negative { -size } else { size });
-                Number::Int(value.map_err(|_| problem!(Syntax, "this integer does not fit int64"))?)
-            }
-            Token::Float(size) => Number::Float(if negative { -size } else { size }),
-            Token::Word("inf") if negative => Number::Float(f64::NEG_INFINITY),
-            _ if negative => {
-                let bracketed = self.peek() == Token::Symbol("(");
-                let operand = if bracketed { self.atom()? } else { self.nested()? };
-                return Ok(Expr::Neg(Box::new(operand)));
-            }
-            _ => return self.atom(),
-        };
-        self.advance();
-        Ok(number.into())
-    }
-
-    fn atom(&mut self) -> Result<Expr> {
-        if let Token::Str(text) = self.peek() {
-            self.advance();
-            return Ok(Expr::string(text));
-        }
-        if self.eat(Token::Symbol("[")) {
-            return Ok(Expr::List(self.items("]", Self::expression)?));
-        }
-        if self.eat(Token::Symbol("(")) {
-            return self.tuple();
-        }
-        let position = self.position();
-        let word = self.path("a value")?;
-        let expr = if self.peek() == Token::Symbol("(") {
-            constructor(word, self.arguments()?)
-        } else {
-            Ok(constant(word).unwrap_or_else(|| Expr::name(word)))
-        };
-        expr.map_err(|error| error.at(position))
-    }
-
-    /// What follows `(`: a tuple, or one expression in brackets.
-    fn tuple(&mut self) -> Result<Expr> {
-        if self.eat(Token::Symbol(")")) {
-            return Ok(Expr::List(Vec::new()));
-        }
-        let first = self.expression()?;
-        if !self.eat(Token::Symbol(",")) {
-            self.expect(Token::Symbol(")"))?;
-            return Ok(first);
-        }
-        Ok(Expr::list(std::iter::once(first).chain(self.items(")", Self::expression)?)))
-    }
-}
-
-fn height(expr: &Expr) -> usize {
-    match expr {
-        Expr::Binary(left, _, right) => 1 + height(left).max(height(right)),
-        Expr::Neg(operand) => 1 + height(operand),
-        _ => 0,
-    }
-}
-
-/// A call inside an argument: a layer, a placement or `float("inf")`.
-fn constructor(word: &str, arguments: Vec<Argument>) -> Result<Expr> {
-    if let Some(kind) = LayerKind::ALL.iter().find(|kind| kind.name() == word) {
-        return Ok(Expr::Layer(*kind, arguments));
-    }
-    let only = |keyword: &str| match &arguments[..] {
-        [argument] if argument.keyword.as_deref().is_none_or(|given| given == keyword) => {
-            Some(&argument.value)
-        }
-        _ => None,
-    };
-    let placement = match word {
-        "Shard" => match only("dim") {
-            Some(Expr::Number(Number::Int(dim))) => Placement::Shard(*dim),
-            _ => return Err(problem!(Argument, "`Shard` takes one integer, as in `Shard(0)`")),
-        },
-        "Replicate" => {
-            require!(arguments.is_empty(), Argument, "`Replicate` takes no arguments");
-            Placement::Replicate
-        }
-        "Partial" if arguments.is_empty() => Placement::Partial(Reduction::Sum),
-        "Partial" => {
-            let given = |kind: &Reduction| only("reduce_op") == Some(&Expr::string(kind.name()));
-            let kind = Reduction::ALL.into_iter().find(given);
-            Placement::Partial(kind.ok_or_else(|| {
-                problem!(Argument, r#"`Partial` takes "sum", "avg", "max" or "min""#)
-            })?)
-        }
-        "float" if only("") == Some(&Expr::string("inf")) => return Ok(f64::INFINITY.into()),
-        "float" if only("") == Some(&Expr::string("-inf")) => return Ok(f64::NEG_INFINITY.into()),
-        _ => {
-            require!(
-                Op::from_name(word).is_none() && DerivedOp::from_name(word).is_none(),
-                Syntax,
-                "ops do not nest: give `{word}` a line of its own"
-            );
-            let known = LayerKind::ALL.iter().map(|kind| kind.name()).chain(PLACEMENTS);
-            return Err(problem!(
-                Syntax,
-                "unknown layer or placement `{word}`{}",
-                suggestion(word, known)
-            ));
-        }
-    };
-    Ok(placement.into())
 }

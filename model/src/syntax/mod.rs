@@ -8,10 +8,15 @@ mod lex;
 mod lower;
 mod parse;
 mod print;
+mod tree;
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use crate::diagnostic::{Position, Result};
+pub use lower::Spelling;
+
+use crate::diagnostic::{Diagnostic, Position, Result};
+use crate::limits::MAX_MISTAKES;
 use crate::{DType, LayerKind, Mesh, Number, Op, Placement};
 
 /// A name or a string in a program, cheap to clone.
@@ -158,7 +163,7 @@ impl Program {
         }
     }
 
-    /// Parses text, and replaces each [`DerivedOp`](crate::DerivedOp) by its definition.
+    /// Parses text, and lowers its expressions, constants and [`DerivedOp`](crate::DerivedOp)s to plain statements.
     ///
     /// Whether the statements make sense is for [`validate`](Self::validate) to say.
     pub fn parse(text: &str) -> Result<Self> {
@@ -167,7 +172,33 @@ impl Program {
 
     /// Parses a file's contents, in UTF-8 or UTF-16, with or without a byte-order mark.
     pub fn parse_bytes(bytes: &[u8]) -> Result<Self> {
-        parse::program(&Self::decode(bytes)?)
+        let lowered = lower::file(&Self::decode(bytes)?);
+        lowered.mistakes.into_iter().next().map_or(Ok(lowered.program), Err)
+    }
+
+    /// All that parsing and validation have against a [decoded](Self::decode) text, in its order.
+    /// A mistake that may only follow from an earlier one is left out.
+    pub fn mistakes(text: &str) -> Vec<Diagnostic> {
+        let lower::Lowered { program, mut mistakes, temporaries, .. } = lower::file(text);
+        mistakes.extend(program.mistakes_after(!mistakes.is_empty()));
+        mistakes.sort_by_key(|mistake| (mistake.position.line, mistake.position.column));
+        mistakes.dedup_by_key(|mistake| mistake.position);
+        mistakes.truncate(MAX_MISTAKES);
+        for mistake in &mut mistakes {
+            let written = |(index, part)| match temporaries.get(part).filter(|_| index % 2 == 1) {
+                Some(bytes) => text[bytes.clone()].lines().map(str::trim).collect(),
+                None => String::from(part),
+            };
+            let parts: Vec<_> = mistake.message.split('`').enumerate().map(written).collect();
+            *mistake = Diagnostic::new(mistake.cause, parts.join("`")).at(mistake.position);
+        }
+        mistakes
+    }
+
+    /// For each of the [statements](Self::statements) of a [decoded](Self::decode) text, the bytes
+    /// of the expression that it comes from.
+    pub fn spans(text: &str) -> Vec<Range<usize>> {
+        lower::file(text).spans
     }
 
     /// A file's contents as the parser sees them, with `\n` line ends, for quoting its lines.

@@ -1,50 +1,110 @@
-//! From tokens to statements.
+//! From lines of tokens to blocks of lines. A line that does not parse costs only itself and its body.
 
-use super::expression::reserved;
-use super::lex::{self, Token};
-use super::lower::{Site, free_suffix};
-use super::{Argument, Expr, Loop, Name, Program, RuntimeLimits, Statement};
-use crate::diagnostic::{Diagnostic, Position, Result, problem, require, suggestion};
-use crate::{Axis, DerivedOp, Mesh, Number, Op, Step};
+use std::iter::Peekable;
 
-/// Module names that may stand before an op, a layer or a dtype, and mean nothing.
-const MODULES: [&str; 10] =
-    ["torch", "nn", "functional", "F", "linalg", "optim", "utils", "math", "distributed", "tensor"];
+use super::Name;
+use super::lex::{Lexeme, Token, TokenLine};
+use super::tree::{Action, Line, Site};
+use crate::diagnostic::{Diagnostic, Position, Result, problem, require};
+use crate::limits::MAX_NESTING;
 
-pub(super) struct Parser<'a> {
-    tokens: Vec<(Token<'a>, Position)>,
+const UNSUPPORTED: [&str; 15] = [
+    "class", "while", "try", "except", "finally", "elif", "else", "return", "raise", "break",
+    "continue", "global", "nonlocal", "yield", "async",
+];
+
+/// The tokens of one line.
+pub(super) struct Parser<'l, 'a> {
+    lexemes: &'l [Lexeme<'a>],
     next: usize,
     /// Brackets and signs around the expression being parsed.
     pub(super) nesting: usize,
-    /// What ends the names of the temporaries of derived ops.
-    suffix: String,
 }
 
-pub(super) fn program(text: &str) -> Result<Program> {
-    let mut parser = Parser::new(text)?;
-    parser.program().map_err(|error| error.at(parser.position()))
-}
+type Lines<'l, 'a> = Peekable<std::slice::Iter<'l, TokenLine<'a>>>;
 
-/// The lines that define a derived op.
-pub(super) fn definition(text: &str) -> Result<Vec<Statement>> {
-    let (mut parser, mut statements) = (Parser::new(text)?, Vec::new());
-    while parser.peek() != Token::FileEnd {
-        parser.line(&mut statements, None)?;
+pub(super) fn file(lines: &[TokenLine<'_>]) -> Vec<Line> {
+    let margin = lines.first().map_or(1, column);
+    let (mut lines, mut parsed) = (lines.iter().peekable(), Vec::new());
+    while let Some(line) = lines.next() {
+        let indented = problem!(Syntax, "this line is indented outside a loop");
+        parsed.extend(with_body(line, &mut lines, 0, (column(line) > margin).then_some(indented)));
     }
-    Ok(statements)
+    parsed
 }
 
-impl<'a> Parser<'a> {
-    fn new(text: &'a str) -> Result<Self> {
-        let tokens = lex::tokens(text)?;
-        let words = tokens.iter().filter_map(|(token, _)| {
-            if let Token::Word(word) = token { Some(*word) } else { None }
-        });
-        Ok(Self { suffix: free_suffix(words), tokens, next: 0, nesting: 0 })
+fn column(line: &TokenLine<'_>) -> u32 {
+    line.lexemes[0].position.column
+}
+
+/// One line of the file with the deeper ones after it, if it starts a block. `;` makes several.
+fn with_body(
+    line: &TokenLine<'_>,
+    rest: &mut Lines<'_, '_>,
+    depth: usize,
+    misplaced: Option<Diagnostic>,
+) -> Vec<Line> {
+    let mut parser = Parser { lexemes: &line.lexemes, next: 0, nesting: 0 };
+    let mut site = Site { position: parser.position(), bytes: parser.current().bytes.clone() };
+    site.bytes.end = line.lexemes[line.lexemes.len() - 1].bytes.end;
+    let mut mistake = line.mistake.clone().or(misplaced);
+    let is_header = matches!(&line.lexemes[..], [.., last, _] if last.token == Token::Symbol(":"));
+    let mut body = Vec::new();
+    let inner_column = rest.peek().map(|next| column(next));
+    while is_header && let Some(next) = rest.next_if(|next| column(next) > column(line)) {
+        if depth == MAX_NESTING {
+            mistake.get_or_insert(problem!(Limit, "blocks nest more than {MAX_NESTING} deep"));
+            continue;
+        }
+        // Stored programs may have a ragged loop. Deeper in, only Python's rule leaves no doubt.
+        let is_ragged = depth > 0 && Some(column(next)) != inner_column;
+        let ragged =
+            is_ragged.then(|| problem!(Syntax, "this line is indented unlike the one above"));
+        body.extend(with_body(next, rest, depth + 1, ragged));
+    }
+    site.bytes.end = body.last().map_or(site.bytes.end, |last| last.site.bytes.end);
+    let mut parse = || {
+        let Some(action) = parser.header()? else { return parser.simple_lines() };
+        if !is_header {
+            body = parser.simple_lines()?;
+        } else if body.is_empty() {
+            let what = if matches!(action, Action::For(..)) { "loop" } else { "block" };
+            let next = rest.peek().map_or(parser.position(), |next| next.lexemes[0].position);
+            return Err(problem!(Syntax, "the {what} needs an indented body").at(next));
+        } else {
+            parser.expect(Token::LineEnd)?;
+        }
+        Ok(vec![Line { action, site: site.clone(), body: std::mem::take(&mut body).into() }])
+    };
+    let parsed = match mistake {
+        Some(mistake) => Err(mistake.at(site.position)),
+        None => parse().map_err(|mistake| mistake.at(parser.position())),
+    };
+    parsed.unwrap_or_else(|mistake| {
+        let action = Action::Broken(mistake, seems_to_assign(&line.lexemes));
+        vec![Line { action, site, body: body.into() }]
+    })
+}
+
+fn seems_to_assign(lexemes: &[Lexeme<'_>]) -> Vec<Name> {
+    let targets = lexemes.iter().map_while(|lexeme| match lexeme.token {
+        Token::Word(word) => Some(Some(word.into())),
+        Token::Symbol(",") => Some(None),
+        _ => None,
+    });
+    let words: Vec<_> = targets.collect();
+    let is_definition = matches!(lexemes[0].token, Token::Word("def" | "class"));
+    let assigns = is_definition || lexemes[words.len()].token == Token::Symbol("=");
+    words.into_iter().flatten().filter(|_| assigns).collect()
+}
+
+impl<'a> Parser<'_, 'a> {
+    pub(super) fn current(&self) -> &Lexeme<'a> {
+        &self.lexemes[self.next]
     }
 
     pub(super) fn peek_at(&self, ahead: usize) -> Token<'a> {
-        self.tokens.get(self.next + ahead).map_or(Token::FileEnd, |&(token, _)| token)
+        self.lexemes.get(self.next + ahead).map_or(Token::LineEnd, |lexeme| lexeme.token)
     }
 
     pub(super) fn peek(&self) -> Token<'a> {
@@ -52,11 +112,21 @@ impl<'a> Parser<'a> {
     }
 
     pub(super) fn position(&self) -> Position {
-        self.tokens[self.next].1
+        self.current().position
+    }
+
+    /// Where the last token that was taken ends.
+    pub(super) fn end(&self) -> usize {
+        self.lexemes[self.next.saturating_sub(1)].bytes.end
+    }
+
+    /// Whether a comma stands before the bracket that was just taken.
+    pub(super) fn had_trailing_comma(&self) -> bool {
+        self.lexemes[self.next - 2].token == Token::Symbol(",")
     }
 
     pub(super) fn advance(&mut self) {
-        self.next = (self.next + 1).min(self.tokens.len() - 1);
+        self.next = (self.next + 1).min(self.lexemes.len() - 1);
     }
 
     pub(super) fn eat(&mut self, token: Token<'_>) -> bool {
@@ -75,166 +145,137 @@ impl<'a> Parser<'a> {
         problem!(Syntax, "expected {what}, found {}", self.peek()).at(self.position())
     }
 
-    /// A word without the modules before it: `torch.nn.Linear` gives `Linear`.
-    pub(super) fn path(&mut self, what: &str) -> Result<&'a str> {
-        loop {
-            let Token::Word(word) = self.peek() else { return Err(self.expected(what)) };
-            if self.peek_at(1) != Token::Symbol(".") {
-                self.advance();
-                return Ok(word);
-            }
-            require!(
-                MODULES.contains(&word),
-                Syntax,
-                "there are no methods: write `op({word}, ...)`"
-            );
-            self.advance();
-            self.advance();
-        }
-    }
-
-    fn name(&mut self) -> Result<Name> {
-        let Token::Word(word) = self.peek() else { return Err(self.expected("a name")) };
-        require!(!reserved(word), Syntax, "`{word}` cannot be used as a name");
+    pub(super) fn word(&mut self, what: &str) -> Result<Name> {
+        let Token::Word(word) = self.peek() else { return Err(self.expected(what)) };
         self.advance();
         Ok(word.into())
     }
 
-    fn program(&mut self) -> Result<Program> {
-        let start = self.position();
-        require!(
-            self.eat(Token::Word("mesh")),
-            Syntax,
-            "a program starts with its mesh, as in `mesh(dp=2)`"
-        );
-        let axes =
-            self.settings()?.into_iter().map(|(name, size, _)| Axis { name, size }).collect();
-        let mut program = Program::new(Mesh { axes });
-        program.mesh.validate().map_err(|error| error.at(start))?;
-        if self.peek_at(1) == Token::Symbol("(") && self.eat(Token::Word("limits")) {
-            program.limits = self.limits()?;
-        }
-        while self.peek() != Token::FileEnd {
-            require!(
-                self.position().column <= start.column,
-                Syntax,
-                "this line is indented outside a loop"
-            );
-            if self.peek() == Token::Word("for") {
-                require!(program.repeat.is_none(), Syntax, "a program has at most one loop");
-                program.repeat = Some(self.for_loop()?);
-            } else if program.repeat.is_none() {
-                self.line(&mut program.before, None)?;
-            } else {
-                self.line(&mut program.after, None)?;
-            }
-        }
-        Ok(program)
+    /// Takes a keyword. Stored programs may assign to one, as to any name.
+    fn eat_keyword(&mut self, word: &str) -> bool {
+        self.peek_at(1) != Token::Symbol("=") && self.eat(Token::Word(word))
     }
 
-    /// The rest of a line like `mesh(dp=2, tp=2)`.
-    fn settings(&mut self) -> Result<Vec<(Name, usize, Position)>> {
-        let setting = |argument: Argument| match (argument.keyword, constant(&argument.value)) {
-            (Some(name), Some(count)) => {
-                Ok((name, usize::try_from(count).unwrap_or(usize::MAX), argument.position))
+    /// What comes before the `:` of a block, if the line starts one.
+    fn header(&mut self) -> Result<Option<Action>> {
+        let action = if self.eat_keyword("for") {
+            let target = self.separated(Self::postfix)?;
+            self.expect(Token::Word("in"))?;
+            Action::For(target, self.expressions()?)
+        } else if self.eat_keyword("with") {
+            Action::With(self.expression()?)
+        } else if self.eat_keyword("if") {
+            Action::If(self.expression()?)
+        } else if self.eat_keyword("def") {
+            let name = self.word("a name")?;
+            self.expect(Token::Symbol("("))?;
+            let is_bare = self.eat(Token::Symbol(")"));
+            require!(is_bare, Syntax, "a function with parameters is not supported");
+            if self.eat(Token::Symbol("->")) {
+                self.expression()?;
             }
-            _ => Err(problem!(Argument, "expected `name=count`").at(argument.position)),
+            Action::Def(name)
+        } else {
+            return Ok(None);
         };
-        let arguments = self.arguments()?;
-        self.expect(Token::LineEnd)?;
-        arguments.into_iter().map(setting).collect()
-    }
-
-    fn limits(&mut self) -> Result<RuntimeLimits> {
-        let mut values = [None; RuntimeLimits::KEYWORDS.len()];
-        for (name, count, position) in self.settings()? {
-            let Some(index) = RuntimeLimits::KEYWORDS.iter().position(|&known| known == &*name)
-            else {
-                let hint = suggestion(&name, RuntimeLimits::KEYWORDS);
-                return Err(problem!(Argument, "there is no limit `{name}`{hint}").at(position));
-            };
-            if values[index].replace(count).is_some() {
-                return Err(problem!(Argument, "`{name}` is given twice").at(position));
-            }
-        }
-        let [cache_entries, pool_buffers, pool_bytes] = values;
-        Ok(RuntimeLimits { cache_entries, pool_buffers, pool_bytes })
-    }
-
-    fn for_loop(&mut self) -> Result<Loop> {
-        let margin = self.position().column;
-        self.advance();
-        let variable = self.name()?;
-        self.expect(Token::Word("in"))?;
-        self.expect(Token::Word("range"))?;
-        let position = self.position();
-        let count = match &self.arguments()?[..] {
-            [Argument { keyword: None, value, .. }] => constant(value),
-            _ => None,
-        };
-        let count = count
-            .ok_or_else(|| problem!(Argument, "`range` takes one count, 0 or more").at(position))?;
         self.expect(Token::Symbol(":"))?;
-        self.expect(Token::LineEnd)?;
-        let indented =
-            |parser: &Self| parser.peek() != Token::FileEnd && parser.position().column > margin;
-        require!(indented(self), Syntax, "the loop needs an indented body");
-        let mut body = Vec::new();
-        while indented(self) {
-            require!(self.peek() != Token::Word("for"), Syntax, "loops do not nest");
-            self.line(&mut body, Some(Step { variable: &variable, index: 0 }))?;
-        }
-        Ok(Loop { variable, count, body })
+        Ok(Some(action))
     }
 
-    fn line(&mut self, statements: &mut Vec<Statement>, step: Option<Step<'_>>) -> Result<()> {
-        if self.eat(Token::Word("del")) {
-            loop {
-                let position = self.position();
-                let arguments = vec![Argument { position, ..Argument::positional(self.name()?) }];
-                statements.push(Statement { target: None, op: Op::Del, arguments, position });
-                if !self.eat(Token::Symbol(",")) || self.peek() == Token::LineEnd {
-                    break;
-                }
+    fn simple_lines(&mut self) -> Result<Vec<Line>> {
+        let mut lines = Vec::new();
+        loop {
+            let (position, start) = (self.position(), self.current().bytes.start);
+            let action = self.action()?;
+            let site = Site { position, bytes: start..self.end().max(start) };
+            lines.push(Line { action, site, body: [].into() });
+            if !self.eat(Token::Symbol(";")) || self.peek() == Token::LineEnd {
+                return self.expect(Token::LineEnd).map(|()| lines);
             }
-        } else if !self.eat(Token::Word("pass")) {
-            statements.extend(self.call(step)?);
         }
-        self.expect(Token::LineEnd)
     }
 
-    fn call(&mut self, step: Option<Step<'_>>) -> Result<Vec<Statement>> {
-        let mut target = None;
-        if self.peek_at(1) == Token::Symbol("=") {
-            target = Some(self.name()?);
-            self.advance();
-        }
+    fn action(&mut self) -> Result<Action> {
         let position = self.position();
-        let word = self.path("an op")?;
-        if let Some(op) = DerivedOp::from_name(word) {
-            let arguments = self.arguments()?;
-            let site = Site { position, step, suffix: &self.suffix };
-            return op.lower_at(target.as_ref(), &arguments, site);
+        if let Some(word) = UNSUPPORTED.into_iter().find(|word| self.eat_keyword(word)) {
+            return Err(problem!(Syntax, "`{word}` is not supported").at(position));
         }
-        let op = Op::from_name(word)
-            .filter(|&op| op != Op::Del)
-            .ok_or_else(|| unknown_op(word).at(position))?;
-        Ok(vec![Statement { target, op, arguments: self.arguments()?, position }])
+        require!(self.peek() != Token::Symbol("@"), Syntax, "a decorator is not supported");
+        Ok(if self.eat_keyword("pass") {
+            Action::Pass
+        } else if self.eat_keyword("del") {
+            let mut names = vec![self.postfix()?];
+            while self.eat(Token::Symbol(",")) && self.peek() != Token::LineEnd {
+                names.push(self.postfix()?);
+            }
+            Action::Del(names)
+        } else if self.eat_keyword("assert") {
+            let condition = self.expression()?;
+            if self.eat(Token::Symbol(",")) {
+                self.expression()?;
+            }
+            Action::Assert(condition)
+        } else if self.eat_keyword("import") {
+            Action::Import(self.imports(None)?)
+        } else if self.eat_keyword("from") {
+            let (package, _) = self.path()?;
+            self.expect(Token::Word("import"))?;
+            Action::Import(self.imports(Some(package))?)
+        } else {
+            self.assignment()?
+        })
     }
-}
 
-fn unknown_op(word: &str) -> Diagnostic {
-    let known = Op::ALL.iter().map(|op| op.name()).chain(DerivedOp::ALL.iter().map(|op| op.name));
-    match word {
-        "mesh" => problem!(Syntax, "`mesh` must be the first statement, and there is only one"),
-        "limits" => problem!(Syntax, "`limits` must come right after `mesh`"),
-        _ => problem!(Syntax, "unknown op `{word}`{}", suggestion(word, known)),
+    /// The first and the last word of `a.b.c`.
+    fn path(&mut self) -> Result<(Name, Name)> {
+        let first = self.word("a module")?;
+        let mut last = first.clone();
+        while self.eat(Token::Symbol(".")) {
+            last = self.word("a module")?;
+        }
+        Ok((first, last))
     }
-}
 
-fn constant(expr: &Expr) -> Option<u64> {
-    match expr.evaluate(None) {
-        Ok(Number::Int(count)) => count.try_into().ok(),
-        _ => None,
+    fn imports(&mut self, package: Option<Name>) -> Result<Vec<[Name; 3]>> {
+        let (mut imports, is_bracketed) = (Vec::new(), self.eat(Token::Symbol("(")));
+        while !self.eat(Token::Symbol("*")) {
+            let (first, last) = self.path()?;
+            let package = package.clone().unwrap_or_else(|| first.clone());
+            imports.push(if self.eat(Token::Word("as")) {
+                [self.word("a name")?, package, last]
+            } else {
+                [first.clone(), package, first]
+            });
+            if !self.eat(Token::Symbol(",")) || self.peek() == Token::Symbol(")") {
+                break;
+            }
+        }
+        if is_bracketed {
+            self.expect(Token::Symbol(")"))?;
+        }
+        Ok(imports)
+    }
+
+    fn assignment(&mut self) -> Result<Action> {
+        let (mut targets, mut value) = (Vec::new(), self.expressions()?);
+        if let Token::Symbol(symbol) = self.peek()
+            && let Some(operator @ ("+" | "-" | "*" | "/" | "//" | "%" | "**" | "@" | "&" | "|")) =
+                symbol.strip_suffix('=')
+        {
+            self.advance();
+            return Ok(Action::Update(value, operator, self.expressions()?));
+        }
+        // An annotation.
+        if value.word().is_some() && self.eat(Token::Symbol(":")) {
+            self.expression()?;
+        }
+        while self.eat(Token::Symbol("=")) {
+            targets.push(std::mem::replace(&mut value, self.expressions()?));
+        }
+        Ok(if targets.is_empty() {
+            Action::Evaluate(value)
+        } else {
+            Action::Assign(targets, value)
+        })
     }
 }

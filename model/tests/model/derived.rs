@@ -82,8 +82,8 @@ fn results_have_pytorchs_dtypes() {
 #[test]
 fn mistakes_are_told_in_terms_of_the_call() {
     let cases = [
-        ("y = softpuls(x)", "8:5: unknown op `softpuls`; did you mean `softplus`?"),
-        ("y = neg(softplus(x))", "8:9: ops do not nest: give `softplus` a line of its own"),
+        ("y = softpuls(x)", "8:5: `softpuls` is not supported; did you mean `softplus`?"),
+        ("y = neg(softplus(n))", "8:9: softplus: it takes float32 or bfloat16, not int64"),
         ("y = softplus(x, bta=2)", "8:17: softplus: unknown keyword `bta`; did you mean `beta`?"),
         ("y = softplus(x, w)", "8:17: softplus: `beta` takes a number, not `w`"),
         ("y = softplus(nett)", "8:14: softplus: `nett` is not defined; did you mean `net`?"),

@@ -9,6 +9,7 @@ mod reference;
 mod shipped;
 mod syntax;
 mod tolerances;
+mod typed;
 mod values;
 
 use shardcheck_model::{Evaluator, Op, Program};

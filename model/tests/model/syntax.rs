@@ -75,7 +75,7 @@ fn text_as_people_save_it_means_the_same() {
 #[test]
 fn mistakes_get_a_position_and_a_cause() {
     let cases = [
-        ("x = rnadn([2])", "2:5: unknown op `rnadn`; did you mean `randn`?"),
+        ("x = rnadn([2])", "2:5: `rnadn` is not supported; did you mean `randn`?"),
         (
             "x = randn([2], require_grad=True)",
             "2:16: randn: unknown keyword `require_grad`; did you mean `requires_grad`?",
@@ -93,20 +93,15 @@ fn mistakes_get_a_position_and_a_cause() {
         ("x = tensor([[1], [2, 3]])", "2:12: tensor: expected a list of 1, found `[2, 3]`"),
         ("x = tensor(99999999999999999999)", "2:12: this integer does not fit int64"),
         ("loss = tensor(1)\ny = neg(los)", "3:9: neg: `los` is not defined; did you mean `loss`?"),
-        ("y = neg(abs(x))", "2:9: ops do not nest: give `abs` a line of its own"),
-        ("y = x.sum()", "2:5: there are no methods: write `op(x, ...)`"),
-        (
-            "n = Sequential(Lineer(1, 1))",
-            "2:16: unknown layer or placement `Lineer`; did you mean `Linear`?",
-        ),
+        ("y = x.sum()", "2:7: `x` is not defined"),
+        ("n = Sequential(Lineer(1, 1))", "2:16: `Lineer` is not supported; did you mean `Linear`?"),
         ("  x = randn([2])", "2:3: this line is indented outside a loop"),
         ("for i in range(2):\nx = randn([2])", "3:1: the loop needs an indented body"),
-        ("for i in range(2):\n for j in range(2):\n  pass", "3:2: loops do not nest"),
         (
             "for i in range(9):\n x = full([], 1 / (i - 4))",
             "3:15: full: division by zero (at step 4)",
         ),
-        ("mesh(tp=2)", "2:1: `mesh` must be the first statement, and there is only one"),
+        ("mesh(tp=2)", "2:1: a program has one mesh, outside its loop"),
     ];
     for (text, expected) in cases {
         let error = Program::parse(&format!("mesh(dp=2)\n{text}"))

@@ -51,6 +51,10 @@ pub(crate) fn same(call: &Call<'_>) -> Result<Meta> {
     meta(&*call.input().shape, call.input().dtype)
 }
 
+pub(crate) fn detach(call: &Call<'_>) -> Result<Meta> {
+    may_require_grad(call, call.input().dtype).and_then(|()| same(call))
+}
+
 pub(crate) fn to(call: &Call<'_>) -> Result<Meta> {
     meta(&*call.input().shape, call.dtype("dtype"))
 }
@@ -71,10 +75,14 @@ pub(super) fn fits(number: Number, dtype: DType) -> Result<()> {
 }
 
 fn created(call: &Call<'_>, shape: Vec<usize>, dtype: DType) -> Result<Meta> {
+    may_require_grad(call, dtype).and_then(|()| placed(call, shape, dtype))
+}
+
+fn may_require_grad(call: &Call<'_>, dtype: DType) -> Result<()> {
     if call.flag("requires_grad") {
         floating(dtype).map_err(|error| error.within("requires_grad", None))?;
     }
-    placed(call, shape, dtype)
+    Ok(())
 }
 
 fn placed(call: &Call<'_>, shape: Vec<usize>, dtype: DType) -> Result<Meta> {

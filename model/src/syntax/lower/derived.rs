@@ -5,21 +5,24 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Argument, Expr, Name, Statement, parse};
+use super::value::{Arguments, Sort, Value};
+use super::{Lowering, definition};
 use crate::diagnostic::{Diagnostic, Position, Result};
-use crate::{Absent, DerivedOp, Instruction, Op, Param, Step, bind};
+use crate::{
+    Absent, Argument, DerivedOp, Expr, Instruction, Name, Op, Param, Statement, Step, bind,
+};
 
 const SEPARATOR: &str = "__";
 const RESULT: &str = "result";
 
 /// Where a call stands.
 #[derive(Clone, Copy)]
-pub(super) struct Site<'a> {
-    pub position: Position,
+struct Site<'a> {
+    position: Position,
     /// Any step of the loop that it is in.
-    pub step: Option<Step<'a>>,
+    step: Option<Step<'a>>,
     /// The [`free_suffix`] of its program.
-    pub suffix: &'a str,
+    suffix: &'a str,
 }
 
 /// An ending for the temporaries' names that keeps them apart from all these words.
@@ -51,7 +54,7 @@ impl DerivedOp {
         self.lower_at(target, arguments, Site { position: Position::default(), step, suffix: "" })
     }
 
-    pub(super) fn lower_at(
+    fn lower_at(
         &self,
         target: Option<&Name>,
         arguments: &[Argument],
@@ -60,8 +63,7 @@ impl DerivedOp {
         let bound = bind::arguments(self.params, 0, arguments, step)
             .map_err(|error| error.at(position).within(self.name, None))?;
         let values: Vec<_> = bound.into_iter().map(|(value, _)| value).collect();
-        let mut statements = parse::definition(&(self.definition)(&values))
-            .expect("the definitions in the table are valid text");
+        let mut statements = statements(&(self.definition)(&values));
 
         // What each name of the definition stands for, and where the user wrote that.
         let mut scope: BTreeMap<Name, _> = self
@@ -98,6 +100,26 @@ impl DerivedOp {
         let (op, local) = name.split_once(SEPARATOR)?;
         Some((Self::from_name(op)?, split_number(local).0))
     }
+}
+
+impl Lowering<'_> {
+    pub(super) fn derived(&mut self, op: &DerivedOp, mut arguments: Arguments) -> Result<Value> {
+        self.cut_history(&mut arguments)?;
+        let target = self.temporary();
+        let site = Site { position: self.site.position, step: self.step(), suffix: &self.suffix };
+        let statements = op.lower_at(Some(&target), &arguments.plain()?, site)?;
+        self.spend(if self.is_unrolled { 16 * statements.len() } else { 0 })?;
+        statements.into_iter().try_for_each(|statement| self.push(statement))?;
+        Ok(Value::Named(target, Sort::Tensor))
+    }
+}
+
+/// A definition's statements, with the parameters as their names.
+fn statements(text: &str) -> Vec<Statement> {
+    let mut lowering = Lowering::default();
+    lowering.block(&definition(text));
+    assert_eq!(lowering.mistakes, [], "the definitions in the table are valid text");
+    lowering.statements
 }
 
 fn default(param: &Param) -> Expr {

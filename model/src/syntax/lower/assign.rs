@@ -1,0 +1,255 @@
+//! Assignments: naming a temporary, keeping a constant, and what other names then still hold.
+
+use super::evaluate::{constant, is_module};
+use super::operators::{folded, op_of};
+use super::value::{Arguments, Part, Sort, Value};
+use super::{Lowering, calls};
+use crate::diagnostic::{Result, problem, require};
+use crate::limits::MAX_NESTING;
+use crate::syntax::tree::{Form, Label, Node};
+use crate::{Expr, Name, Op, Statement};
+
+type Bind<'b, 't> = &'b mut dyn FnMut(&mut Lowering<'t>, &Name, Value) -> Result<()>;
+
+pub(super) fn require_free(name: &str) -> Result<()> {
+    let is_reserved = matches!(name, "for" | "in" | "del" | "pass") || constant(name).is_some();
+    require!(!is_reserved, Syntax, "`{name}` cannot be used as a name");
+    Ok(())
+}
+
+impl<'t> Lowering<'t> {
+    pub(super) fn assignment(&mut self, targets: &[Node], source: &Node) -> Result<()> {
+        for name in targets.iter().flat_map(Node::names) {
+            self.part_aliases_from(&name)?;
+        }
+        let mut value = self.evaluate(source)?;
+        if let Value::List(items) = &mut value {
+            // In `a, b = b, a`, the first assignment would change what the second reads.
+            let names = targets[0].names();
+            for (index, item) in items.iter_mut().enumerate() {
+                if item.tensor().is_some_and(|it| names.iter().take(index).any(|name| name == it)) {
+                    *item = self.alias(item).and_then(|alias| self.emit(alias))?;
+                }
+            }
+        }
+        for target in targets {
+            self.unpack(target, value.clone(), &mut Self::assign)?;
+            if let Some(name) = target.word() {
+                value = self.names[name].clone();
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn update(&mut self, target: &Node, operator: &str, source: &Node) -> Result<()> {
+        let (old, operand) = (self.evaluate(target)?, self.evaluate(source)?);
+        match op_of(operator).filter(|_| old.tensor().is_some()) {
+            Some(op) => self.in_place(&format!("{op}_"), Arguments::of([old, operand])).map(drop),
+            None => {
+                let value = self.binary(old, operator, operand)?;
+                self.unpack(target, value, &mut Self::assign)
+            }
+        }
+    }
+
+    /// Hands each name of a target its part of the value.
+    pub(super) fn unpack(&mut self, target: &Node, value: Value, bind: Bind<'_, 't>) -> Result<()> {
+        let locate = |mistake: crate::Diagnostic| mistake.at(target.start);
+        match &target.form {
+            Form::Word(name) => {
+                require_free(name).map_err(locate).and_then(|()| bind(self, name, value))
+            }
+            Form::List(targets) if targets.iter().all(|it| it.label == Label::None) => {
+                let items = self.items(value)?;
+                let (wanted, given) = (targets.len(), items.len());
+                require!(
+                    wanted == given,
+                    Argument,
+                    "{given} values do not unpack into {wanted} names"
+                );
+                targets
+                    .iter()
+                    .zip(items)
+                    .try_for_each(|(target, item)| self.unpack(&target.node, item, bind))
+            }
+            Form::Attribute(base, name) => {
+                let base = self.evaluate(base)?;
+                self.set_attribute(base, name, value)
+            }
+            Form::Index(parts, _) => match (self.evaluate(&parts[0])?, self.evaluate(&parts[1])?) {
+                (Value::Part(optimizer, Part::ParameterGroup), key)
+                    if key.string().is_some_and(|it| &**it == "lr") =>
+                {
+                    self.push(Statement::new(Op::SetLr).arg(optimizer).arg(value.expr()?))
+                }
+                (Value::Opaque(what), _) if &*what == "`os`" => Ok(()),
+                _ => Err(locate(problem!(Syntax, "assigning to an index is not supported"))),
+            },
+            _ => Err(locate(problem!(Syntax, "expected a name to assign to"))),
+        }
+    }
+
+    fn set_attribute(&mut self, base: Value, attribute: &str, value: Value) -> Result<()> {
+        match (&base, attribute, &value) {
+            (Value::Named(leaf, Sort::Tensor), "grad", _) if value.is_none() => {
+                self.drop_gradient(leaf)
+            }
+            (Value::Named(_, Sort::Tensor), "requires_grad", _) => {
+                self.require_grad(Arguments::of([base, value])).map(drop)
+            }
+            (
+                Value::Part(net, Part::Layer(second)),
+                "weight",
+                Value::Part(own, Part::Weight(first)),
+            ) if own == net => self.push(Statement::new(Op::Tie).arg(net).arg(*first).arg(*second)),
+            _ => Err(problem!(Syntax, "assigning {value} to `.{attribute}` is not supported")),
+        }
+    }
+
+    /// Whether a statement has assigned this very name, and nothing has released it.
+    pub(super) fn is_live(&self, name: &Name) -> bool {
+        self.names.get(name).and_then(Value::name) == Some(name)
+    }
+
+    pub(super) fn assign(&mut self, name: &Name, value: Value) -> Result<()> {
+        let is_variable = self.step().is_some_and(|step| step.variable == &**name);
+        require!(!is_variable, Name, "the loop variable cannot be assigned");
+        let value = self.as_net(value)?;
+        let sort = match &value {
+            Value::Named(own, _) if own == name => return Ok(()),
+            Value::Named(_, sort) if self.rename(&value, name) => *sort,
+            // The loop may carry it to its next step, which only a statement can do.
+            Value::Named(_, sort @ (Sort::Tensor | Sort::Extreme))
+                if self.is_live(name) || self.maker(&value).is_some() =>
+            {
+                self.alias(&value).and_then(|alias| self.push(alias.assign(name.clone())))?;
+                *sort
+            }
+            // Validation refuses it.
+            Value::Done => {
+                self.statements
+                    .last_mut()
+                    .into_iter()
+                    .for_each(|it| it.target = Some(name.clone()));
+                Sort::Tensor
+            }
+            _ => return self.keep(name, folded(value)),
+        };
+        self.forget_holders_of(name);
+        self.names.insert(name.clone(), Value::Named(name.clone(), sort));
+        Ok(())
+    }
+
+    /// Gives a temporary the name, unless the rest of the line still reads what the name held.
+    fn rename(&mut self, value: &Value, name: &Name) -> bool {
+        let (Some(last), Some(temporary)) = (self.maker(value), value.name()) else { return false };
+        let mentions = |it: &Statement| it.arguments.iter().any(|it| it.value.mentions(name));
+        let first = (self.line_start..last)
+            .find(|&at| self.statements[at].target.as_ref() == Some(temporary));
+        let first = first.unwrap_or(last);
+        if self.statements[first + 1..].iter().any(mentions) {
+            return false;
+        }
+        for statement in &mut self.statements[first..] {
+            if statement.target.as_ref() == Some(temporary) {
+                statement.target = Some(name.clone());
+            }
+            statement.arguments.iter_mut().for_each(|it| it.value.replace(temporary, &name.into()));
+        }
+        if let (Op::Sgd | Op::AdamW, Some(Expr::Name(net))) =
+            (self.statements[last].op, self.statements[last].arguments.first().map(|it| &it.value))
+        {
+            self.training.trained.insert(name.clone(), net.clone());
+        }
+        self.facts.rename(temporary, name, self.line_start);
+        self.fresh.retain(|own| own != temporary);
+        true
+    }
+
+    /// A statement that gives the same tensor, with its history.
+    fn alias(&mut self, tensor: &Value) -> Result<Statement> {
+        let dtype = self.tensor_attribute(tensor.clone(), "dtype")?;
+        Ok(Statement::new(Op::To).arg(tensor.expr()?).arg(dtype.expr()?))
+    }
+
+    /// Makes the name stand for a value wherever it is read.
+    pub(super) fn keep(&mut self, name: &Name, value: Value) -> Result<()> {
+        for node in value.nodes() {
+            let words = match node {
+                Value::Word(word) if !is_module(word) && !calls::is_known(word) => {
+                    vec![word.into()]
+                }
+                Value::Data(expr) => expr.nodes().into_iter().cloned().collect(),
+                _ => Vec::new(),
+            };
+            for word in words {
+                if let Expr::Name(word) = word
+                    && self.step().is_none_or(|step| *step.variable != *word)
+                {
+                    return Err(self.undefined(&word));
+                }
+            }
+        }
+        require!(value.depth() <= MAX_NESTING, Limit, "this nests more than {MAX_NESTING} deep");
+        require!(
+            value.held().all(|held| held != name),
+            Syntax,
+            "a list that replaces one of its tensors is not supported"
+        );
+        self.unbind(name)?;
+        for held in value.held() {
+            self.fresh.retain(|own| own != held);
+            self.holders.insert(name.clone());
+        }
+        self.names.insert(name.clone(), value);
+        Ok(())
+    }
+
+    pub(super) fn unbind(&mut self, name: &Name) -> Result<()> {
+        if self.is_live(name) {
+            self.part_aliases_from(name)?;
+            self.forget_holders_of(name);
+            self.release(vec![name.clone()])?;
+        }
+        self.names.remove(name);
+        Ok(())
+    }
+
+    fn holders_of(&mut self, name: &Name) -> Vec<Name> {
+        let Self { holders, names, .. } = self;
+        holders.retain(|holder| {
+            names.get(holder).is_some_and(|it| it.held().any(|held| held != holder))
+        });
+        self.added_bytes += holders.len() / 16;
+        holders
+            .iter()
+            .filter(|holder| names[*holder].held().any(|held| held == name))
+            .cloned()
+            .collect()
+    }
+
+    /// Before a name changes, the other names of its tensor get statements of their own.
+    pub(super) fn part_aliases_from(&mut self, name: &Name) -> Result<()> {
+        self.holders_of(name).iter().try_for_each(|holder| self.make_live(holder))
+    }
+
+    pub(super) fn make_live(&mut self, name: &Name) -> Result<()> {
+        let aliased = self.names.get(name).filter(|it| it.tensor().is_some_and(|own| own != name));
+        if let Some(tensor) = aliased.cloned() {
+            let statement = self.alias(&tensor)?.assign(name.clone());
+            self.push(statement)?;
+            self.names.insert(name.clone(), Value::Named(name.clone(), Sort::Tensor));
+        }
+        Ok(())
+    }
+
+    pub(super) fn forget_holders_of(&mut self, name: &Name) {
+        for holder in self.holders_of(name) {
+            let mistake = problem!(
+                Syntax,
+                "`{holder}` is not supported here, since `{name}` in it has been assigned again"
+            );
+            self.names.insert(holder, Value::Refused(mistake));
+        }
+    }
+}

@@ -1,0 +1,256 @@
+//! Lines and blocks. A line that has a mistake leaves no statement, and spoils what it would assign.
+
+use super::assign::require_free;
+use super::builtins::range;
+use super::evaluate::SURROUNDINGS;
+use super::operators::arithmetic;
+use super::value::Value;
+use super::{Lowering, Repeat, follow_on};
+use crate::diagnostic::{Cause, Result, problem, require};
+use crate::limits::{MAX_MISTAKES, MAX_NESTING};
+use crate::syntax::tree::{Action, Item, Label, Line, Node};
+use crate::{Expr, Name, Op, Statement};
+
+/// The arguments of `range`, if the line is a loop that a program can have.
+fn bounds(line: &Line) -> Option<(&Name, &[Item])> {
+    let Action::For(target, source) = &line.action else { return None };
+    let bounds =
+        source.call_of("range").filter(|it| it.iter().all(|it| it.label == Label::None))?;
+    Some((target.word()?, bounds))
+}
+
+/// The loop with the most text. All others are written out.
+pub(super) fn longest_loop(lines: &[Line]) -> Option<&Line> {
+    let loops = lines.iter().filter_map(|line| match line.action {
+        Action::For(..) => bounds(line).map(|_| line),
+        _ => longest_loop(&line.body),
+    });
+    loops.max_by_key(|line| line.site.bytes.len())
+}
+
+impl Lowering<'_> {
+    pub(super) fn block(&mut self, lines: &[Line]) {
+        self.depth += 1;
+        for line in lines {
+            let is_over = |mistake: &crate::Diagnostic| mistake.cause == Cause::Limit;
+            if self.mistakes.len() >= MAX_MISTAKES || self.mistakes.last().is_some_and(is_over) {
+                break;
+            }
+            self.start_line(line);
+            let Err(mistake) = self.line(line) else { continue };
+            let mistake = mistake.at(line.site.position);
+            if !mistake.message.is_empty() && !self.mistakes.contains(&mistake) {
+                self.mistakes.push(mistake);
+            }
+            self.statements.truncate(self.line_start);
+            self.spans.truncate(self.line_start);
+            self.fresh.clear();
+            let variable = self.step().map(|step| Name::from(step.variable));
+            for name in line.assigned().into_iter().filter(|name| Some(name) != variable.as_ref()) {
+                self.names.insert(name, Value::Refused(follow_on()));
+            }
+        }
+        self.line_start = self.statements.len();
+        self.depth -= 1;
+    }
+
+    fn start_line(&mut self, line: &Line) {
+        (self.line_start, self.site) = (self.statements.len(), line.site.clone());
+    }
+
+    fn line(&mut self, line: &Line) -> Result<()> {
+        require!(self.depth <= 2 * MAX_NESTING, Limit, "calls nest more than {MAX_NESTING} deep");
+        match &line.action {
+            Action::Pass => {}
+            Action::Evaluate(node) => self.expression_line(node)?,
+            Action::Assign(targets, source) => self.assignment(targets, source)?,
+            Action::Update(target, operator, source) => self.update(target, operator, source)?,
+            Action::Del(targets) => targets.iter().try_for_each(|target| self.delete(target))?,
+            Action::Import(imports) => imports.iter().try_for_each(|import| self.import(import))?,
+            Action::Assert(condition) => {
+                let condition = self.evaluate(condition)?;
+                self.assert(condition)?;
+            }
+            Action::For(target, source) => match bounds(line) {
+                Some((variable, bounds))
+                    if line.site.position == self.chosen_loop
+                        && self.repeat.is_none()
+                        && !self.is_unrolled =>
+                {
+                    self.repeat(line, variable, bounds)?;
+                }
+                _ => self.unroll(line, target, source)?,
+            },
+            Action::With(context) => {
+                let is_no_grad = matches!(self.evaluate(context)?, Value::Record(name, _) if &*name == "no_grad");
+                require!(is_no_grad, Syntax, "`with` is supported only for `torch.no_grad()`");
+                let outer = std::mem::replace(&mut self.is_without_grad, true);
+                self.body(line);
+                self.is_without_grad = outer;
+            }
+            Action::If(condition) => {
+                let prints = |it: &Line| matches!(&it.action, Action::Evaluate(node) if node.call_of("print").is_some());
+                // Printing changes nothing, so it may as well happen on every rank and in every step.
+                if line.body.iter().all(prints) || self.evaluate(condition)?.truth()? {
+                    self.body(line);
+                }
+            }
+            Action::Def(name) => {
+                require_free(name)?;
+                self.uncalled.insert(name.clone(), line.site.position);
+                self.keep(name, Value::Function(line.body.clone()))?;
+            }
+            Action::Broken(mistake, _) => return Err(mistake.clone()),
+        }
+        let fresh = std::mem::take(&mut self.fresh);
+        self.release(fresh)
+    }
+
+    /// The temporaries of the line itself last until the end of its body.
+    fn body(&mut self, line: &Line) {
+        let fresh = std::mem::take(&mut self.fresh);
+        self.block(&line.body);
+        (self.fresh, self.site) = (fresh, line.site.clone());
+    }
+
+    fn expression_line(&mut self, node: &Node) -> Result<()> {
+        if let crate::syntax::tree::Form::Call(callee, items) = &node.form
+            && let Some((name, Value::Function(body))) =
+                callee.word().and_then(|word| self.names.get_key_value(word))
+            && items.is_empty()
+            && self.step().is_none()
+        {
+            let (name, body) = (name.clone(), body.clone());
+            self.spend(body.iter().map(|line| line.site.bytes.len()).sum())?;
+            self.uncalled.remove(&name);
+            self.block(&body);
+            for local in body.iter().flat_map(Line::assigned) {
+                let mistake = problem!(
+                    Syntax,
+                    "`{local}` is not supported here, since `{name}` has a name like it"
+                );
+                self.names.insert(local, Value::Refused(mistake));
+            }
+            return Ok(());
+        }
+        let value = self.evaluate(node)?;
+        if let Value::Word(word) = &value {
+            return Err(self.undefined(word));
+        }
+        // A result that nothing reads needs no name.
+        if let (Some(name), Some(maker)) = (value.name(), self.maker(&value))
+            && self.statements[self.line_start..]
+                .iter()
+                .all(|it| it.arguments.iter().all(|it| !it.value.mentions(name)))
+            && !self.facts.is_about(name)
+        {
+            self.statements[maker].target = None;
+            self.fresh.retain(|own| own != name);
+        }
+        Ok(())
+    }
+
+    fn delete(&mut self, target: &Node) -> Result<()> {
+        self.site = target.site.clone();
+        let locate = |mistake: crate::Diagnostic| mistake.at(target.start);
+        let name = target.word().ok_or_else(|| locate(problem!(Syntax, "`del` takes names")))?;
+        require_free(name).map_err(locate)?;
+        self.read(name).map_err(locate)?;
+        let is_variable = self.step().is_some_and(|step| step.variable == &**name);
+        if is_variable || !self.names.contains_key(name) {
+            // Validation refuses it.
+            return self.push(Statement::new(Op::Del).arg(name));
+        }
+        self.unbind(name)
+    }
+
+    fn import(&mut self, [name, package, last]: &[Name; 3]) -> Result<()> {
+        let value = match &**package {
+            _ if require_free(name).is_err() => return Ok(()),
+            "torch" | "math" => self.member(last).unwrap_or_else(Value::Refused),
+            _ if SURROUNDINGS.contains(&&**package) => Value::Opaque(format!("`{package}`").into()),
+            _ => Value::Refused(problem!(
+                Syntax,
+                "`{name}` is from `{package}`, which is not supported"
+            )),
+        };
+        self.unbind(name)?;
+        self.names.insert(name.clone(), value);
+        Ok(())
+    }
+
+    fn unroll(&mut self, line: &Line, target: &Node, source: &Node) -> Result<()> {
+        let items = self.evaluate(source).and_then(|source| self.items(source))?;
+        // A name that holds a temporary would keep it past the loop.
+        let fresh = std::mem::take(&mut self.fresh);
+        let outer = std::mem::replace(&mut self.is_unrolled, true);
+        let passes = items.into_iter().try_for_each(|item| {
+            self.spend(line.site.bytes.len())?;
+            self.unpack(target, item, &mut |this, name, value| match this.step() {
+                Some(step) if step.variable == &**name => this.assign(name, value),
+                _ if value.name() == Some(name) => Ok(()),
+                _ => this.keep(name, value),
+            })?;
+            self.body(line);
+            Ok(())
+        });
+        self.is_unrolled = outer;
+        fresh.iter().for_each(|name| self.forget_holders_of(name));
+        self.fresh.extend(fresh);
+        passes
+    }
+
+    fn repeat(&mut self, line: &Line, variable: &Name, bounds: &[Item]) -> Result<()> {
+        require_free(variable)?;
+        let bounds: Vec<_> =
+            self.arguments(bounds)?.0.into_iter().map(|given| given.value).collect();
+        let (start, count, stride) = range(&bounds)?;
+        let mut value = Value::from(variable);
+        for (operator, operand, neutral) in [("*", stride, 1), ("+", start, 0)] {
+            if operand != neutral {
+                value = arithmetic(&value, operator, &operand.into())?;
+            }
+        }
+        let assigned: Vec<_> = line.body.iter().flat_map(Line::assigned).collect();
+        for name in assigned.iter().chain([variable]) {
+            self.make_live(name)?;
+            self.part_aliases_from(name)?;
+        }
+        for name in &assigned {
+            if self.is_live(name) {
+                self.forget_holders_of(name);
+            } else if let Some(carried) =
+                self.names.get_mut(name).filter(|it| !matches!(it, Value::Refused(_)))
+            {
+                *carried =
+                    Value::Opaque(format!("`{name}`, a constant that the loop changes,").into());
+            }
+        }
+        let fresh = std::mem::take(&mut self.fresh);
+        self.release(fresh)?;
+
+        let is_hidden = self.is_live(variable);
+        let hidden = self.names.insert(variable.clone(), value);
+        let (start, sync) = (self.statements.len(), self.training.sync.clone());
+        self.repeat = Some(Repeat { variable: variable.clone(), count, start, end: None });
+        (self.training.sync_was_set, self.training.sync_was_read) = (false, false);
+        self.body(line);
+        self.repeat.iter_mut().for_each(|repeat| repeat.end = Some(self.statements.len()));
+
+        let last = Expr::from(count.saturating_sub(1) as usize);
+        self.names.values_mut().for_each(|value| value.replace(variable, &last));
+        // Stored programs may have a tensor of the variable's name on both sides of the loop.
+        if is_hidden {
+            self.restore(variable.clone(), hidden);
+        }
+        let stays = |sync: &Option<Expr>| sync.clone().unwrap_or(true.into());
+        let is_carried = self.training.sync_was_read && stays(&sync) != stays(&self.training.sync);
+        self.training.sync.iter_mut().for_each(|sync| sync.replace(variable, &last));
+        require!(
+            !is_carried,
+            Syntax,
+            "a loop must call `set_requires_gradient_sync` before its first backward"
+        );
+        Ok(())
+    }
+}

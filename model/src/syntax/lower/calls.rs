@@ -1,0 +1,197 @@
+//! Calls: which function or method is meant, and the statement of an op.
+
+use super::Lowering;
+use super::evaluate::is_module;
+use super::facts::Question;
+use super::spellings::Spelling;
+use super::value::{Arguments, Sort, Value};
+use crate::diagnostic::{Diagnostic, Result, problem, suggestion};
+use crate::syntax::tree::{Form, Item, Node};
+use crate::{Absent, DerivedOp, Expr, Family, Kind, LayerKind, Name, Op, Statement};
+
+fn known() -> impl Iterator<Item = &'static str> {
+    let ops = Op::ALL.iter().map(|op| op.name()).chain(DerivedOp::ALL.iter().map(|op| op.name));
+    let layers = LayerKind::ALL.iter().map(|kind| kind.name());
+    ops.chain(Spelling::ALL.iter().map(Spelling::name)).chain(layers).chain([
+        "Shard",
+        "Replicate",
+        "Partial",
+    ])
+}
+
+pub(super) fn is_known(name: &str) -> bool {
+    known().any(|known| known == name)
+}
+
+pub(super) fn unsupported(name: &str) -> Diagnostic {
+    problem!(
+        Syntax,
+        "`{name}` is not supported{}",
+        suggestion(name, known().filter(|&it| it != name))
+    )
+}
+
+impl Lowering<'_> {
+    pub(super) fn call_node(&mut self, callee: &Node, items: &[Item]) -> Result<Value> {
+        let Form::Attribute(base, name) = &callee.form else {
+            let value = match callee.word() {
+                Some(word) => self.callee(word, items.len())?,
+                None => self.evaluate(callee)?,
+            };
+            let arguments = self.arguments(items)?;
+            return self.call_value(value, arguments);
+        };
+        let mut receiver = self.evaluate(base)?;
+        let arguments = self.arguments(items)?;
+        // In a stored program, `F.relu(x)` is the op even if `F` is a tensor too.
+        if let Some(word) = base.word().filter(|word| is_module(word))
+            && receiver.name() == Some(word)
+            && self.is_whole_call(name, &arguments)
+        {
+            receiver = Value::Word(word.clone());
+        }
+        match receiver {
+            Value::Word(module) if is_module(&module) => {
+                if !self.is_pinned {
+                    self.site.position = callee.start;
+                }
+                self.call(name, arguments)
+            }
+            Value::Named(_, Sort::Tensor | Sort::Extreme) => {
+                self.tensor_method(receiver, name, arguments)
+            }
+            Value::Named(..) | Value::Part(..) => self.training_method(receiver, name, arguments),
+            Value::Mesh(axes) => self.mesh_method(&axes, name, arguments),
+            Value::Data(Expr::Layer(..)) if super::training::moves(name, &arguments) => {
+                Ok(receiver)
+            }
+            Value::Opaque(_) => self.call_value(receiver, arguments),
+            _ => Err(self.has_no(&receiver, name)),
+        }
+    }
+
+    /// Whether an op needs no more arguments than these.
+    fn is_whole_call(&self, name: &str, arguments: &Arguments) -> bool {
+        let Ok(plain) = arguments.plain() else { return false };
+        match (Op::from_name(name), DerivedOp::from_name(name)) {
+            (Some(op), _) => {
+                Statement { arguments: plain, ..Statement::new(op) }.bind(self.step(), 0).is_ok()
+            }
+            (_, Some(op)) => crate::bind::arguments(op.params, 0, &plain, self.step()).is_ok(),
+            _ => LayerKind::ALL.iter().any(|kind| kind.name() == name),
+        }
+    }
+
+    /// What a bare word calls. As in `step(opt)` in a loop over `step`, a name does not hide an op.
+    fn callee(&mut self, word: &Name, given: usize) -> Result<Value> {
+        let params = Op::from_name(word)
+            .map(|op| op.spec().params)
+            .or(DerivedOp::from_name(word).map(|op| op.params));
+        let fits_op = params.is_some_and(|params| {
+            params.iter().filter(|param| param.absent == Absent::Required).count() <= given
+        });
+        match self.names.get(word) {
+            Some(Value::Named(_, Sort::Net))
+                if !fits_op
+                    && given == 1
+                    && !LayerKind::ALL.iter().any(|it| it.name() == &**word) =>
+            {
+                self.read(word)
+            }
+            Some(Value::Refused(_)) if !is_known(word) => self.read(word),
+            Some(
+                Value::Word(_)
+                | Value::Record(..)
+                | Value::Data(Expr::Layer(..))
+                | Value::Function(_)
+                | Value::Part(..),
+            ) => self.read(word),
+            _ => Ok(Value::Word(word.clone())),
+        }
+    }
+
+    fn call_value(&mut self, callee: Value, arguments: Arguments) -> Result<Value> {
+        match callee {
+            Value::Word(name) => self.call(&name, arguments),
+            Value::Named(_, Sort::Net)
+            | Value::Part(..)
+            | Value::Record(..)
+            | Value::Data(Expr::Layer(..)) => self.run_module(callee, arguments),
+            Value::Opaque(_) => Ok(callee),
+            Value::Function(_) => Err(problem!(
+                Syntax,
+                "a function is supported only as a line of its own outside loops"
+            )),
+            _ => Err(callee.is_not("something to call")),
+        }
+    }
+
+    /// Calls the function with this name, whatever module it is in.
+    pub(super) fn call(&mut self, name: &str, mut arguments: Arguments) -> Result<Value> {
+        arguments.take("device");
+        if let Some(value) = self.builtin(name, &mut arguments)? {
+            return Ok(value);
+        }
+        let lowering = Self::mesh_function(name)
+            .or_else(|| Self::tensor_function(name))
+            .or_else(|| Self::training_function(name));
+        if let Some(lowering) = lowering {
+            return lowering(self, arguments);
+        }
+        if let Some(spelling) = Spelling::ALL.iter().find(|spelling| spelling.name() == name) {
+            return self.spell_out(spelling, arguments);
+        }
+        if let Some(op) = DerivedOp::from_name(name) {
+            return self.derived(op, arguments);
+        }
+        match Op::from_name(name).filter(|&op| op != Op::Del) {
+            Some(op) if op.family() != Family::InPlace => self.op(op, arguments),
+            _ if name.ends_with('_') => self.in_place(name, arguments),
+            _ => Err(unsupported(name)),
+        }
+    }
+
+    pub(super) fn op(&mut self, op: Op, mut arguments: Arguments) -> Result<Value> {
+        if op.family() == Family::Create {
+            self.place_creation(&mut arguments)?;
+        }
+        if op == Op::Forward && self.is_without_grad {
+            arguments.take("grad");
+            arguments = arguments.with("grad", false);
+        } else if !matches!(op, Op::Detach | Op::Grad | Op::Backward | Op::Expect) {
+            self.cut_history(&mut arguments)?;
+        }
+        let mut statement = arguments.statement(op)?;
+        // Random data follow from the name, which each pass of a loop that is written out shares.
+        let is_random = op.spec().params.iter().any(|param| param.kind == Kind::Seed);
+        if is_random && self.is_unrolled && arguments.take("seed").is_none() {
+            statement = statement.keyword("seed", self.statements.len());
+        }
+        self.emit(statement)
+    }
+
+    pub(super) fn run<const N: usize>(&mut self, op: Op, values: [Value; N]) -> Result<Value> {
+        self.op(op, Arguments::of(values))
+    }
+
+    /// Under `no_grad`, detaches the tensors that were not made on this line.
+    pub(super) fn cut_history(&mut self, arguments: &mut Arguments) -> Result<()> {
+        for given in arguments.0.iter_mut().filter(|_| self.is_without_grad).collect::<Vec<_>>() {
+            let values = match &mut given.value {
+                Value::List(items) => items.as_mut_slice(),
+                value => std::slice::from_mut(value),
+            };
+            for value in values {
+                if let Some(name) = value.tensor().filter(|name| !self.fresh.contains(name))
+                    && self.holds(name, Question::IsDistributed)?
+                {
+                    *value = self.run(Op::Detach, [value.clone()])?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Lowers the call of one function.
+pub(super) type Function<'t> = fn(&mut Lowering<'t>, Arguments) -> Result<Value>;

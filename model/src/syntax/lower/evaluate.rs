@@ -1,0 +1,255 @@
+//! From an expression to its value.
+
+use super::value::{Arguments, Given, Sort, Value};
+use super::{Lowering, calls};
+use crate::diagnostic::{Position, Result, problem, require};
+use crate::syntax::tree::{Form, Item, Label, Node};
+use crate::{DType, Expr, Name};
+
+/// Words that may stand before an op, a layer or a dtype, and mean nothing.
+const MODULES: [&str; 17] = [
+    "torch",
+    "nn",
+    "functional",
+    "F",
+    "linalg",
+    "optim",
+    "utils",
+    "math",
+    "distributed",
+    "tensor",
+    "dist",
+    "_tensor",
+    "fsdp",
+    "device_mesh",
+    "parallel",
+    "testing",
+    "DTensor",
+];
+/// Modules that only tell of the machine or set it up.
+pub(super) const SURROUNDINGS: [&str; 7] =
+    ["os", "sys", "time", "logging", "warnings", "cuda", "accelerator"];
+const OTHER_DTYPES: [&str; 11] = [
+    "float16",
+    "half",
+    "float64",
+    "double",
+    "int8",
+    "int16",
+    "int32",
+    "int",
+    "uint8",
+    "complex64",
+    "float8_e4m3fn",
+];
+/// Values up to this size count for nothing when a constant is read.
+const SMALL: usize = 8;
+
+/// What a reserved word means.
+pub(super) fn constant(word: &str) -> Option<Expr> {
+    Some(match word {
+        "True" => true.into(),
+        "False" => false.into(),
+        "None" => Expr::None,
+        "inf" => f64::INFINITY.into(),
+        "float" => DType::Float32.into(),
+        "long" => DType::Int64.into(),
+        _ => DType::ALL.into_iter().find(|dtype| dtype.name() == word)?.into(),
+    })
+}
+
+pub(super) fn is_module(word: &str) -> bool {
+    MODULES.contains(&word)
+}
+
+impl Lowering<'_> {
+    pub(super) fn evaluate(&mut self, node: &Node) -> Result<Value> {
+        if self.is_pinned {
+            return self.form(node);
+        }
+        let outer = std::mem::replace(&mut self.site, node.site.clone());
+        let value = self.form(node).map_err(|mistake| mistake.at(self.site.position));
+        self.site = outer;
+        value
+    }
+
+    fn form(&mut self, node: &Node) -> Result<Value> {
+        Ok(match &node.form {
+            Form::Word(word) => self.read(word)?,
+            Form::Number(number) => (*number).into(),
+            Form::Str(text) => Expr::Str(text.clone()).into(),
+            Form::Text(fields) => self.arguments(fields).map(|_| Value::opaque("this string"))?,
+            Form::Ellipsis => Value::Ellipsis,
+            Form::List(items) => {
+                Value::List(self.arguments(items)?.0.into_iter().map(|it| it.value).collect())
+            }
+            Form::Dict(pairs) => {
+                let pair = |(key, value): &(_, _)| Ok((self.evaluate(key)?, self.evaluate(value)?));
+                Value::Dict(pairs.iter().map(pair).collect::<Result<_>>()?)
+            }
+            Form::Comprehension(parts) => self.comprehension(parts)?,
+            Form::Attribute(base, name) => {
+                // In a stored program, `F.float32` is the dtype even if `F` is a tensor too.
+                let is_member = is_module(name) || constant(name).is_some();
+                let base = match base.word().filter(|word| is_member && is_module(word)) {
+                    Some(module) => Value::Word(module.clone()),
+                    None => self.evaluate(base)?,
+                };
+                self.attribute(base, name)?
+            }
+            Form::Call(callee, items) => self.call_node(callee, items)?,
+            Form::Index(parts, is_tuple) => {
+                let (base, index) = (self.evaluate(&parts[0])?, self.evaluate(&parts[1])?);
+                self.index(base, index, *is_tuple)?
+            }
+            Form::Slice(parts) => {
+                let mut part =
+                    |at: usize| parts[at].as_ref().map_or(Ok(Value::NONE), |it| self.evaluate(it));
+                Value::Slice(Box::new([part(0)?, part(1)?, part(2)?]))
+            }
+            Form::Unary(operator, operand) => {
+                let operand = self.evaluate(operand)?;
+                self.unary(operator, operand)?
+            }
+            Form::Binary(operator @ ("and" | "or"), parts) => match self.evaluate(&parts[0])? {
+                left @ Value::Opaque(_) => left,
+                left if left.truth()? == (*operator == "or") => left,
+                _ => self.evaluate(&parts[1])?,
+            },
+            Form::Binary(operator, parts) => {
+                let (left, right) = (self.evaluate(&parts[0])?, self.evaluate(&parts[1])?);
+                self.binary(left, operator, right)?
+            }
+            Form::Choice(parts) => match self.evaluate(&parts[1])? {
+                condition @ Value::Opaque(_) => condition,
+                condition => self.evaluate(&parts[if condition.truth()? { 0 } else { 2 }])?,
+            },
+        })
+    }
+
+    pub(super) fn read(&mut self, word: &Name) -> Result<Value> {
+        let value = match self.names.get(word) {
+            Some(Value::Refused(mistake)) => return Err(mistake.clone()),
+            Some(value) => value.clone(),
+            None if &**word == "__name__" => Expr::string("__main__").into(),
+            None => constant(word).map_or_else(|| Value::Word(word.clone()), Value::Data),
+        };
+        self.spend(value.size().saturating_sub(SMALL)).map(|()| value)
+    }
+
+    fn attribute(&mut self, base: Value, name: &Name) -> Result<Value> {
+        match base {
+            Value::Word(module) if is_module(&module) => self.member(name),
+            Value::Named(_, Sort::Tensor | Sort::Extreme) => self.tensor_attribute(base, name),
+            Value::Named(..) | Value::Part(..) => self.training_attribute(base, name),
+            Value::Mesh(axes) => self.mesh_attribute(&axes, name),
+            Value::Opaque(_) => Ok(base),
+            _ => Err(self.has_no(&base, name)),
+        }
+    }
+
+    /// A name in any of PyTorch's modules.
+    pub(super) fn member(&self, name: &Name) -> Result<Value> {
+        require!(
+            !OTHER_DTYPES.contains(&&**name),
+            Syntax,
+            "`{name}` is not supported; the dtypes are float32, bfloat16, int64 and bool"
+        );
+        Ok(match &**name {
+            "pi" => std::f64::consts::PI.into(),
+            "e" => std::f64::consts::E.into(),
+            "nan" => return Err(problem!(Syntax, "`nan` is not supported")),
+            word if SURROUNDINGS.contains(&word) => Value::Opaque(format!("`{word}`").into()),
+            word => constant(word).map_or_else(|| Value::Word(name.clone()), Value::Data),
+        })
+    }
+
+    pub(super) fn has_no(&self, base: &Value, name: &str) -> crate::Diagnostic {
+        match base {
+            Value::Word(word) => self.undefined(word),
+            _ if base.tensor().is_some() && calls::is_known(name) => {
+                problem!(Syntax, "`{name}` is a method: write `.{name}()`")
+            }
+            _ => problem!(Syntax, "`.{name}` is not supported on {base}"),
+        }
+    }
+
+    pub(super) fn undefined(&self, word: &str) -> crate::Diagnostic {
+        let hint = crate::diagnostic::suggestion(word, self.names.keys().map(|name| &**name));
+        problem!(Name, "`{word}` is not defined{hint}")
+    }
+
+    pub(super) fn arguments(&mut self, items: &[Item]) -> Result<Arguments> {
+        let mut arguments = Vec::new();
+        for Item { label, node, position } in items {
+            let position = if self.is_pinned { Position::default() } else { *position };
+            let given = |keyword, value| Given { keyword, value, position };
+            match (label, self.evaluate(node)?) {
+                (Label::None, value) => arguments.push(given(None, value)),
+                (Label::Keyword(keyword), value) => {
+                    arguments.push(given(Some(keyword.clone()), value))
+                }
+                (Label::Star, values) => {
+                    arguments
+                        .extend(self.items(values)?.into_iter().map(|value| given(None, value)));
+                }
+                (Label::Stars, Value::Dict(pairs)) => {
+                    for (key, value) in pairs {
+                        arguments.push(given(Some(identifier(&key)?), value));
+                    }
+                }
+                (Label::Stars, other) => return Err(other.is_not("a dictionary").at(position)),
+            }
+        }
+        Ok(Arguments(arguments))
+    }
+
+    /// What a loop over it, or unpacking it, gives.
+    pub(super) fn items(&mut self, value: Value) -> Result<Vec<Value>> {
+        match value {
+            Value::List(items) => Ok(items),
+            Value::Named(ref name, Sort::Extreme) => {
+                Ok(vec![Value::Named(name.clone(), Sort::Tensor), self.indices_of(&value)?])
+            }
+            Value::Named(_, Sort::Tensor) => {
+                let rows = self.call("unbind", Arguments::of([value]))?;
+                self.items(rows)
+            }
+            Value::Named(..) | Value::Part(..) => self.training_items(value),
+            _ => Err(value.is_not("a list")),
+        }
+    }
+
+    fn comprehension(&mut self, [item, target, source]: &[Node; 3]) -> Result<Value> {
+        let source = self.evaluate(source).and_then(|source| self.items(source))?;
+        let outer: Vec<_> =
+            target.names().into_iter().map(|name| (self.names.get(&name).cloned(), name)).collect();
+        let each = |value| {
+            self.spend(item.site.bytes.len())?;
+            self.unpack(target, value, &mut |lowering, name, value| {
+                lowering.names.insert(name.clone(), value);
+                Ok(())
+            })?;
+            self.evaluate(item)
+        };
+        let items = source.into_iter().map(each).collect::<Result<_>>();
+        outer.into_iter().for_each(|(value, name)| self.restore(name, value));
+        items.map(Value::List)
+    }
+
+    pub(super) fn restore(&mut self, name: Name, value: Option<Value>) {
+        match value {
+            Some(value) => self.names.insert(name, value),
+            None => self.names.remove(&name),
+        };
+    }
+}
+
+/// A string that is to be printed as a keyword.
+pub(super) fn identifier(value: &Value) -> Result<Name> {
+    let is_word = |text: &&Name| {
+        text.starts_with(|first: char| first.is_alphabetic() || first == '_')
+            && crate::syntax::lex::word_length(text) == text.len()
+    };
+    value.string().filter(is_word).cloned().ok_or_else(|| value.is_not("one word in quotes"))
+}

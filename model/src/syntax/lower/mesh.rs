@@ -1,0 +1,320 @@
+//! The mesh, and PyTorch's ways to place a tensor on it.
+
+use super::Lowering;
+use super::calls::Function;
+use super::evaluate::identifier;
+use super::facts::Question;
+use super::tensors::{PLACEMENTS, set_keyword, tensor_name};
+use super::value::{Arguments, Given, Value};
+use crate::diagnostic::{Position, Result, problem, require, suggestion};
+use crate::{Axis, Expr, Mesh, Name, Op, Placement, Reduction, RuntimeLimits};
+
+impl<'t> Lowering<'t> {
+    pub(super) fn mesh_function(name: &str) -> Option<Function<'t>> {
+        Some(match name {
+            "mesh" => |this, arguments| {
+                let axes =
+                    settings(arguments)?.into_iter().map(|(name, size, _)| Axis { name, size });
+                let mesh = this.set_mesh(axes.collect())?;
+                Ok(this.names.entry("mesh".into()).or_insert(mesh).clone())
+            },
+            "limits" => Self::set_limits,
+            "init_device_mesh" => |this, mut arguments| {
+                arguments.required("device_type")?;
+                let shape = arguments.required("mesh_shape").and_then(|shape| this.items(shape))?;
+                this.device_mesh(shape.iter().map(count).collect::<Result<_>>()?, arguments)
+            },
+            "DeviceMesh" => |this, mut arguments| {
+                arguments.required("device_type")?;
+                this.device_mesh(grid(&arguments.required("mesh")?)?, arguments)
+            },
+            "get_world_size" => |this, _| {
+                Ok(this
+                    .mesh
+                    .as_ref()
+                    .map_or(Value::opaque("`get_world_size()` before the mesh"), |mesh| {
+                        mesh.ranks().into()
+                    }))
+            },
+            "distribute_tensor" => Self::distribute,
+            "redistribute" => Self::redistribute,
+            "from_local" => Self::assemble,
+            _ => return None,
+        })
+    }
+
+    fn set_mesh(&mut self, axes: Vec<Axis>) -> Result<Value> {
+        require!(
+            self.mesh.is_none() && self.step().is_none(),
+            Syntax,
+            "a program has one mesh, outside its loop"
+        );
+        let mesh = Mesh { axes };
+        mesh.validate()?;
+        self.mesh = Some(mesh);
+        self.facts.start_again();
+        self.whole_mesh()
+    }
+
+    fn device_mesh(&mut self, sizes: Vec<usize>, mut arguments: Arguments) -> Result<Value> {
+        let names: Vec<_> = match arguments.optional("mesh_dim_names") {
+            Some(names) => self.items(names)?.iter().map(identifier).collect::<Result<_>>()?,
+            None => (0..sizes.len()).map(|axis| format!("dim{axis}").into()).collect(),
+        };
+        arguments.finish()?;
+        require!(
+            names.len() == sizes.len(),
+            Argument,
+            "the mesh needs one name for each of {} axes",
+            sizes.len()
+        );
+        self.set_mesh(
+            names.into_iter().zip(sizes).map(|(name, size)| Axis { name, size }).collect(),
+        )
+    }
+
+    fn set_limits(&mut self, arguments: Arguments) -> Result<Value> {
+        let is_in_turn = self.mesh.is_some()
+            && self.limits.is_none()
+            && self.statements.is_empty()
+            && self.repeat.is_none();
+        require!(is_in_turn, Syntax, "`limits` must come right after `mesh`");
+        let mut values = [None; RuntimeLimits::KEYWORDS.len()];
+        for (name, count, position) in settings(arguments)? {
+            let Some(index) = RuntimeLimits::KEYWORDS.iter().position(|&known| known == &*name)
+            else {
+                let hint = suggestion(&name, RuntimeLimits::KEYWORDS);
+                return Err(problem!(Argument, "there is no limit `{name}`{hint}").at(position));
+            };
+            if values[index].replace(count).is_some() {
+                return Err(problem!(Argument, "`{name}` is given twice").at(position));
+            }
+        }
+        let [cache_entries, pool_buffers, pool_bytes] = values;
+        self.limits = Some(RuntimeLimits { cache_entries, pool_buffers, pool_bytes });
+        Ok(Value::NONE)
+    }
+
+    pub(super) fn axes(&self) -> &[Axis] {
+        self.mesh.as_ref().map_or(&[], |mesh| &mesh.axes)
+    }
+
+    pub(super) fn whole_mesh(&self) -> Result<Value> {
+        require!(self.mesh.is_some(), Syntax, "the mesh must come before this, as in `mesh(dp=2)`");
+        Ok(Value::Mesh((0..self.axes().len()).collect()))
+    }
+
+    /// The axes of a mesh that was given, or else all.
+    pub(super) fn axes_of(&self, mesh: Option<Value>) -> Result<Vec<usize>> {
+        match mesh.map_or_else(|| self.whole_mesh(), Ok)? {
+            Value::Mesh(axes) => Ok(axes),
+            other => Err(other.is_not("a mesh")),
+        }
+    }
+
+    fn axis(&self, axes: &[usize], which: &Value) -> Result<usize> {
+        let axis = match which.string() {
+            Some(name) => Some(self.mesh_so_far().axis(name)?).filter(|axis| axes.contains(axis)),
+            None => usize::try_from(which.int()?).ok().and_then(|index| axes.get(index).copied()),
+        };
+        axis.ok_or_else(|| problem!(Argument, "this mesh has no axis {which}"))
+    }
+
+    pub(super) fn submesh(&self, axes: &[usize], names: Value) -> Result<Value> {
+        let names = if let Value::List(names) = names { names } else { vec![names] };
+        let mut chosen = Vec::new();
+        for name in &names {
+            let axis = identifier(name).and_then(|_| self.axis(axes, name))?;
+            require!(!chosen.contains(&axis), Argument, "axis {name} is repeated");
+            chosen.push(axis);
+        }
+        Ok(Value::Mesh(chosen))
+    }
+
+    pub(super) fn mesh_attribute(&self, axes: &[usize], name: &str) -> Result<Value> {
+        let own = axes.iter().map(|&axis| &self.axes()[axis]);
+        Ok(match name {
+            "ndim" => axes.len().into(),
+            "shape" => Expr::list(own.map(|axis| axis.size)).into(),
+            "mesh_dim_names" => Expr::list(own.map(|axis| Expr::Str(axis.name.clone()))).into(),
+            "device_type" => Value::opaque("a device"),
+            _ => return Err(self.has_no(&Value::Mesh(Vec::new()), name)),
+        })
+    }
+
+    pub(super) fn mesh_method(
+        &self,
+        axes: &[usize],
+        name: &str,
+        mut arguments: Arguments,
+    ) -> Result<Value> {
+        let which =
+            arguments.optional("mesh_dim").map(|which| self.axis(axes, &which)).transpose()?;
+        let axes = which.as_ref().map_or(axes, std::slice::from_ref);
+        arguments.finish()?;
+        match name {
+            "size" => Ok(axes.iter().map(|&axis| self.axes()[axis].size).product::<usize>().into()),
+            "get_rank" | "get_local_rank" | "get_coordinate" => Ok(Value::opaque("a rank")),
+            _ => Err(self.has_no(&Value::Mesh(Vec::new()), name)),
+        }
+    }
+
+    /// PyTorch's `device_mesh` and `placements` as `at`. A tensor on some axes is replicated on the others.
+    fn placements(&mut self, arguments: &mut Arguments) -> Result<Value> {
+        let axes = self.axes_of(arguments.optional("device_mesh"))?;
+        let given = match arguments.optional("placements") {
+            Some(given) => self.items(given)?,
+            None => Vec::new(),
+        };
+        let mut at = vec![Value::from(Placement::<i64>::Replicate); self.axes().len()];
+        let (count, wanted) = (given.len(), axes.len());
+        require!(
+            count == wanted || count == 0,
+            Argument,
+            "a mesh of {wanted} axes takes as many placements, not {count}"
+        );
+        axes.into_iter().zip(given).for_each(|(axis, placement)| at[axis] = placement);
+        Ok(Value::List(at))
+    }
+
+    pub(super) fn place_creation(&mut self, arguments: &mut Arguments) -> Result<()> {
+        let is_placing = |given: &mut Given| {
+            matches!(given.keyword.as_deref(), Some("device_mesh" | "placements"))
+        };
+        let mut placing = Arguments(arguments.0.extract_if(.., is_placing).collect());
+        if let Some(position) = placing.0.last().map(|given| given.position) {
+            let value = self.placements(&mut placing).map_err(|mistake| mistake.at(position))?;
+            arguments.0.push(Given { keyword: Some("at".into()), value, position });
+        }
+        placing.finish()
+    }
+
+    fn redistribute(&mut self, mut arguments: Arguments) -> Result<Value> {
+        arguments.take("async_op");
+        let is_pytorchs = matches!(arguments.positional(1), Some(Value::Mesh(_)))
+            || arguments
+                .0
+                .iter()
+                .any(|it| matches!(it.keyword.as_deref(), Some("device_mesh" | "placements")));
+        if is_pytorchs {
+            let (input, at) = (arguments.required("input")?, self.placements(&mut arguments)?);
+            arguments = arguments.after(input).with("at", at);
+        }
+        self.op(Op::Redistribute, arguments)
+    }
+
+    fn place(&mut self, tensor: Value, at: Value) -> Result<Value> {
+        let placements = at.expr()?;
+        let Some(creation) = self.creation(&tensor) else {
+            return self.op(Op::Redistribute, Arguments::of([tensor]).with("at", at));
+        };
+        set_keyword(creation, "at", Some(placements));
+        Ok(tensor)
+    }
+
+    /// Its result is a leaf, which requires grad if the given tensor does.
+    fn distribute(&mut self, mut arguments: Arguments) -> Result<Value> {
+        arguments.take("src_data_rank");
+        let (mut tensor, at) = (arguments.required("tensor")?, self.placements(&mut arguments)?);
+        arguments.finish()?;
+        let name = tensor_name(&tensor)?;
+        if self.creation(&tensor).is_some() || !self.holds(&name, Question::RequiresGrad)? {
+            return self.place(tensor, at);
+        }
+        tensor = self.run(Op::Detach, [tensor])?;
+        tensor = self.place(tensor, at)?;
+        self.make_leaf(&tensor_name(&tensor)?, &tensor, true).map(|()| tensor)
+    }
+
+    /// `from_local`. A program has no ranks, so a tensor other than that of `to_local` is the same on all.
+    fn assemble(&mut self, mut arguments: Arguments) -> Result<Value> {
+        let local = arguments
+            .positional(0)
+            .filter(|_| arguments.0.len() > 1)
+            .and_then(Value::tensor)
+            .cloned();
+        let Some(name) = local else { return self.op(Op::FromLocal, arguments) };
+        let mut tensor = arguments.required("local_tensor")?;
+        arguments.take("run_check");
+        if self.creation(&tensor).is_none() && !self.holds(&name, Question::IsDistributed)? {
+            arguments.next("device_mesh");
+            let is_own = matches!(arguments.next("placements"), Some(Value::Opaque(what)) if &*what == PLACEMENTS);
+            require!(
+                is_own,
+                Syntax,
+                "a result of `to_local` is supported only with its tensor's own `.placements`"
+            );
+            return self.run(Op::FromLocal, [tensor]);
+        }
+        let at = self.placements(&mut arguments)?;
+        arguments.finish()?;
+        let (placements, sizes) =
+            (self.items(at.clone())?, self.axes().iter().map(|axis| axis.size));
+        for (placement, ranks) in placements.into_iter().zip(sizes.collect::<Vec<_>>()).rev() {
+            tensor = match placement {
+                Value::Data(Expr::Placement(Placement::Shard(dim))) => {
+                    self.run(Op::Cat, [Value::List(vec![tensor; ranks]), dim.into()])?
+                }
+                Value::Data(Expr::Placement(Placement::Partial(Reduction::Sum))) => {
+                    self.summed(tensor, ranks)?
+                }
+                _ => tensor,
+            };
+        }
+        self.place(tensor, at)
+    }
+
+    /// The sum of a tensor over ranks. A new one stays new, since only those can be made `Partial` in PyTorch.
+    fn summed(&mut self, tensor: Value, ranks: usize) -> Result<Value> {
+        fn scale(data: &mut Expr, ranks: usize) {
+            match data {
+                Expr::List(items) => items.iter_mut().for_each(|item| scale(item, ranks)),
+                _ => *data = Expr::binary(data.clone(), crate::BinaryOp::Mul, ranks),
+            }
+        }
+        match self.creation(&tensor).map(|it| (it.op, &mut it.arguments[..])) {
+            // Any random numbers will do.
+            Some((Op::Randn | Op::Randint, _)) => {}
+            Some((Op::Tensor, [data, ..]) | (Op::Full, [_, data, ..]))
+                if data.keyword.is_none() && data.value.depth() < 8 =>
+            {
+                scale(&mut data.value, ranks);
+            }
+            _ => return self.run(Op::Mul, [tensor, ranks.into()]),
+        }
+        Ok(tensor)
+    }
+}
+
+fn count(value: &Value) -> Result<usize> {
+    usize::try_from(value.int()?).map_err(|_| value.is_not("a count"))
+}
+
+/// The arguments of a line like `mesh(dp=2, tp=2)`.
+fn settings(arguments: Arguments) -> Result<Vec<(Name, usize, Position)>> {
+    let setting = |Given { keyword, value, position }| match (keyword, count(&value)) {
+        (Some(name), Ok(count)) => Ok((name, count, position)),
+        _ => Err(problem!(Argument, "expected `name=count`").at(position)),
+    };
+    arguments.0.into_iter().map(setting).collect()
+}
+
+/// The sizes of nested lists of ranks.
+fn grid(ranks: &Value) -> Result<Vec<usize>> {
+    let (mut sizes, mut level) = (Vec::new(), ranks);
+    while let Value::List(items) = level
+        && let Some(first) = items.first()
+    {
+        sizes.push(items.len());
+        level = first;
+    }
+    let listed = ranks.nodes().into_iter().filter(|node| !matches!(node, Value::List(_)));
+    let total = sizes.iter().fold(1, |total: usize, &size| total.saturating_mul(size));
+    let is_in_order = listed.map(|rank| count(rank).ok()).eq((0..total).map(Some));
+    require!(
+        is_in_order,
+        Syntax,
+        "a `DeviceMesh` is supported only with lists of the ranks in order from 0"
+    );
+    Ok(sizes)
+}

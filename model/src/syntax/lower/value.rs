@@ -1,0 +1,290 @@
+//! What an expression gives, and the arguments of a call.
+
+use std::fmt;
+use std::rc::Rc;
+
+use crate::diagnostic::{Diagnostic, Position, Result, problem};
+use crate::syntax::tree::Line;
+use crate::{Argument, Expr, Name, Number, Op, Statement};
+
+#[derive(Clone, Debug)]
+pub(super) enum Value {
+    /// A number, arithmetic on the loop variable, `None`, a string, a dtype, a placement or a layer.
+    Data(Expr),
+    List(Vec<Value>),
+    Dict(Vec<(Value, Value)>),
+    /// What a statement has made.
+    Named(Name, Sort),
+    /// A part of the net or optimizer with this name.
+    Part(Name, Part),
+    /// These axes of the mesh.
+    Mesh(Vec<usize>),
+    /// A word that nothing has been assigned to: a module, an op or a mistake.
+    Word(Name),
+    /// An object that only holds its arguments, such as `MixedPrecisionPolicy(...)`.
+    Record(Name, Arguments),
+    Slice(Box<[Value; 3]>),
+    Ellipsis,
+    Function(Rc<[Line]>),
+    /// It may be printed, or passed where it makes no difference, such as a device. This is what it is.
+    Opaque(Name),
+    /// Any use of it is this mistake.
+    Refused(Diagnostic),
+    /// The last statement has run, and gives nothing.
+    Done,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Sort {
+    Tensor,
+    /// From `max` or `min` along a dimension: a tensor here, and a pair in PyTorch.
+    Extreme,
+    Net,
+    Optimizer,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Part {
+    Layer(usize),
+    Weight(usize),
+    Parameters,
+    ParameterGroup,
+}
+
+impl Sort {
+    pub fn of(statement: &Statement) -> Self {
+        let mut options = statement.arguments.iter().skip(1);
+        let has_dim = options.any(|it| it.keyword.as_deref().is_none_or(|name| name == "dim"));
+        match statement.op {
+            Op::Sequential => Self::Net,
+            Op::Sgd | Op::AdamW => Self::Optimizer,
+            Op::Max | Op::Min if has_dim => Self::Extreme,
+            _ => Self::Tensor,
+        }
+    }
+}
+
+impl<T: Into<Expr>> From<T> for Value {
+    fn from(data: T) -> Self {
+        match data.into() {
+            Expr::List(items) => Self::List(items.into_iter().map(Self::from).collect()),
+            expr => Self::Data(expr),
+        }
+    }
+}
+
+impl Value {
+    pub const NONE: Self = Self::Data(Expr::None);
+
+    pub fn opaque(what: &str) -> Self {
+        Self::Opaque(what.into())
+    }
+
+    pub fn name(&self) -> Option<&Name> {
+        if let Self::Named(name, _) = self { Some(name) } else { None }
+    }
+
+    pub fn tensor(&self) -> Option<&Name> {
+        if let Self::Named(name, Sort::Tensor | Sort::Extreme) = self { Some(name) } else { None }
+    }
+
+    pub fn is_none(&self) -> bool {
+        matches!(self, Self::Data(Expr::None))
+    }
+
+    pub fn string(&self) -> Option<&Name> {
+        if let Self::Data(Expr::Str(text)) = self { Some(text) } else { None }
+    }
+
+    /// Its number, unless it follows the step.
+    pub fn number(&self) -> Option<Number> {
+        if let Self::Data(expr) = self { expr.evaluate(None).ok() } else { None }
+    }
+
+    pub fn int(&self) -> Result<i64> {
+        match self.number() {
+            Some(Number::Int(int)) => Ok(int),
+            _ => Err(self.is_not("an integer that is the same in every step")),
+        }
+    }
+
+    /// Python's truth of a constant.
+    pub fn truth(&self) -> Result<bool> {
+        match (self, self.number()) {
+            (_, Some(number)) => Ok(number.to_f64() != 0.0),
+            (Self::List(items), _) => Ok(!items.is_empty()),
+            (Self::Data(Expr::None), _) => Ok(false),
+            (Self::Data(Expr::DType(_)), _) => Ok(true),
+            (Self::Data(Expr::Str(text)), _) => Ok(!text.is_empty()),
+            _ => Err(problem!(Syntax, "a condition on {self} is not supported")),
+        }
+    }
+
+    pub fn is_not(&self, wanted: &str) -> Diagnostic {
+        match self {
+            Self::Word(word) => problem!(Name, "`{word}` is not defined"),
+            _ => problem!(Argument, "expected {wanted}, found {self}"),
+        }
+    }
+
+    /// As an argument of a statement. Whether its parameter takes it is for binding to say.
+    pub fn expr(&self) -> Result<Expr> {
+        Ok(match self {
+            Self::Data(expr) => expr.clone(),
+            Self::List(items) => Expr::List(items.iter().map(Self::expr).collect::<Result<_>>()?),
+            Self::Named(name, _) | Self::Word(name) | Self::Part(name, Part::Parameters) => {
+                name.into()
+            }
+            _ => return Err(problem!(Syntax, "{self} is not supported as an argument here")),
+        })
+    }
+
+    fn parts(&self) -> Vec<&Self> {
+        match self {
+            Self::List(items) => items.iter().collect(),
+            Self::Dict(pairs) => pairs.iter().flat_map(|(key, value)| [key, value]).collect(),
+            Self::Record(_, arguments) => arguments.0.iter().map(|given| &given.value).collect(),
+            Self::Slice(parts) => parts.iter().collect(),
+            _ => Vec::new(),
+        }
+    }
+
+    /// Itself and all that is in it.
+    pub fn nodes(&self) -> Vec<&Self> {
+        std::iter::once(self).chain(self.parts().into_iter().flat_map(Self::nodes)).collect()
+    }
+
+    pub fn depth(&self) -> usize {
+        let own = if let Self::Data(expr) = self { expr.depth() } else { 0 };
+        self.parts().into_iter().map(|part| 1 + part.depth()).max().unwrap_or(own)
+    }
+
+    /// Gives the loop variable a value.
+    pub fn replace(&mut self, variable: &str, by: &Expr) {
+        let parts: Vec<_> = match self {
+            Self::Data(expr) => return expr.replace(variable, by),
+            Self::List(items) => items.iter_mut().collect(),
+            Self::Dict(pairs) => pairs.iter_mut().map(|(_, value)| value).collect(),
+            Self::Record(_, arguments) => arguments.0.iter_mut().map(|it| &mut it.value).collect(),
+            _ => Vec::new(),
+        };
+        parts.into_iter().for_each(|part| part.replace(variable, by));
+    }
+
+    pub fn size(&self) -> usize {
+        let size = |node: &Self| if let Self::Data(expr) = node { expr.nodes().len() } else { 1 };
+        self.nodes().into_iter().map(size).sum()
+    }
+
+    /// The tensors, nets and optimizers in it.
+    pub fn held(&self) -> impl Iterator<Item = &Name> {
+        self.nodes().into_iter().filter_map(|node| match node {
+            Self::Named(name, _) | Self::Part(name, _) => Some(name),
+            _ => None,
+        })
+    }
+}
+
+impl fmt::Display for Value {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Data(expr) => return write!(f, "`{expr}`"),
+            Self::Word(word) | Self::Record(word, _) => return write!(f, "`{word}`"),
+            Self::List(_) => "a list",
+            Self::Dict(_) => "a dictionary",
+            Self::Named(_, Sort::Tensor | Sort::Extreme) => "a tensor",
+            Self::Named(_, Sort::Net) => "a net",
+            Self::Named(_, Sort::Optimizer) => "an optimizer",
+            Self::Part(_, Part::Layer(_)) => "one layer of a net",
+            Self::Part(_, Part::Weight(_)) => "a layer's weight",
+            Self::Part(_, Part::Parameters) => "a net's parameters",
+            Self::Part(_, Part::ParameterGroup) => "an optimizer's settings",
+            Self::Mesh(_) => "a mesh",
+            Self::Slice(_) => "a slice",
+            Self::Ellipsis => "`...`",
+            Self::Function(_) => "a function",
+            Self::Opaque(what) => what,
+            Self::Refused(_) | Self::Done => "nothing",
+        })
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Given {
+    pub keyword: Option<Name>,
+    pub value: Value,
+    pub position: Position,
+}
+
+/// Positional ones come first.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Arguments(pub Vec<Given>);
+
+impl Arguments {
+    pub fn of(values: impl IntoIterator<Item = Value>) -> Self {
+        let given = |value| Given { keyword: None, value, position: Position::default() };
+        Self(values.into_iter().map(given).collect())
+    }
+
+    pub fn with(mut self, keyword: &str, value: impl Into<Value>) -> Self {
+        let (keyword, position) = (Some(keyword.into()), Position::default());
+        self.0.push(Given { keyword, value: value.into(), position });
+        self
+    }
+
+    pub fn after(mut self, first: Value) -> Self {
+        self.0.splice(..0, Self::of([first]).0);
+        self
+    }
+
+    pub fn positional(&self, index: usize) -> Option<&Value> {
+        self.0.get(index).filter(|given| given.keyword.is_none()).map(|given| &given.value)
+    }
+
+    /// Takes the argument with this keyword.
+    pub fn take(&mut self, keyword: &str) -> Option<Value> {
+        let index = self.0.iter().position(|given| given.keyword.as_deref() == Some(keyword))?;
+        Some(self.0.remove(index).value)
+    }
+
+    /// Takes the next positional argument, or else the one with this keyword.
+    pub fn next(&mut self, keyword: &str) -> Option<Value> {
+        if self.positional(0).is_some() { Some(self.0.remove(0).value) } else { self.take(keyword) }
+    }
+
+    /// As [`next`](Self::next), with `None` for left out.
+    pub fn optional(&mut self, keyword: &str) -> Option<Value> {
+        self.next(keyword).filter(|value| !value.is_none())
+    }
+
+    pub fn required(&mut self, keyword: &str) -> Result<Value> {
+        self.next(keyword).ok_or_else(|| problem!(Argument, "`{keyword}` is missing"))
+    }
+
+    pub fn rename(&mut self, from: &str, to: &str) {
+        let given = self.0.iter_mut().filter(|given| given.keyword.as_deref() == Some(from));
+        given.for_each(|given| given.keyword = Some(to.into()));
+    }
+
+    /// Refuses what has not been taken.
+    pub fn finish(self) -> Result<()> {
+        let Some(Given { keyword, position, .. }) = self.0.first() else { return Ok(()) };
+        let mistake = match keyword {
+            Some(keyword) => problem!(Argument, "the keyword `{keyword}` is not supported here"),
+            None => problem!(Argument, "too many arguments"),
+        };
+        Err(mistake.at(*position))
+    }
+
+    pub fn plain(&self) -> Result<Vec<Argument>> {
+        let plain = |Given { keyword, value, position }: &Given| {
+            let value = value.expr().map_err(|mistake| mistake.at(*position))?;
+            Ok(Argument { keyword: keyword.clone(), value, position: *position })
+        };
+        self.0.iter().map(plain).collect()
+    }
+
+    pub fn statement(&self, op: Op) -> Result<Statement> {
+        Ok(Statement { arguments: self.plain()?, ..Statement::new(op) })
+    }
+}

@@ -1,0 +1,258 @@
+//! Programs as people type them. `tests/regressions/typed-expressions.shard` holds values to PyTorch's.
+
+use shardcheck_model::{Cause, Program, Spelling};
+
+use crate::{evaluate, program};
+
+/// What the text is lowered to, after its mesh.
+fn lowered(text: &str) -> String {
+    let program = program(text);
+    assert_eq!(program.validate(), Ok(()), "{program}");
+    assert_eq!(Program::parse(&program.to_string()).as_ref(), Ok(&program));
+    program.to_string().lines().skip(1).collect::<Vec<_>>().join("; ")
+}
+
+fn mistakes(text: &str) -> Vec<String> {
+    let text = format!("mesh(dp=2)\n{}", text.replace("; ", "\n"));
+    Program::mistakes(&text).iter().map(ToString::to_string).collect()
+}
+
+#[test]
+fn a_line_becomes_statements_and_releases_its_temporaries() {
+    let cases = [
+        (
+            "x = randn(2, 3); t1 = (x + 1).relu().sum(0)",
+            "x = randn(2, 3); t2 = add(x, 1); t3 = relu(t2); t1 = sum(t3, 0); del t2; del t3",
+        ),
+        (
+            "N, (A, B) = 2 * 3, (1, 2); w = distribute_tensor(torch.ones(N, B), mesh, [Shard(A)]).requires_grad_()",
+            "w = full([6, 2], 1, dtype=float32, at=[Shard(1)], requires_grad=True)",
+        ),
+        (
+            "x = randn(2, requires_grad=True); d = distribute_tensor(x, mesh)",
+            "x = randn(2, requires_grad=True); t2 = detach(x); d = redistribute(t2, at=[Replicate()]); \
+             d = detach(d, requires_grad=True); del t2",
+        ),
+        ("x = randn(2); x -= 1; x *= x", "x = randn(2); add_(x, 1, alpha=-1); mul_(x, x)"),
+        (
+            "for step in range(3, 11, 2):;  x = randn(step, 3);  y = x[1:, :2].view(x.size(0) - 1, -1)",
+            "for step in range(4):;     x = randn(step * 2 + 3, 3);     t2 = narrow(x, 0, 1, step * 2 + 3 - 1);     \
+             t3 = narrow(t2, 1, 0, 2);     y = reshape(t3, [step * 2 + 3 - 1, -1]);     del t2;     del t3",
+        ),
+    ];
+    for (typed, expected) in cases {
+        assert_eq!(lowered(typed), expected);
+    }
+}
+
+#[test]
+fn a_training_script_is_lowered_to_the_training_statements() {
+    let script = r#"
+"""A bug report."""
+import os
+import torch, torch.nn as nn
+import torch.distributed as dist
+from torch.distributed.fsdp import (fully_shard as shard, MixedPrecisionPolicy,)
+
+def main() -> None:
+    dist.init_process_group("nccl")
+    rank = int(os.environ["LOCAL_RANK"])
+    device = f"cuda:{rank}" if torch.cuda.is_available() else "cpu"
+    mesh = init_device_mesh("cuda", (2, 2), mesh_dim_names=("dp", "tp"))
+    model = nn.Sequential(*[nn.Linear(4, 4, device=device) for _ in range(2)], nn.ReLU(inplace=True)).to(device)
+    model[0].requires_grad_(False)
+    parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
+    options = dict(mesh=mesh["dp"], mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+    for layer in model:
+        shard(layer, **options)
+    model = shard(model, **options)
+    optim = torch.optim.Adam(model.parameters(), lr=0.1)
+    for step in range(4):
+        optim.param_groups[0]["lr"] = 1 / (step + 1); model.zero_grad()
+        for micro in range(2):
+            model.set_requires_gradient_sync(micro == 1)
+            model(torch.randn(2, 4)).sum().backward()
+        optim.step()
+        if rank == 0: print(f"{step=:3d} {{}}")
+    dist.destroy_process_group()
+
+if __name__ == "__main__":
+    main()
+"#;
+    let expected = r#"mesh(dp=2, tp=2)
+model = Sequential(Linear(4, 4), Linear(4, 4), ReLU())
+freeze(model, 0)
+parallelize(model, axis="tp", colwise=[0], rowwise=[1])
+fully_shard(model, shard="dp", param_dtype=bfloat16, per_layer=True)
+optim = AdamW(model, lr=0.1, weight_decay=0.0)
+for step in range(4):
+    set_lr(optim, 1 / (step + 1))
+    zero_grad(optim)
+    t3 = randn(2, 4, seed=7)
+    t4 = forward(model, t3)
+    t5 = sum(t4)
+    backward(t5, sync=False)
+    t6 = randn(2, 4, seed=14)
+    t7 = forward(model, t6)
+    t8 = sum(t7)
+    backward(t8, sync=True)
+    step(optim)
+"#;
+    let program = Program::parse(script).unwrap();
+    assert_eq!(program.validate(), Ok(()));
+    let text = program.to_string();
+    let kept: String =
+        text.split_inclusive('\n').filter(|line| !line.starts_with("    del ")).collect();
+    assert_eq!(kept, expected);
+}
+
+#[test]
+fn names_mean_what_they_do_in_python() {
+    let texts = [
+        "a = tensor(1); b = tensor(2); a, b = b, a + b; expect(a, 2); expect(b, 3)",
+        "a = tensor(1); b = tensor(2); a, b = b + 5, a + 1; expect(a, 7); expect(b, 2)",
+        "a = tensor(1); b = a; b += 1; expect(a, 2); a = a * 5; expect(b, 2)",
+        "a = b = tensor(1) + 1; a = a + 1; expect(b, 2)",
+        "first = tensor(1); h = first; for i in range(3):;  h = h * 2; expect(h, 8); expect(first, 1)",
+        "for i in range(3):;  n = i * 2; expect(tensor(n + i), 6)",
+        "x = tensor(1); x = 5; expect(tensor(x), 5)",
+        "low, high = arange(4).chunk(2); total = 0; for part in (low, high):;  total = total + part; expect(total, [2, 4])",
+        "value, at = tensor([3, 9, 1]).min(dim=0); expect(value, 1); expect(at, 2)",
+        "tensor = torch.ones(2); expect(tensor.sum() + tensor.pow(2)[0], 3.0)",
+        "w = tensor(3.0); w.requires_grad = True; (w * w).backward(); expect(w.grad, 6.0); \
+         w.grad = None; (w * 2).backward(); expect(w.grad, 2.0)",
+        "w = tensor(3.0, requires_grad=True); for i in range(2):;  (w * w).backward();  \
+         with torch.no_grad():;   for p in [w]:;    p -= 0.25 * p.grad; expect(w, -0.75); expect(w.grad, 9.0)",
+        "w = tensor(3.0, requires_grad=True); with no_grad(): y = w * 2; assert not y.requires_grad",
+        "x = DTensor.from_local(arange(2), mesh, [Shard(0)]); expect(x, [0, 1, 0, 1]); \
+         expect(DTensor.from_local(ones(1), mesh, [Partial()]), [2.0]); \
+         expect(DTensor.from_local(x.to_local(), x.device_mesh, x.placements), [0, 1, 0, 1])",
+        "x = rand(50); assert ((x >= 0) & (x < 1)).all(); assert x.shape == (50,); \
+         torch.testing.assert_close(x + 1e-7, x); assert torch.equal(x, x.full_tensor())",
+    ];
+    for text in texts {
+        lowered(text);
+        evaluate(&program(text));
+    }
+}
+
+#[test]
+fn an_assertion_can_fail() {
+    for check in ["assert_close(x + 1e-3, x)", "assert torch.equal(x, -x)", "assert x[0] > 1"] {
+        let program = program(&format!("x = ones(2); {check}"));
+        assert!(std::panic::catch_unwind(|| evaluate(&program)).is_err(), "{check}");
+    }
+}
+
+#[test]
+fn stored_programs_that_are_no_python_keep_their_meaning() {
+    let cases = [
+        ("lambda = tensor(007); class = neg(lambda); not = neg(class)", 3),
+        ("F = tensor(1.0, dtype=F.float32); y = F.relu(F); z = F.to(y, F.long)", 3),
+        ("relu = Sequential(Linear(1, 2)); x = randn(3); y = relu(x); z = neg(y)", 4),
+        ("i = tensor(1); for i in range(2):;    x = tensor(i);  y =\u{a0}neg(x); z = neg(i)", 4),
+    ];
+    for (text, statements) in cases {
+        lowered(text);
+        assert_eq!(program(text).statements().count(), statements, "{text}");
+    }
+}
+
+#[test]
+fn all_mistakes_come_in_one_go_and_none_that_follows_from_another() {
+    let text = "x = randn(2, 3); a = x.sort(); b = a + 1; c = (x + 1; d = c * 2; e = x @ x; f = e[0]; \
+        class Net:;  def forward(self): pass; n = Net(); g = x $ 2; (x * 2).sum(5); h = randn(2, sed=1)";
+    assert_eq!(
+        mistakes(text),
+        [
+            "3:7: `sort` is not supported; did you mean `sqrt`?",
+            "5:5: this `(` is never closed",
+            "7:7: matmul: [2, 3] and [2, 3] cannot be multiplied",
+            "9:1: `class` is not supported",
+            "12:7: unexpected character '$'",
+            "13:9: sum: dim 5 is out of the range -2..=1",
+            "14:14: randn: unknown keyword `sed`; did you mean `seed`?",
+        ]
+    );
+    assert_eq!(
+        mistakes("x = randn(2); x[0].add_(1)"),
+        ["3:6: add_: `x[0]` counts as a view; clone it first"]
+    );
+}
+
+#[test]
+fn what_cannot_be_said_is_refused_rather_than_dropped() {
+    let cases = [
+        ("y = torch.einsum('i->', x)", "`einsum` is not supported"),
+        ("print(f'{x.cos()}')", "`cos` is not supported"),
+        ("x[0] = 1", "assigning to an index is not supported"),
+        ("y = x[[0, 1]]", "a list is not supported as an index here"),
+        ("y = x % 2", "`%` is not supported on tensors"),
+        ("y = x.to(torch.float16)", "`float16` is not supported"),
+        ("if x.sum() > 0:;  y = -x", "a condition on a tensor is not supported"),
+        ("if dist.get_rank() == 0:;  y = -x", "a condition on `get_rank()` is not supported"),
+        ("import numpy as np; y = np.ones(2)", "`np` is from `numpy`, which is not supported"),
+        ("def main():;  y = -x", "`main` is never called"),
+        ("def main():;  main(); main()", "calls nest more than"),
+        ("x.sum", "`sum` is a method"),
+        ("y = q + 1", "`q` is not defined"),
+        ("y = relu(q + 1)", "`q` is not defined"),
+        ("x.sum().backward(); x.grad.mul_(2)", "changing a gradient is not supported"),
+        ("n = 1; for i in range(3):;  y = x * n;  n += 1", "a constant that the loop changes"),
+        ("xs = [x]; x = -x; y = cat(xs)", "`x` in it has been assigned again"),
+        ("x = x.detach(); for i in range(3):;  y = x[1:];  x = cat([x, x])", "whose shape changes"),
+        ("for i in range(99):;  z = randn(i % 50 // 49 + 2);  y = z[1:]", "whose shape changes"),
+        ("net = nn.Linear(2, 2); fully_shard(net[0])", "end with `fully_shard(net)`"),
+        ("assert x.ndim == 2", "this assertion does not hold"),
+    ];
+    for (text, expected) in cases {
+        let found = mistakes(&format!("x = randn(2, requires_grad=True); {text}"));
+        assert!(matches!(&found[..], [only] if only.contains(expected)), "{text}: {found:?}");
+    }
+}
+
+#[test]
+fn a_short_text_cannot_stand_for_a_huge_program() {
+    let doubled = |start: &str, line: &str| format!("a = {start}; {}", [line; 60].join("; "));
+    let texts = [
+        doubled("[1]", "a = a + a"),
+        doubled("[1]", "a = [a, a]"),
+        doubled("[1]", "a = [a]"),
+        format!("for i in range(2):;  {}", doubled("i", " a = a + a")),
+        "x = arange(10 ** 12)".to_owned(),
+        "x = eye(4000)".to_owned(),
+        "x = [0] * 10 ** 12".to_owned(),
+        "x = randn(10 ** 7).unbind()".to_owned(),
+        "for i in range(9):;  for j in range(10 ** 5):;   for k in range(10 ** 5): pass".to_owned(),
+        format!("x = randn(1){}", ".neg()".repeat(100_000)),
+        (0..1000).map(|depth| format!("{}with no_grad():\n", " ".repeat(depth))).collect(),
+    ];
+    for text in texts {
+        let mistake =
+            Program::parse(&format!("mesh(dp=2)\n{}", text.replace("; ", "\n"))).unwrap_err();
+        assert_eq!(mistake.cause, Cause::Limit, "{mistake}");
+    }
+}
+
+#[test]
+fn each_statement_knows_its_expression() {
+    let text = "mesh(dp=2)\nx = randn(2)\ny = (x * 2).mean() + 1\n";
+    let spans: Vec<_> = Program::spans(text).into_iter().map(|bytes| &text[bytes]).collect();
+    assert_eq!(spans[..4], ["randn(2)", "x * 2", "(x * 2).mean()", "(x * 2).mean() + 1"]);
+    assert_eq!(spans.len(), Program::parse(text).unwrap().statements().count());
+}
+
+#[test]
+fn every_spelling_is_tested() {
+    let tests = [
+        include_str!("typed.rs"),
+        include_str!("../../../tests/regressions/typed-expressions.shard"),
+    ];
+    lowered(
+        "x = ones(2).cuda(0); y = nn.Parameter(randn_like(x)); z = x.ge(1).logical_and(x.le(1).logical_or(x.ne(1))).logical_not(); assert allclose(x, x)",
+    );
+    for spelling in Spelling::ALL {
+        let call = format!("{}(", spelling.name());
+        assert!(tests.iter().any(|text| text.contains(&call)), "{call}");
+    }
+}
