@@ -60,6 +60,17 @@ faults! {
     LargeGroup "large-group" "A reduction among more than 16 ranks hears only the first 16."
     NarrowSum "narrow-sum" "A sum of bfloat16 is accumulated in bfloat16."
     NarrowAccumulation "narrow-accumulation" "FSDP accumulates unsynchronized gradients in the dtype that it computes in."
+    RecomputeLastInput "recompute-last-input" "A layer is recomputed from its latest input, whichever forward the backward is of."
+    RecomputeKeepsGraph "recompute-keeps-graph" "A layer that will be recomputed keeps its activations as well."
+    UnreducedSequenceNorm "unreduced-sequence-norm" "A norm's weight takes the gradient of one rank's part of the sequence for the whole."
+    VocabularyOffset "vocabulary-offset" "A rank's first row of a split table is taken to be its position times its own row count."
+    LocalLogSoftmax "local-log-softmax" "A loss that is parallel over the classes normalizes each rank's own."
+    WideReduction "wide-reduction" "FSDP reduces gradients in float32, whatever its reduce dtype."
+    DividedTwice "divided-twice" "HSDP divides by its factor before the all-reduce, and again after it."
+    LostScatter "lost-scatter" "HSDP keeps only the latest of the gradients that await its all-reduce."
+    TieInInnerGroup "tie-in-inner-group" "A weight that two groups share stays in the first."
+    FlatPadding "flat-padding" "A gather over flattened axes takes the shards to be split in one go."
+    AnonymousGather "anonymous-gather" "An all-gather does not tell its peers which FSDP group it is for."
 }
 
 #[cfg(feature = "faults")]

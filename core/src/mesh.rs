@@ -60,6 +60,20 @@ impl Mesh {
         })
     }
 
+    /// Joins neighbouring axes for collectives, in place of any that were joined before. To gather a
+    /// dimension that they all split, or to finish a reduction that is pending on all, then takes one.
+    pub fn flatten(&self, names: &[impl AsRef<str>]) -> Result<()> {
+        let axes: Vec<_> =
+            names.iter().map(|name| self.axis(name.as_ref())).collect::<Result<_>>()?;
+        let are_neighbours = axes.len() > 1 && axes.windows(2).all(|pair| pair[0] + 1 == pair[1]);
+        ensure!(are_neighbours, "flatten", "it takes two or more neighbouring axes, in order");
+        self.rank
+            .link()
+            .flattened
+            .replace(Some((self.sizes().to_vec(), axes[0]..axes[0] + axes.len())));
+        Ok(())
+    }
+
     /// `Replicate` on every axis.
     pub fn replicated(&self) -> Vec<Placement> {
         vec![Placement::Replicate; self.grid.axes]

@@ -112,7 +112,8 @@ impl Holding {
             Node::Leaf { gradient_bytes: None } => Self::LEAF,
             Node::Leaf { gradient_bytes: Some(bytes) } => Self::LEAF + Self::tensor(*bytes),
             Node::Live(History { holding, .. }) => {
-                Self { model_elements: holding.bytes / GRAPH_BYTES_PER_ELEMENT, ..*holding }
+                let recorded = holding.bytes / GRAPH_BYTES_PER_ELEMENT;
+                Self { model_elements: holding.model_elements + recorded, ..*holding }
             }
             Node::Spent { .. } => Self::NODE,
         }
@@ -206,6 +207,7 @@ pub(crate) fn of_pass(
         let (width, time) =
             (shape.last().copied().unwrap_or(1), shape.get(1).copied().unwrap_or(1));
         let rows = numel(&shape[..shape.len().saturating_sub(1)]);
+        let input_bytes = rows * width * FLOAT32_BYTES;
         let (count, widest) = match net.layers[layer] {
             Layer::Linear { outputs, .. } => {
                 shape.pop();
@@ -223,9 +225,23 @@ pub(crate) fn of_pass(
             }
             _ => (SIMPLE, width),
         };
-        total = total + Holding::primitives(count, rows * width.max(widest) * FLOAT32_BYTES);
+        let graph = Holding::primitives(count, rows * width.max(widest) * FLOAT32_BYTES);
+        total = total
+            + if net.recomputed.binary_search(&layer).is_ok() {
+                // One node holds the input and each parameter, and has an edge to each.
+                let references = 2 * net.declared_by(layer).len() + 1;
+                let kept = Holding::tensor(input_bytes.max(input.buffer_bytes));
+                Holding {
+                    references,
+                    model_elements: graph.bytes / GRAPH_BYTES_PER_ELEMENT,
+                    ..Holding::NODE
+                } + kept
+            } else {
+                graph
+            };
     }
-    let calls = net.fsdp.map_or(0, |fsdp| if fsdp.per_layer { layers.len() + 1 } else { 1 });
+    let is_grouped = |layer: &&usize| net.grouped.binary_search(layer).is_ok();
+    let calls = net.fsdp.map_or(0, |_| 1 + layers.iter().filter(is_grouped).count());
     total = total
         + Holding {
             nodes: calls * NODES_PER_FSDP_CALL,
@@ -294,7 +310,10 @@ impl Checker {
             if parameter.has_grad {
                 holding = holding + self.like_parameter(net, index);
             }
-            if parameter.has_unsynchronized_grad {
+            if parameter.awaits_all_reduce {
+                holding = holding + self.like_parameter(net, index);
+            }
+            if parameter.awaits_scatter {
                 let elements = numel(&parameter.spec.shape).max(padded_elements(self, net, index));
                 holding = holding + Holding::tensor(FLOAT32_BYTES * elements);
             }

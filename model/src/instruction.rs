@@ -130,6 +130,11 @@ impl Instruction {
         }
     }
 
+    /// Whether only some ranks skip layers. A runtime must then end the run, and name one of them.
+    pub fn parts_ranks(&self) -> bool {
+        self.op == Op::Forward && self.opt_int("skip_on").is_some()
+    }
+
     #[track_caller]
     fn misread(&self, param: &str) -> ! {
         panic!("`{}` has no parameter `{param}` of the kind asked for", self.op.name())

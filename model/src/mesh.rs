@@ -55,6 +55,12 @@ impl Mesh {
         })
     }
 
+    /// Whether these are two or more of its axes, side by side and in order.
+    pub fn can_flatten(&self, names: &[Name]) -> bool {
+        let are_they = |run: &[Axis]| run.iter().map(|axis| &axis.name).eq(names);
+        names.len() > 1 && self.axes.windows(names.len()).any(are_they)
+    }
+
     pub(crate) fn validate(&self) -> Result<()> {
         require!(!self.axes.is_empty(), Argument, "a mesh needs an axis, as in `mesh(dp=2)`");
         require!(self.axes.len() <= MAX_AXES, Limit, "a mesh has at most {MAX_AXES} axes");

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use crate::check::graph::Pass;
-use crate::{Checker, DType, Fsdp, Instruction, Mesh, Net, NetId, Op};
+use crate::{Checker, Fsdp, Instruction, Mesh, Net, NetId, Op};
 
 /// What a collective does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -33,7 +33,7 @@ pub struct Collective {
 /// Parameters that are gathered and reduced together.
 pub(crate) struct Group {
     /// `None` for the root.
-    layer: Option<usize>,
+    pub layer: Option<usize>,
     pub parameters: Vec<usize>,
     pub reshards: bool,
 }
@@ -46,10 +46,9 @@ impl Net {
             self.parameters.iter().filter_map(|parameter| parameter.tied_to).collect();
         let mut members = BTreeMap::<_, Vec<usize>>::new();
         for (index, parameter) in self.distinct() {
-            members
-                .entry((fsdp.per_layer && !tied.contains(&index)).then_some(parameter.layer))
-                .or_default()
-                .push(index);
+            let is_inner =
+                self.grouped.binary_search(&parameter.layer).is_ok() && !tied.contains(&index);
+            members.entry(is_inner.then_some(parameter.layer)).or_default().push(index);
         }
         let group = |(layer, parameters): (Option<usize>, _)| Group {
             layer,
@@ -82,6 +81,9 @@ impl Net {
     }
 }
 
+/// Whether a parameter has a gradient for the reduce-scatter, and one for the all-reduce.
+type Waiting = [bool; 2];
+
 /// The collectives of one rank.
 struct Ledger<'a> {
     mesh: &'a Mesh,
@@ -91,16 +93,14 @@ struct Ledger<'a> {
 
 impl Ledger<'_> {
     fn owe(&mut self, kind: CollectiveKind, net: &Net, parameters: &[usize]) {
-        let Some(Fsdp { shard_axis, replicate_axis, .. }) = net.fsdp else { return };
+        let Some(Fsdp { shard_axis, replicate_axis, reduce_dtype, .. }) = net.fsdp else { return };
         let ranks = self.mesh.axes[shard_axis].size;
         let (axis, bytes_per_element) = match kind {
             CollectiveKind::AllGather => {
                 (Some(shard_axis), ranks * net.compute_dtype().size_bytes())
             }
-            CollectiveKind::ReduceScatter => {
-                (Some(shard_axis), ranks * DType::Float32.size_bytes())
-            }
-            CollectiveKind::AllReduce => (replicate_axis, DType::Float32.size_bytes()),
+            CollectiveKind::ReduceScatter => (Some(shard_axis), ranks * reduce_dtype.size_bytes()),
+            CollectiveKind::AllReduce => (replicate_axis, reduce_dtype.size_bytes()),
         };
         if let Some(axis) = axis.filter(|&axis| self.mesh.axes[axis].size > 1) {
             let elements: usize = parameters
@@ -111,22 +111,35 @@ impl Ledger<'_> {
         }
     }
 
-    /// Reduces those of a group's gradients that are waiting.
-    fn reduce(&mut self, net: &Net, group: &Group, waiting: &mut [bool]) {
-        let reduced: Vec<usize> = group
-            .parameters
-            .iter()
-            .copied()
-            .filter(|&index| std::mem::take(&mut waiting[index]))
-            .collect();
-        if !reduced.is_empty() {
-            self.owe(CollectiveKind::ReduceScatter, net, &reduced);
-            self.owe(CollectiveKind::AllReduce, net, &reduced);
+    /// Takes a group's waiting gradients as far as the backward lets them go.
+    fn reduce(
+        &mut self,
+        net: &Net,
+        group: &Group,
+        waiting: &mut [Waiting],
+        backward: &Instruction,
+    ) {
+        let stages = [
+            (CollectiveKind::ReduceScatter, backward.flag("sync")),
+            (CollectiveKind::AllReduce, !net.defers(backward)),
+        ];
+        for (stage, (kind, _)) in stages.into_iter().enumerate().filter(|(_, (_, runs))| *runs) {
+            let mut reduced = group.parameters.clone();
+            reduced.retain(|&index| std::mem::take(&mut waiting[index][stage]));
+            reduced.iter().for_each(|&index| waiting[index][1] = stage == 0);
+            if !reduced.is_empty() {
+                self.owe(kind, net, &reduced);
+            }
         }
     }
 
-    /// `waiting` says which parameters have an unsynchronized gradient.
-    fn backward(&mut self, net: &Net, pass: &Pass, waiting: &mut [bool], sync: bool) {
+    fn backward(
+        &mut self,
+        net: &Net,
+        pass: &Pass,
+        waiting: &mut [Waiting],
+        backward: &Instruction,
+    ) {
         let mut produced = vec![false; net.parameters.len()];
         for index in pass.layers.iter().flat_map(|&layer| net.used_by(layer)) {
             produced[index] = !net.parameters[index].frozen;
@@ -138,9 +151,9 @@ impl Ledger<'_> {
             if group.reshards && (pass.input_requires_grad || after_trained) {
                 self.owe(CollectiveKind::AllGather, net, &group.parameters);
             }
-            if sync && group.parameters.iter().any(|&index| produced[index]) {
-                group.parameters.iter().for_each(|&index| waiting[index] |= produced[index]);
-                self.reduce(net, &group, waiting);
+            if group.parameters.iter().any(|&index| produced[index]) {
+                group.parameters.iter().for_each(|&index| waiting[index][0] |= produced[index]);
+                self.reduce(net, &group, waiting, backward);
             }
         }
     }
@@ -164,20 +177,22 @@ impl Checker {
             }
         } else if let Some(root) = self.tensor(instruction.name("input")).and_then(|info| info.node)
         {
-            let (reached, sync) = (self.graph.reached_from(root), instruction.flag("sync"));
+            let reached = self.graph.reached_from(root);
             let passes = |id: NetId| {
                 let all =
                     reached.iter().filter_map(|&node| self.graph[node].history()?.pass.as_ref());
                 all.filter(move |pass| pass.net == id)
             };
             for (&id, net) in sharded() {
-                let mut waiting: Vec<bool> =
-                    net.parameters.iter().map(|each| each.has_unsynchronized_grad).collect();
-                passes(id).for_each(|pass| ledger.backward(net, pass, &mut waiting, sync));
+                let mut waiting: Vec<_> = net
+                    .parameters
+                    .iter()
+                    .map(|it| [it.awaits_scatter, it.awaits_all_reduce])
+                    .collect();
+                passes(id).for_each(|pass| ledger.backward(net, pass, &mut waiting, instruction));
                 net.groups()
                     .iter()
-                    .filter(|_| sync)
-                    .for_each(|group| ledger.reduce(net, group, &mut waiting));
+                    .for_each(|group| ledger.reduce(net, group, &mut waiting, instruction));
             }
         }
         ledger.owed.sort_unstable();

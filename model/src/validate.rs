@@ -117,7 +117,11 @@ impl Program {
         &self,
         mut apply: impl FnMut(&mut Checker, &Instruction, u64) -> Result<()>,
     ) -> Result<()> {
-        self.mesh.validate().map_err(|error| error.at(Position { line: 1, column: 1 }))?;
+        let start = Position { line: 1, column: 1 };
+        self.mesh.validate().map_err(|error| error.at(start))?;
+        if !self.flattened.is_empty() && !self.mesh.can_flatten(&self.flattened) {
+            return Err(problem!(Argument, "only neighbouring axes can be flattened").at(start));
+        }
         let mut checker = Checker::new(&self.mesh);
         for visit in self.visits() {
             let applied = visit.run(&mut checker, |checker, it| apply(checker, it, visit.repeats));

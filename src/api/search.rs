@@ -227,7 +227,7 @@ impl Search {
             let first = next.fetch_add(self.batch_cases, Ordering::Relaxed);
             let cases = first..self.cases.min(first.saturating_add(self.batch_cases));
             let has_cases = !cases.is_empty();
-            if first.is_multiple_of(TRIMMED_CASES) {
+            if first > 0 && first.is_multiple_of(TRIMMED_CASES) {
                 heap::release_free_pages();
             }
             let check = || self.check(verifier, cases, is_over);

@@ -10,7 +10,7 @@ use shardcheck_model::Program;
 
 use super::args::{self, Check, Looping};
 use super::console::{self, DOUBTFUL};
-use super::context::{Context, Refusal};
+use super::context::{Context, Origin, Refusal};
 
 const DEFAULT_TIME: Duration = Duration::from_secs(10);
 /// `run` plots and profiles this many of the loops that pass.
@@ -157,7 +157,7 @@ impl Context {
     }
 
     /// Files a shrunk case. A leak in a loop also gets its plots.
-    fn file_shrunk(&mut self, case: &Case, origin: Option<String>) {
+    fn file_shrunk(&mut self, case: &Case, origin: Option<Origin>) {
         let is_new = self.file(case, Replay::Run, origin);
         if is_new && case.measured.is_some() {
             self.report.add_figures(case);
@@ -217,10 +217,10 @@ impl Context {
     }
 }
 
-/// The file and line at which a finding showed.
-fn origin(source: &Source, finding: &Finding) -> String {
-    match finding.statement.and_then(|index| source.program.statements().nth(index)) {
-        Some(statement) => format!("{}:{}", source.name, statement.position.line),
-        None => source.name.clone(),
-    }
+/// Where in its file a finding showed.
+fn origin(source: &Source, finding: &Finding) -> Origin {
+    let statement = finding.statement.and_then(|index| source.program.statements().nth(index));
+    let place =
+        statement.map_or(source.name.clone(), |it| format!("{}:{}", source.name, it.position.line));
+    Origin { place, quote: finding.statement.and_then(|index| source.quote(index)) }
 }

@@ -142,7 +142,8 @@ impl Context {
     }
 
     /// Saves and prints a finding at once, and says so, unless the report has its cause already.
-    pub fn file(&mut self, case: &Case, replay: Replay, origin: Option<String>) -> bool {
+    pub fn file(&mut self, case: &Case, replay: Replay, origin: Option<Origin>) -> bool {
+        let (origin, quote) = origin.map(|it| (it.place, it.quote)).unzip();
         let cause = &case.finding.cause;
         if let Some(earlier) = self.report.findings.iter_mut().find(|each| each.cause == *cause) {
             earlier.found_in.extend(origin);
@@ -150,6 +151,7 @@ impl Context {
         }
         let mut filed = Filed::new(case, replay, &self.options, &self.out);
         filed.found_in.extend(origin);
+        filed.written = quote.flatten();
         filed.known = filed.is_listed(&self.known);
         if let Err(error) = filed.save() {
             self.problem(Status::Error, ReportError::writing(Path::new(&filed.path))(error));
@@ -204,4 +206,11 @@ impl Context {
 fn is_profile(file_name: &str) -> bool {
     let number = file_name.strip_prefix("dhat-heap-").and_then(|rest| rest.strip_suffix(".json"));
     file_name == MAIN_PROFILE || number.is_some_and(|number| number.parse::<usize>().is_ok())
+}
+
+/// Where a given program showed a finding.
+pub struct Origin {
+    /// Its file and line.
+    pub place: String,
+    pub quote: Option<String>,
 }

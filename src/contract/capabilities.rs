@@ -33,6 +33,8 @@ pub struct Capabilities {
     pub keeps_placements: bool,
     /// It refuses an ill-shaped statement on all ranks, and stays usable.
     pub rejects_mistakes: bool,
+    /// It shows AdamW's count of steps for each parameter, as a float32 in slot 2 of its state.
+    pub counts_steps: bool,
     /// Its replies list FSDP's collectives, which are those that the model says it owes.
     pub reports_traffic: bool,
     /// Its replies and exits have a census, which stays within the model's bound.

@@ -15,7 +15,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use shardcheck_model::{Mesh, Program, RuntimeLimits};
+use shardcheck_model::{Mesh, Name, Program, RuntimeLimits};
 
 pub use capabilities::{Capabilities, Language};
 pub use census::{Census, Measure};
@@ -99,6 +99,8 @@ pub struct Setup<'a> {
     pub mesh: &'a Mesh,
     /// The capacities that the program asks for.
     pub limits: RuntimeLimits,
+    /// The axes that the program flattens. That may change the collectives, but no result.
+    pub flattened: &'a [Name],
     /// Only a target that [repeats exactly](Capabilities::repeats_exactly) need follow it.
     pub schedule: Schedule,
     /// Only for a target that [contains failures](Capabilities::contains_failures).

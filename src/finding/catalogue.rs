@@ -122,7 +122,7 @@ impl Entry {
         let free = match &self.free[..] {
             [] => String::new(),
             [one] => format!("; {one} is free of it"),
-            several => format!("; {} are free of it", several.join(", ")),
+            [most @ .., last] => format!("; {} and {last} are free of it", most.join(", ")),
         };
         format!("this is {name}{free}\n  {}, as seen on {}", self.title, self.affected.join(", "))
     }

@@ -5,10 +5,18 @@
 pub(crate) fn release_free_pages() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     {
-        // SAFETY: this is its signature in glibc. It takes the arenas' locks, and moves no block.
+        use std::ffi::c_int;
+
+        const M_TRIM_THRESHOLD: c_int = -1;
+        const M_MMAP_THRESHOLD: c_int = -3;
+        // SAFETY: these are their signatures in glibc. They take the arenas' locks, and move no block.
         unsafe extern "C" {
-            safe fn malloc_trim(pad_bytes: usize) -> std::ffi::c_int;
+            safe fn mallopt(parameter: c_int, value: c_int) -> c_int;
+            safe fn malloc_trim(pad_bytes: usize) -> c_int;
         }
+        // Trimming leaves the end of a thread's arena to this threshold, which would rise to 64 MiB.
+        mallopt(M_TRIM_THRESHOLD, 16 << 20);
+        mallopt(M_MMAP_THRESHOLD, 8 << 20);
         malloc_trim(0);
     }
 }

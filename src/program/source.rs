@@ -8,7 +8,7 @@ use shardcheck_model::limits::MAX_FILE_BYTES;
 use shardcheck_model::{Diagnostic, Position, Program};
 
 use crate::base::files::holds_report;
-use crate::base::text::Excerpt;
+use crate::base::text::{Excerpt, MAX_QUOTED_CHARS, printable};
 
 /// A file with this comment on a line of its own is run with [`Options::ill_shaped`](crate::Options).
 const ILL_SHAPED_MARK: &str = "# shardcheck: ill-shaped";
@@ -71,19 +71,41 @@ fn workload_names() -> String {
     WORKLOADS.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ")
 }
 
-fn invalid(name: &str, text: &str, diagnostic: Diagnostic) -> SourceError {
-    let Position { line, column } = diagnostic.position;
-    let (line, column) = (Some(line), Some(column));
-    let excerpt = Excerpt { path: name, text, line, column, ..Excerpt::default() }.render();
+/// The first mistake, with the others below its excerpt.
+fn invalid(name: &str, text: &str, diagnostic: Diagnostic, others: &[Diagnostic]) -> SourceError {
+    let quote = |mistake: &Diagnostic| {
+        let Position { line, column } = mistake.position;
+        let (line, column) = (Some(line), Some(column));
+        Excerpt { path: name, text, line, column, ..Excerpt::default() }.render()
+    };
+    let headed =
+        |other: &Diagnostic| format!("\nerror: {}\n{}", printable(&other.message), quote(other));
+    let excerpt = quote(&diagnostic) + &others.iter().map(headed).collect::<String>();
     SourceError::Invalid { excerpt, diagnostic }
+}
+
+/// The error for one mistake of a text, with all that it has.
+fn refusal(name: &str, text: &str, mistake: Diagnostic) -> SourceError {
+    let (mut all, is_ill_shaped) = (Program::mistakes(text), is_marked(text));
+    all.retain(|it| {
+        it.position == mistake.position || !(is_ill_shaped && it.cause.binds_runtimes())
+    });
+    match all.split_first().filter(|_| all.iter().any(|it| it.position == mistake.position)) {
+        Some((first, others)) => invalid(name, text, first.clone(), others),
+        None => invalid(name, text, mistake, &[]),
+    }
+}
+
+fn is_marked(text: &str) -> bool {
+    text.lines().any(|line| line.trim() == ILL_SHAPED_MARK)
 }
 
 impl Source {
     /// Parses the contents of a file.
     pub fn parse(name: &str, bytes: &[u8]) -> Result<Self, SourceError> {
-        let text = Program::decode(bytes).map_err(|mistake| invalid(name, "", mistake))?;
+        let text = Program::decode(bytes).map_err(|mistake| invalid(name, "", mistake, &[]))?;
         let program =
-            Program::parse_bytes(bytes).map_err(|mistake| invalid(name, &text, mistake))?;
+            Program::parse_bytes(bytes).map_err(|mistake| refusal(name, &text, mistake))?;
         Ok(Self { name: name.to_owned(), text, program })
     }
 
@@ -125,7 +147,7 @@ impl Source {
 
     /// Whether the text says that some statements are ill-shaped on purpose.
     pub fn is_ill_shaped(&self) -> bool {
-        self.text.lines().any(|line| line.trim() == ILL_SHAPED_MARK)
+        is_marked(&self.text)
     }
 
     /// Refuses the program for the mistake that `validate` finds, unless it is made on purpose.
@@ -143,7 +165,23 @@ impl Source {
 
     /// The error for a mistake in this program.
     pub fn refuse(&self, mistake: Diagnostic) -> SourceError {
-        invalid(&self.name, &self.text, mistake)
+        refusal(&self.name, &self.text, mistake)
+    }
+
+    /// The line that a statement comes from with its expression marked, unless the line is just that statement.
+    #[doc(hidden)]
+    pub fn quote(&self, index: usize) -> Option<String> {
+        let statement = self.program.statements().nth(index)?;
+        let bytes = Program::spans(&self.text).get(index)?.clone();
+        let start = self.text[..bytes.start].rfind('\n').map_or(0, |at| at + 1);
+        let (line, expression) =
+            (self.text[start..].lines().next()?, self.text[bytes.clone()].lines().next()?);
+        let width = |text: &str| text.chars().count();
+        let before = width(self.text[start..bytes.start].trim_start());
+        let marks = " ".repeat(before) + &"^".repeat(width(expression));
+        let is_plain = line.contains(&statement.to_string());
+        (!is_plain && width(line) <= MAX_QUOTED_CHARS)
+            .then(|| format!("{}\n{marks}", printable(line.trim())))
     }
 }
 

@@ -128,6 +128,7 @@ fn finding(report: &Report, finding: &Filed) -> Markup {
             @if !facts.is_empty() { pre { (prose(&facts.join("\n"))) } }
             @for line in finding.also() { p { "It is " (line) "." } }
             @if !finding.found_in.is_empty() { p { "Found in " (finding.found_in.join(", ")) "." } }
+            @if let Some(written) = &finding.written { pre { (written) } }
             @if let Some(repro) = &finding.repro { details { summary { "Without shardcheck" } pre { (repro.script) } } }
             pre.replay { (finding.replay) }
         }

@@ -157,6 +157,9 @@ pub struct Filed {
     pub operands: Vec<String>,
     /// The given programs that showed it, before shrinking.
     pub found_in: Vec<String>,
+    /// The line of the first of them, and below it marks under the expression that shows it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub written: Option<String>,
     /// The file that `program` is saved to.
     pub path: String,
     /// The shell command that shows it again.

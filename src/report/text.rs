@@ -39,7 +39,13 @@ impl Display for Filed {
         }
         notes.extend(self.also());
         if !self.found_in.is_empty() {
-            notes.push(format!("found in {}", printable(&self.found_in.join(", "))));
+            let quote =
+                self.written.iter().flat_map(|it| it.lines()).map(|line| format!("\n  {line}"));
+            notes.push(format!(
+                "found in {}{}",
+                printable(&self.found_in.join(", ")),
+                quote.collect::<String>()
+            ));
         }
         if self.repro.is_some() {
             let script = Path::new(&self.path).with_file_name(SCRIPT_FILE);

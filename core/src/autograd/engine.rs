@@ -16,6 +16,7 @@ use crate::{Placement, Result, Scalar, Tensor};
 pub struct BackwardOptions {
     gradient: Option<Tensor>,
     skips_sync: bool,
+    skips_all_reduce: bool,
 }
 
 impl BackwardOptions {
@@ -31,11 +32,19 @@ impl BackwardOptions {
     pub fn sync(self, sync: bool) -> Self {
         Self { skips_sync: !sync, ..self }
     }
+
+    /// With `false`, HSDP reduce-scatters but keeps the shards from its replicas, until the next
+    /// backward that does both. It holds a shard's worth of memory, where `sync` holds the whole.
+    #[must_use]
+    pub fn all_reduce(self, all_reduce: bool) -> Self {
+        Self { skips_all_reduce: !all_reduce, ..self }
+    }
 }
 
 /// One backward pass, as its nodes see it.
 pub(crate) struct Pass {
     pub sync: bool,
+    pub all_reduce: bool,
     /// What to do once the reduction in flight has had time to run beside the nodes after it.
     pub unfinished: Option<Box<dyn FnOnce() -> Result<()>>>,
 }
@@ -43,6 +52,12 @@ pub(crate) struct Pass {
 impl Pass {
     pub fn finish_reduction(&mut self) -> Result<()> {
         self.unfinished.take().map_or(Ok(()), |finish| finish())
+    }
+
+    /// Goes through a graph that one of this pass's nodes has just recorded.
+    pub fn descend(&mut self, output: &Tensor, grad: Tensor) -> Result<()> {
+        let Some(edge) = output.edge() else { return Ok(()) };
+        run(grad, &edge, take_graph(&edge.source)?, self)
     }
 }
 
@@ -194,7 +209,8 @@ impl Tensor {
         };
         let tasks = take_graph(&edge.source)?;
         let tape = &self.rank().0.tape;
-        let mut pass = Pass { sync: !options.skips_sync, unfinished: None };
+        let (sync, all_reduce) = (!options.skips_sync, !options.skips_all_reduce);
+        let mut pass = Pass { sync, all_reduce, unfinished: None };
         tape.paused(|| {
             run(grad, &edge, tasks, &mut pass)?;
             if pass.sync {

@@ -13,14 +13,14 @@ use std::rc::{Rc, Weak};
 
 pub use engine::BackwardOptions;
 pub(crate) use engine::Pass;
-pub(crate) use graph::{Backward, Edge, Gradients, Node, Source};
+pub(crate) use graph::{Backward, Edge, Edges, Gradients, Node, Source};
 pub(crate) use record::Keep;
 
 use crate::Result;
 
 /// Work that a backward without synchronization left for the next one with it.
 pub(crate) trait Postponed {
-    fn catch_up(&self, pass: &mut Pass) -> Result<()>;
+    fn catch_up(self: Rc<Self>, pass: &mut Pass) -> Result<()>;
 }
 
 /// A rank's autograd state.
@@ -42,13 +42,17 @@ impl Tape {
     }
 
     pub fn paused<T>(&self, body: impl FnOnce() -> T) -> T {
+        self.recording_if(false, body)
+    }
+
+    pub fn recording_if<T>(&self, records: bool, body: impl FnOnce() -> T) -> T {
         struct Resume<'a>(&'a Tape, bool);
         impl Drop for Resume<'_> {
             fn drop(&mut self) {
                 self.0.is_paused.set(self.1);
             }
         }
-        let _resume = Resume(self, self.is_paused.replace(true));
+        let _resume = Resume(self, self.is_paused.replace(!records));
         body()
     }
 

@@ -1,6 +1,7 @@
 //! Collectives on arrays: the safe face of a communicator, and the record of its traffic.
 
 use std::cell::{Cell, RefCell};
+use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -29,6 +30,8 @@ pub(crate) struct Link {
     pub trace: RefCell<Option<Vec<Collective>>>,
     /// The sizes of all collectives so far.
     pub total_bytes: Cell<u64>,
+    /// The sizes of the mesh whose axes have been flattened, and those axes.
+    pub flattened: RefCell<Option<(Vec<usize>, Range<usize>)>>,
     /// Each collective on a side stream holds a reference until it is finished.
     pending: Rc<()>,
 }
@@ -62,6 +65,11 @@ impl Drop for InFlight {
 }
 
 impl Pending {
+    /// The input of a first collective.
+    pub fn ready(send: &Array) -> Result<Self> {
+        Ok(Self { result: send.contiguous()?, in_flight: None, counted: None })
+    }
+
     /// The result, ready for work on the compute stream.
     pub fn finish(self) -> Array {
         drop(self.in_flight);
@@ -74,8 +82,8 @@ impl Pending {
 
 impl Link {
     pub fn new(communicator: Rc<dyn Communicator>) -> Self {
-        let (trace, total_bytes, pending) = Default::default();
-        Self { communicator, trace, total_bytes, pending }
+        let (trace, total_bytes, flattened, pending) = Default::default();
+        Self { communicator, trace, total_bytes, flattened, pending }
     }
 
     /// Collectives that were started on a side stream, and are not yet finished.
@@ -86,8 +94,7 @@ impl Link {
     /// Runs a collective on the compute stream. Where a member sends or receives a block per
     /// member, the first dimension counts them.
     pub fn run(&self, kind: CollectiveKind, peers: Peers, send: &Array) -> Result<Array> {
-        let pending = Pending { result: send.contiguous()?, in_flight: None, counted: None };
-        Ok(self.then(pending, Stream::Compute, kind, peers, None)?.result)
+        Ok(self.then(Pending::ready(send)?, Stream::Compute, kind, peers, None)?.result)
     }
 
     /// Starts a collective of an FSDP group on a side stream.
@@ -99,8 +106,7 @@ impl Link {
         peers: Peers,
         owner: &Owner,
     ) -> Result<Pending> {
-        let pending = Pending { result: send.contiguous()?, in_flight: None, counted: None };
-        self.then(pending, stream, kind, peers, Some(owner))
+        self.then(Pending::ready(send)?, stream, kind, peers, Some(owner))
     }
 
     /// Starts a collective on the result of `earlier`, on the same stream.

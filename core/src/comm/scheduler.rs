@@ -8,6 +8,8 @@ use crate::device::kernel::random_bits;
 use crate::{Error, Result};
 
 const STACK_BYTES: usize = 2 << 20;
+/// A stack keeps every page that it has touched, so those of a rare large mesh go back.
+const KEPT_STACKS: usize = 8;
 
 /// The stacks of [`Launcher::run_scheduled`](crate::Launcher::run_scheduled). Keep one for many
 /// runs: mapping a stack costs more than a small program does.
@@ -64,6 +66,7 @@ impl Scheduler {
                 }
             }
         }
+        self.stacks.truncate(KEPT_STACKS);
         Ok(results.iter().filter_map(std::cell::Cell::take).collect())
     }
 }

@@ -1,11 +1,14 @@
 //! Carries out a redistribution plan. Collectives take blocks of equal size, so uneven shards are
 //! padded on the way out and trimmed on arrival.
 
-use crate::comm::Link;
+use arrayvec::ArrayVec;
+use smallvec::SmallVec;
+
+use crate::comm::{Link, Peers};
 use crate::device::{Array, Dims};
 use crate::fault::Fault;
 use crate::layout::Placement::{Partial, Replicate, Shard};
-use crate::layout::{Layout, Spec, Step, chunk, plan};
+use crate::layout::{Layout, MAX_AXES, Spec, Step, chunk, plan};
 use crate::{CollectiveKind, ReduceOp, Result};
 
 /// Cuts `dim` into `parts` equal blocks, counted by a new first dimension.
@@ -67,12 +70,80 @@ fn take_step(link: &Link, local: &Array, spec: &Spec, step: Step) -> Result<Arra
         .compact()
 }
 
+/// The same as steps that each replicate one flattened axis from the same placement, in one collective.
+fn take_flat_step(link: &Link, local: &Array, spec: &Spec, steps: &[Step]) -> Result<Array> {
+    let mut axes: ArrayVec<_, MAX_AXES> =
+        steps.iter().map(|step| spec.grid.peers(step.axis)).collect();
+    axes.sort_unstable_by_key(|peers| peers.axis);
+    let join = |outer: Peers, inner: &Peers| Peers {
+        first: outer.first - spec.grid.coordinates[inner.axis] * inner.stride,
+        stride: inner.stride,
+        size: outer.size * inner.size,
+        ..outer
+    };
+    let peers = axes[1..].iter().fold(axes[0], join);
+    let dim = match steps[0].before.on(steps[0].axis) {
+        Shard(dim) => dim,
+        Partial(op) => return link.run(CollectiveKind::AllReduce(op), peers, local),
+        Replicate => return Ok(local.clone()),
+    };
+    let shape = steps[steps.len() - 1].after.region(&spec.grid, &spec.shape).shape;
+    // Each axis splits what the one before it left, so short shards lie in the middle too.
+    let mut lengths = vec![shape[dim]];
+    for Peers { size, .. } in &axes {
+        lengths = lengths
+            .iter()
+            .flat_map(|&len| (0..*size).map(move |at| chunk(len, *size, at).len()))
+            .collect();
+    }
+    let blocks = link.run(CollectiveKind::AllGather, peers, &local.pad(dim, 0, lengths[0])?)?;
+    if lengths[0] * peers.size == shape[dim] || local.pool().faults.has(Fault::FlatPadding) {
+        return from_blocks(&blocks, dim)?.narrow(dim, 0, shape[dim]).compact();
+    }
+    let (whole, mut start) = (Array::empty(local.pool(), &shape, local.dtype())?, 0);
+    for (position, len) in lengths.into_iter().enumerate() {
+        let block = blocks.narrow(0, position, 1).reshape(&blocks.shape()[1..])?;
+        whole.narrow(dim, start, len).copy_from(&block.narrow(dim, 0, len))?;
+        start += len;
+    }
+    Ok(whole)
+}
+
+/// How many of the first steps one collective over flattened axes can take, if several.
+fn flat_steps(link: &Link, spec: &Spec, steps: &[Step]) -> Option<usize> {
+    let (flattened, grid) = (link.flattened.borrow(), &spec.grid);
+    let (_, axes) = flattened.as_ref().filter(|(sizes, _)| sizes[..] == grid.sizes[..grid.axes])?;
+    let count = axes.clone().filter(|&axis| grid.sizes[axis] > 1).count();
+    let steps = steps.get(..count).filter(|_| count > 1)?;
+    let from = steps[0].before.on(steps[0].axis);
+    let is_alike = |it: &Step| {
+        axes.contains(&it.axis)
+            && (it.before.on(it.axis), it.after.on(it.axis)) == (from, Replicate)
+    };
+    // The ranks' order is that of the shards only if the inner axis split last.
+    let is_in_order = !matches!(from, Shard(_)) || steps.is_sorted_by(|a, b| a.axis > b.axis);
+    (steps.iter().all(is_alike) && is_in_order).then_some(count)
+}
+
 /// This rank's data under the layout `to`, given its data `local` under `from`.
-pub(crate) fn redistribute(link: &Link, local: Array, from: &Spec, to: Layout) -> Result<Array> {
+pub(crate) fn redistribute(
+    link: &Link,
+    mut local: Array,
+    from: &Spec,
+    to: Layout,
+) -> Result<Array> {
     if from.layout == to {
         return Ok(local);
     }
-    plan(from.layout, to, local.pool().faults)
-        .filter(|step| from.grid.sizes[step.axis] > 1)
-        .try_fold(local, |local, step| take_step(link, &local, from, step))
+    let steps =
+        plan(from.layout, to, local.pool().faults).filter(|step| from.grid.sizes[step.axis] > 1);
+    let steps: SmallVec<[_; 2 * MAX_AXES]> = steps.collect();
+    let mut rest = &steps[..];
+    while let Some(&step) = rest.first() {
+        (local, rest) = match flat_steps(link, from, rest) {
+            Some(count) => (take_flat_step(link, &local, from, &rest[..count])?, &rest[count..]),
+            None => (take_step(link, &local, from, step)?, &rest[1..]),
+        };
+    }
+    Ok(local)
 }

@@ -13,16 +13,8 @@ use crate::error::ensure;
 #[cfg(feature = "faults")]
 use crate::fault::Fault;
 use crate::layout::Form;
+use crate::nn::{Loan, Parameter};
 use crate::{Result, Tensor};
-
-/// Lends the gathered tensors to their parameters until it is dropped, even by a panic.
-struct Loan<'a>(&'a [Member]);
-
-impl Drop for Loan<'_> {
-    fn drop(&mut self) {
-        self.0.iter().for_each(|member| _ = member.parameter.0.gathered.take());
-    }
-}
 
 impl Group {
     pub fn prefetch(&self) -> Result<bool> {
@@ -96,7 +88,7 @@ impl Group {
     /// Makes the gathered tensors the outputs of one node. It is older than the module's nodes, so
     /// it runs when they have all delivered their gradients.
     fn lend<'a>(self: &Rc<Self>, members: &'a [Member], buffers: &[Array]) -> Result<Loan<'a>> {
-        let (rank, loan) = (&self.mesh.rank, Loan(members));
+        let (rank, mut wholes) = (&self.mesh.rank, Vec::with_capacity(members.len()));
         let tape = &rank.0.tape;
         let node =
             tape.is_recording().then(|| Node::new(tape, smallvec![], Reduce(Rc::clone(self))));
@@ -106,9 +98,9 @@ impl Group {
             if let Some(node) = node.as_ref().filter(|_| !member.parameter.is_frozen()) {
                 whole = whole.with_source(Source::Node(Rc::clone(node), index));
             }
-            member.parameter.0.gathered.replace(Some(whole));
+            wholes.push((&member.parameter, whole));
         }
-        Ok(loan)
+        Ok(Parameter::lend(wholes.into_iter()))
     }
 }
 

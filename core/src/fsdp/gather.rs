@@ -1,8 +1,9 @@
 //! The flat all-gather of a group's parameters.
 
 use super::group::{Group, Member, columns, pack};
-use crate::comm::Pending;
+use crate::comm::{Owner, Pending};
 use crate::device::{Array, Stream};
+use crate::fault::Fault;
 use crate::{CollectiveKind, DType, Result};
 
 /// An all-gather that has been started.
@@ -32,20 +33,19 @@ impl Group {
             pack(&part, &member.shard.local())?;
         }
         let (row, peers) = (row.reshape(&[width])?, self.mesh.grid.peers(self.shard_axis));
-        let pending = rank.link().start(
-            &row,
-            Stream::Gather,
-            CollectiveKind::AllGather,
-            peers,
-            &self.owner(&[]),
-        )?;
+        let mut owner = self.owner(&[]);
+        if rank.0.faults.has(Fault::AnonymousGather) {
+            owner = Owner { name: "".into(), digest: 0 };
+        }
+        let pending =
+            rank.link().start(&row, Stream::Gather, CollectiveKind::AllGather, peers, &owner)?;
         Ok(Gather { members, version: self.version(), pending: Some(pending) })
     }
 
     /// The members with the shards that they had at the first gather, if that fault is on.
     #[cfg(feature = "faults")]
     fn stale_if_injected(&self, mut members: Vec<Member>) -> Vec<Member> {
-        if self.mesh.rank.0.faults.has(crate::Fault::StaleParameters) {
+        if self.mesh.rank.0.faults.has(Fault::StaleParameters) {
             let first_seen = &mut *self.kept_by_fault.borrow_mut();
             first_seen
                 .extend(members.iter().skip(first_seen.len()).map(|member| member.shard.detach()));

@@ -12,6 +12,7 @@ use super::gather::Gather;
 use crate::comm::Owner;
 use crate::device::{Array, Dims};
 use crate::error::ensure;
+use crate::fault::Fault;
 use crate::layout::{Layout, Spec, SpecData};
 use crate::nn::{Claim, Parameter, distinct};
 use crate::{DType, Mesh, Placement, Result, Tensor};
@@ -21,6 +22,8 @@ pub(super) struct Group {
     pub shard_axis: usize,
     pub replicate_axis: Option<usize>,
     pub param_dtype: Option<DType>,
+    pub reduce_dtype: DType,
+    pub divide_factor: Option<f64>,
     pub prefetched: RefCell<Option<Gather>>,
     /// The tensors that an injected fault keeps alive.
     #[cfg(feature = "faults")]
@@ -34,6 +37,7 @@ pub(super) struct Group {
 }
 
 /// A parameter's part in a flat buffer, which has one row per rank of the shard axis.
+#[derive(Clone)]
 pub(super) struct Member {
     pub parameter: Parameter,
     /// The sharded leaf.
@@ -86,17 +90,24 @@ impl Group {
         mesh: &Mesh,
         options: FsdpOptions,
     ) -> Result<Self> {
-        let FsdpOptions { shard, replicate, reshard_after_forward, param_dtype, name } = options;
+        let FsdpOptions {
+            shard,
+            replicate,
+            reshard_after_forward,
+            param_dtype,
+            reduce_dtype,
+            divide_factor,
+            name,
+        } = options;
         let replicate_axis = replicate.map(|axis| mesh.axis(&axis)).transpose()?;
         let first_free = usize::from(replicate_axis == Some(0));
         let shard_axis = shard.map_or(Ok(first_free), |axis| mesh.axis(&axis))?;
         let are_two = shard_axis < mesh.grid.axes && replicate_axis != Some(shard_axis);
         ensure!(are_two, "fully_shard", "it cannot shard and replicate along one axis");
-        ensure!(
-            param_dtype.is_none_or(DType::is_float),
-            "fully_shard",
-            "param_dtype must be floating"
-        );
+        let are_floating = param_dtype.into_iter().chain(reduce_dtype).all(DType::is_float);
+        ensure!(are_floating, "fully_shard", "param_dtype and reduce_dtype must be floating");
+        let divides = divide_factor.is_none_or(|factor| factor > 0.0 && factor.is_finite());
+        ensure!(divides, "fully_shard", "divide_factor must be positive and finite");
 
         let mut uses = FxHashMap::<usize, usize>::default();
         for (name, parameter) in &named {
@@ -113,6 +124,8 @@ impl Group {
             shard_axis,
             replicate_axis,
             param_dtype,
+            reduce_dtype: reduce_dtype.unwrap_or(DType::F32),
+            divide_factor,
             prefetched: RefCell::default(),
             #[cfg(feature = "faults")]
             kept_by_fault: RefCell::default(),
@@ -133,7 +146,7 @@ impl Group {
         let inner = parameter.0.claim.borrow().clone();
         if let Some(inner) = &inner {
             inner.is_enclosed.set(true);
-            if inner.uses >= uses {
+            if inner.uses >= uses || self.mesh.rank.0.faults.has(Fault::TieInInnerGroup) {
                 return Ok(());
             }
         }

@@ -30,6 +30,8 @@ pub struct FsdpOptions {
     replicate: Option<String>,
     reshard_after_forward: Option<bool>,
     param_dtype: Option<DType>,
+    reduce_dtype: Option<DType>,
+    divide_factor: Option<f64>,
     name: Option<String>,
 }
 
@@ -54,10 +56,22 @@ impl FsdpOptions {
     }
 
     /// The dtype to gather and compute in; floating-point inputs are cast to it. The shards stay
-    /// `float32`, and so does the reduction of gradients.
+    /// `float32`, and by default so does the reduction of gradients.
     #[must_use]
     pub fn param_dtype(self, dtype: DType) -> Self {
         Self { param_dtype: Some(dtype), ..self }
+    }
+
+    /// The dtype in which gradients travel. They accumulate in `float32` all the same.
+    #[must_use]
+    pub fn reduce_dtype(self, dtype: DType) -> Self {
+        Self { reduce_dtype: Some(dtype), ..self }
+    }
+
+    /// What the summed gradients are divided by, such as the tokens of a batch whose loss is a sum.
+    #[must_use]
+    pub fn divide_factor(self, factor: f64) -> Self {
+        Self { divide_factor: Some(factor), ..self }
     }
 
     /// What errors and traces call the group. By default it has a number and the module's type.

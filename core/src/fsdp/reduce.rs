@@ -4,6 +4,7 @@ use std::rc::Rc;
 
 use super::group::{Group, Member, columns, pack};
 use crate::autograd::{Backward, Edge, Gradients, Pass, Postponed};
+use crate::comm::Pending;
 use crate::device::{Array, Stream};
 use crate::fault::Fault;
 use crate::{CollectiveKind, DType, Placement, ReduceOp, Result, Tensor};
@@ -54,56 +55,133 @@ impl Backward for Reduce {
 }
 
 impl Postponed for Group {
-    fn catch_up(&self, pass: &mut Pass) -> Result<()> {
+    fn catch_up(self: Rc<Self>, pass: &mut Pass) -> Result<()> {
         self.reduce(self.members()?, pass)
     }
 }
 
-fn accumulate(member: &Member, local: Array) -> Result<()> {
-    let leaf = member.parameter.leaf()?;
-    // A view would keep the whole flat buffer alive once its neighbours' gradients are replaced.
-    let grad = Tensor::new(leaf.rank(), leaf.0.form.clone(), local.compact()?);
-    leaf.leaf().expect("a parameter is a leaf").accumulate(grad)
+/// The members that hold something in `slot`, their positions, and what they hold.
+fn take_held(
+    members: &[Member],
+    slot: fn(&Member) -> Option<Tensor>,
+) -> (Vec<Member>, Vec<usize>, Vec<Tensor>) {
+    let held = members.iter().enumerate().filter_map(|(at, it)| Some((it.clone(), at, slot(it)?)));
+    held.collect()
 }
 
 impl Group {
     /// Starts to reduce every member's unsynchronized gradient into its sharded one.
-    fn reduce(&self, mut members: Vec<Member>, pass: &mut Pass) -> Result<()> {
-        let has_share = |member: &Member| member.parameter.0.unsynced.borrow().is_some();
-        // Ranks that disagree on which parameters were used get an error, not each other's numbers.
-        let used: Vec<usize> =
-            (0..members.len()).filter(|&index| has_share(&members[index])).collect();
-        members.retain(has_share);
-        let shares = members.iter().filter_map(|member| member.parameter.0.unsynced.take());
+    fn reduce(self: &Rc<Self>, all: Vec<Member>, pass: &mut Pass) -> Result<()> {
         let (rank, grid) = (&self.mesh.rank, &self.mesh.grid);
-        if members.is_empty() || self.data_axes().all(|axis| grid.sizes[axis] == 1) {
+        let defers = self.replicate_axis.is_some() && !pass.all_reduce;
+        let is_in_stages =
+            defers || all.iter().any(|it| it.parameter.0.scattered.borrow().is_some());
+        let (members, used, shares) = take_held(&all, |it| it.parameter.0.unsynced.take());
+        if !is_in_stages && self.data_axes().all(|axis| grid.sizes[axis] == 1) {
             let mut each = members.iter().zip(shares);
-            return each.try_for_each(|(member, share)| accumulate(member, share.local()));
+            return each.try_for_each(|(member, share)| self.accumulate(member, share.local()));
         }
-
+        if !members.is_empty() {
+            pass.finish_reduction()?;
+            let flat = self.packed(&members, shares, self.shard_count())?;
+            // Ranks that disagree on which parameters were used get an error, not each other's numbers.
+            let (scatter, owner) =
+                (CollectiveKind::ReduceScatter(ReduceOp::Sum), self.owner(&used));
+            let pending = rank.link().start(
+                &flat,
+                Stream::Reduce,
+                scatter,
+                grid.peers(self.shard_axis),
+                &owner,
+            )?;
+            if !is_in_stages {
+                return self.sum_replicas(pending, members, &used, pass);
+            }
+            self.set_aside(&members, &pending.finish())?;
+        }
+        if defers {
+            rank.0.tape.postpone(Rc::<Self>::downgrade(self));
+            return Ok(());
+        }
+        let (members, used, rows) = take_held(&all, |it| it.parameter.0.scattered.take());
+        if members.is_empty() {
+            return Ok(());
+        }
         pass.finish_reduction()?;
-        let width = members.iter().map(|member| member.width).sum();
-        let flat = Array::empty(&rank.0.pool, &[self.shard_count(), width], DType::F32)?;
-        columns(&members, &flat)
-            .zip(shares)
-            .try_for_each(|(rows, share)| pack(&rows, &share.local()))?;
+        let row = self.packed(&members, rows, 1)?;
+        self.sum_replicas(Pending::ready(&row.reshape(&[row.len()])?)?, members, &used, pass)
+    }
 
-        let (link, owner) = (rank.link(), self.owner(&used));
-        let (scatter, peers) =
-            (CollectiveKind::ReduceScatter(ReduceOp::Sum), grid.peers(self.shard_axis));
-        let mut pending = link.start(&flat, Stream::Reduce, scatter, peers, &owner)?;
+    /// A flat buffer of the dtype in which gradients travel.
+    fn packed(&self, members: &[Member], gradients: Vec<Tensor>, rows: usize) -> Result<Array> {
+        let context = &self.mesh.rank.0;
+        let dtype =
+            if context.faults.has(Fault::WideReduction) { DType::F32 } else { self.reduce_dtype };
+        let width = members.iter().map(|member| member.width).sum();
+        let flat = Array::empty(&context.pool, &[rows, width], dtype)?;
+        columns(members, &flat)
+            .zip(gradients)
+            .try_for_each(|(rows, it)| pack(&rows, &it.local()))?;
+        Ok(flat)
+    }
+
+    /// Adds a reduce-scattered row to what awaits the all-reduce.
+    fn set_aside(&self, members: &[Member], row: &Array) -> Result<()> {
+        let rank = &self.mesh.rank;
+        for (member, part) in members.iter().zip(columns(members, row)) {
+            let (part, slot) =
+                (Tensor::plain(rank, part.copy_as(DType::F32)?), &member.parameter.0.scattered);
+            let earlier = slot.take().filter(|_| !rank.0.faults.has(Fault::LostScatter));
+            slot.replace(Some(earlier.map_or(Ok(part.clone()), |earlier| earlier.add(&part))?));
+        }
+        Ok(())
+    }
+
+    /// Starts HSDP's all-reduce of a reduce-scattered row, and has the pass deliver the result.
+    fn sum_replicas(
+        self: &Rc<Self>,
+        mut pending: Pending,
+        members: Vec<Member>,
+        used: &[usize],
+        pass: &mut Pass,
+    ) -> Result<()> {
+        let (rank, group) = (&self.mesh.rank, Rc::clone(self));
         if let Some(axis) =
             self.replicate_axis.filter(|_| !rank.0.faults.has(Fault::UnreducedReplicas))
         {
-            let across = CollectiveKind::AllReduce(ReduceOp::Sum);
-            pending = link.then(pending, Stream::Reduce, across, grid.peers(axis), Some(&owner))?;
+            let (across, peers) =
+                (CollectiveKind::AllReduce(ReduceOp::Sum), self.mesh.grid.peers(axis));
+            pending = rank.link().then(
+                pending,
+                Stream::Reduce,
+                across,
+                peers,
+                Some(&self.owner(used)),
+            )?;
         }
         pass.unfinished = Some(Box::new(move || {
             let row = pending.finish();
             members.iter().zip(columns(&members, &row)).try_for_each(|(member, part)| {
-                accumulate(member, Member::unpadded(&part, member.shard.local_shape())?)
+                group.accumulate(member, Member::unpadded(&part, member.shard.local_shape())?)
             })
         }));
         Ok(())
+    }
+
+    fn accumulate(&self, member: &Member, local: Array) -> Result<()> {
+        let leaf = member.parameter.leaf()?;
+        // A view would keep the whole flat buffer alive once its neighbours' gradients are replaced.
+        let local = if local.dtype() == DType::F32 {
+            local.compact()?
+        } else {
+            local.copy_as(DType::F32)?
+        };
+        let mut grad = Tensor::new(leaf.rank(), leaf.0.form.clone(), local);
+        if let Some(factor) = self.divide_factor {
+            let is_faulty =
+                self.replicate_axis.is_some() && leaf.rank().0.faults.has(Fault::DividedTwice);
+            grad = grad.div(if is_faulty { factor * factor } else { factor })?;
+        }
+        leaf.leaf().expect("a parameter is a leaf").accumulate(grad)
     }
 }

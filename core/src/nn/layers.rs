@@ -1,25 +1,58 @@
 //! Layers that are one op each.
 
-use super::{Init, Module, Parameter, weight_and_bias};
-use crate::{Gelu, Result, Tensor};
+use super::{Init, Module, Parameter, between_layers, weight_and_bias};
+use crate::autograd::Keep;
+use crate::fault::Fault;
+use crate::layout::Form;
+use crate::{Gelu, Mesh, Placement, Result, Tensor};
 
 /// A table with a row for each index.
 #[non_exhaustive]
 pub struct Embedding {
     /// `[rows, width]`.
     pub weight: Parameter,
+    parallel_axis: Option<usize>,
+    splits_sequence: bool,
 }
 
 impl Embedding {
     /// A table of standard normal values.
     pub fn new(rows: usize, width: usize) -> Self {
-        Self { weight: Parameter::new(&[rows, width], Init::normal(1.0)) }
+        Self {
+            weight: Parameter::new(&[rows, width], Init::normal(1.0)),
+            parallel_axis: None,
+            splits_sequence: false,
+        }
+    }
+
+    /// Divides the vocabulary among the ranks of `axis`. The result is replicated on that axis.
+    pub fn rowwise(self, mesh: &Mesh, axis: &str) -> Result<Self> {
+        self.split(mesh, axis, 0)
+    }
+
+    /// Divides the width among the ranks of `axis`. The result is replicated on that axis.
+    pub fn colwise(self, mesh: &Mesh, axis: &str) -> Result<Self> {
+        self.split(mesh, axis, 1)
+    }
+
+    fn split(self, mesh: &Mesh, axis: &str, dim: usize) -> Result<Self> {
+        self.weight.shard(mesh, axis, dim)?;
+        Ok(Self { parallel_axis: Some(mesh.axis(axis)?), ..self })
+    }
+
+    /// Has a divided table leave its result split along the sequence.
+    #[must_use]
+    pub fn sequence_parallel(self) -> Self {
+        Self { splits_sequence: true, ..self }
     }
 }
 
 impl Module for Embedding {
     fn forward(&self, input: &Tensor) -> Result<Tensor> {
-        input.embedding(&self.weight.tensor(input)?)
+        let table = self.weight.tensor(input)?;
+        let Some(axis) = self.parallel_axis else { return input.embedding(&table) };
+        let rows = input.redistribute_axis(axis, Placement::Replicate)?.embedding(&table)?;
+        rows.redistribute_axis(axis, between_layers(&rows, self.splits_sequence))
     }
 
     fn named_parameters(&self) -> Vec<(String, Parameter)> {
@@ -36,19 +69,48 @@ pub struct LayerNorm {
     pub bias: Option<Parameter>,
     /// What is added to the variance.
     pub eps: f64,
+    sequence_axis: Option<usize>,
 }
 
 impl LayerNorm {
     /// A layer over the last dimension, with scale 1, shift 0 and an `eps` of 1e-5.
     pub fn new(width: usize) -> Self {
         let constant = |value| Parameter::new(&[width], Init::constant(value));
-        Self { weight: constant(1.0), bias: Some(constant(0.0)), eps: 1e-5 }
+        Self { weight: constant(1.0), bias: Some(constant(0.0)), eps: 1e-5, sequence_axis: None }
     }
+
+    /// Has each rank of `axis` normalize its own part of the sequence.
+    pub fn sequence_parallel(self, mesh: &Mesh, axis: &str) -> Result<Self> {
+        Ok(Self { sequence_axis: Some(mesh.axis(axis)?), ..self })
+    }
+
+    /// The input as it takes it.
+    pub(super) fn scatter(&self, input: &Tensor) -> Result<Tensor> {
+        match self.sequence_axis {
+            Some(axis) => input.redistribute_axis(axis, between_layers(input, true)),
+            None => Ok(input.clone()),
+        }
+    }
+}
+
+/// The same weight, with a gradient that claims to be summed along `axis` already.
+fn unreduced(weight: &Tensor, axis: usize) -> Tensor {
+    weight.detach().record([weight], Keep::Nothing, move |at| {
+        let pending =
+            at.grad.spec().filter(|it| matches!(it.layout.on(axis), Placement::Partial(_)));
+        let Some(spec) = pending else { return Ok(at.grad.clone()) };
+        let claimed = spec.with_layout(spec.layout.with(axis, Placement::Replicate));
+        Ok(Tensor::new(at.grad.rank(), Form::Distributed(claimed), at.grad.local()))
+    })
 }
 
 impl Module for LayerNorm {
     fn forward(&self, input: &Tensor) -> Result<Tensor> {
-        let weight = self.weight.tensor(input)?;
+        let (input, mut weight) = (&self.scatter(input)?, self.weight.tensor(input)?);
+        let is_faulty = input.rank().0.faults.has(Fault::UnreducedSequenceNorm);
+        if let Some(axis) = self.sequence_axis.filter(|_| is_faulty) {
+            weight = unreduced(&weight, axis);
+        }
         let bias = self.bias.as_ref().map(|bias| bias.tensor(input)).transpose()?;
         input.layer_norm(weight.shape(), Some(&weight), bias.as_ref(), self.eps)
     }

@@ -1,4 +1,4 @@
-use super::{Init, Module, Parameter, weight_and_bias};
+use super::{Init, Module, Parameter, between_layers, weight_and_bias};
 use crate::{Mesh, Placement, Result, Tensor};
 
 #[derive(Clone, Copy)]
@@ -34,6 +34,7 @@ pub struct Linear {
     /// `[outputs]`.
     pub bias: Option<Parameter>,
     parallel: Option<Parallel>,
+    splits_sequence: bool,
 }
 
 impl Linear {
@@ -41,7 +42,12 @@ impl Linear {
     pub fn new(inputs: usize, outputs: usize) -> Self {
         let init = Init::uniform((inputs.max(1) as f32).sqrt().recip());
         let bias = Some(Parameter::new(&[outputs], init.clone()));
-        Self { weight: Parameter::new(&[outputs, inputs], init), bias, parallel: None }
+        Self {
+            weight: Parameter::new(&[outputs, inputs], init),
+            bias,
+            parallel: None,
+            splits_sequence: false,
+        }
     }
 
     /// Drops the bias.
@@ -61,6 +67,20 @@ impl Linear {
         self.weight.shard(mesh, axis, 1)?;
         Ok(Self { parallel: Some(Parallel::Rowwise(mesh.axis(axis)?)), ..self })
     }
+
+    /// Has a row-parallel layer reduce-scatter its result along the sequence, and not all-reduce it.
+    #[must_use]
+    pub fn sequence_parallel(self) -> Self {
+        Self { splits_sequence: true, ..self }
+    }
+
+    /// The input as a column-parallel layer takes it.
+    pub(super) fn gather(&self, input: &Tensor) -> Result<Tensor> {
+        match self.parallel {
+            Some(Parallel::Colwise(axis)) => input.redistribute_axis(axis, Placement::Replicate),
+            _ => Ok(input.clone()),
+        }
+    }
 }
 
 impl Module for Linear {
@@ -69,14 +89,11 @@ impl Module for Linear {
         let bias = self.bias.as_ref().map(|bias| bias.tensor(input)).transpose()?;
         let apply = |input: &Tensor| input.linear(&weight, bias.as_ref());
         match self.parallel {
-            None => apply(input),
-            Some(Parallel::Colwise(axis)) => {
-                apply(&input.redistribute_axis(axis, Placement::Replicate)?)
-            }
+            None | Some(Parallel::Colwise(_)) => apply(&self.gather(input)?),
             Some(Parallel::Rowwise(axis)) => {
                 let features = Placement::Shard(input.ndim().saturating_sub(1));
                 apply(&input.redistribute_axis(axis, features)?)?
-                    .redistribute_axis(axis, Placement::Replicate)
+                    .redistribute_axis(axis, between_layers(input, self.splits_sequence))
             }
         }
     }

@@ -7,6 +7,7 @@ mod init;
 mod layers;
 mod linear;
 mod parameter;
+mod recompute;
 mod sequential;
 mod transformer;
 
@@ -15,12 +16,13 @@ use std::rc::Rc;
 pub use init::Init;
 pub use layers::{Activation, Embedding, LayerNorm};
 pub use linear::Linear;
-pub(crate) use parameter::Claim;
 pub use parameter::Parameter;
+pub(crate) use parameter::{Claim, Loan};
+pub use recompute::Recomputed;
 pub use sequential::Sequential;
 pub use transformer::{CausalSelfAttention, TransformerBlock};
 
-use crate::{Mesh, Result, Tensor};
+use crate::{Mesh, Placement, Result, Tensor};
 
 /// A function with parameters.
 ///
@@ -119,4 +121,10 @@ forward_module!(Box, Rc);
 fn weight_and_bias(weight: &Parameter, bias: Option<&Parameter>) -> Vec<(String, Parameter)> {
     let named = [("weight", weight)].into_iter().chain(bias.map(|bias| ("bias", bias)));
     named.map(|(name, parameter)| (name.to_owned(), parameter.clone())).collect()
+}
+
+/// Where an activation lies between the layers of tensor parallelism. The sequence is its next-to-last dimension.
+fn between_layers(activation: &Tensor, splits_sequence: bool) -> Placement {
+    let sequence = activation.ndim().checked_sub(2).filter(|_| splits_sequence);
+    sequence.map_or(Placement::Replicate, Placement::Shard)
 }

@@ -27,9 +27,20 @@ pub(crate) struct Inner {
     pub version: Cell<u64>,
     pub claim: RefCell<Option<Claim>>,
     /// The whole parameter, while its FSDP group runs a forward.
-    pub gathered: RefCell<Option<Tensor>>,
+    gathered: RefCell<Option<Tensor>>,
     /// This rank's unsharded share of the gradient, from backwards that did not synchronize.
     pub unsynced: RefCell<Option<Tensor>>,
+    /// Its padded shard of the gradient as one plain row, which HSDP has yet to sum over the replicas.
+    pub scattered: RefCell<Option<Tensor>>,
+}
+
+/// Has parameters compute with other tensors until it is dropped, even by a panic.
+pub(crate) struct Loan<'a>(Vec<&'a Parameter>);
+
+impl Drop for Loan<'_> {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|parameter| _ = parameter.0.gathered.take());
+    }
 }
 
 enum Data {
@@ -93,6 +104,7 @@ impl Parameter {
             claim: RefCell::new(None),
             gathered: RefCell::new(None),
             unsynced: RefCell::new(None),
+            scattered: RefCell::new(None),
         }))
     }
 
@@ -110,6 +122,7 @@ impl Parameter {
     pub fn set_init(&self, init: Init) {
         self.0.data.replace(Data::Unmade(init));
         self.0.unsynced.take();
+        self.0.scattered.take();
         self.mark_changed();
     }
 
@@ -203,10 +216,27 @@ impl Parameter {
         Ok(())
     }
 
+    pub(crate) fn lend<'a>(wholes: impl Iterator<Item = (&'a Self, Tensor)>) -> Loan<'a> {
+        let lend = |(parameter, whole): (&'a Self, _)| {
+            parameter.0.gathered.replace(Some(whole));
+            parameter
+        };
+        Loan(wholes.map(lend).collect())
+    }
+
+    pub(super) fn gathered(&self) -> Option<Tensor> {
+        self.0.gathered.borrow().clone()
+    }
+
+    /// Whether some of its gradient awaits a synchronizing backward.
+    pub(crate) fn awaits_sync(&self) -> bool {
+        self.0.unsynced.borrow().is_some() || self.0.scattered.borrow().is_some()
+    }
+
     /// The tensor to compute with in a forward on `input`: under FSDP, the gathered parameter.
     pub fn tensor(&self, input: &Tensor) -> Result<Tensor> {
-        if let Some(gathered) = &*self.0.gathered.borrow() {
-            return Ok(gathered.clone());
+        if let Some(gathered) = self.gathered() {
+            return Ok(gathered);
         }
         let spec = input
             .spec()
@@ -255,6 +285,7 @@ impl Parameter {
     /// Forgets the gradient, and what awaits a synchronizing backward.
     pub fn clear_grad(&self) {
         self.0.unsynced.take();
+        self.0.scattered.take();
         if let Data::Made(leaf) = &*self.0.data.borrow() {
             leaf.clear_grad();
         }

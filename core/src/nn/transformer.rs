@@ -36,6 +36,12 @@ impl CausalSelfAttention {
             heads: self.heads,
         })
     }
+
+    /// Has a parallelized layer leave its result split along the sequence.
+    #[must_use]
+    pub fn sequence_parallel(self) -> Self {
+        Self { output: self.output.sequence_parallel(), ..self }
+    }
 }
 
 impl Module for CausalSelfAttention {
@@ -52,6 +58,7 @@ impl Module for CausalSelfAttention {
                 ));
             }
         };
+        let input = &self.query.gather(input)?;
         let project = |layer: &Linear| layer.forward(input)?.reshape_to(&split)?.transpose(1, 2);
         let mixed =
             project(&self.query)?.attention(&project(&self.key)?, &project(&self.value)?, true)?;
@@ -103,10 +110,22 @@ impl TransformerBlock {
             ..self
         })
     }
+
+    /// Splits the norms and the residuals of a parallelized block along the sequence, over the same `axis`.
+    pub fn sequence_parallel(self, mesh: &Mesh, axis: &str) -> Result<Self> {
+        Ok(Self {
+            norm1: self.norm1.sequence_parallel(mesh, axis)?,
+            attention: self.attention.sequence_parallel(),
+            norm2: self.norm2.sequence_parallel(mesh, axis)?,
+            down: self.down.sequence_parallel(),
+            ..self
+        })
+    }
 }
 
 impl Module for TransformerBlock {
     fn forward(&self, input: &Tensor) -> Result<Tensor> {
+        let input = &self.norm1.scatter(input)?;
         let mixed = input.add(&self.attention.forward(&self.norm1.forward(input)?)?)?;
         let hidden = self.activation.forward(&self.up.forward(&self.norm2.forward(&mixed)?)?)?;
         mixed.add(&self.down.forward(&hidden)?)

@@ -3,6 +3,7 @@
 use crate::autograd::Keep;
 use crate::device::{Array, Dims, MAX_DIMS};
 use crate::dispatch::rule::{Function, Linear, Primitive, Rule, Site, labels};
+use crate::fault::Fault;
 use crate::layout::Form;
 use crate::{DType, Result, Tensor};
 
@@ -30,7 +31,13 @@ impl Primitive for Lookup {
 
 impl Function for Lookup {
     fn run(&self, site: &Site<'_>) -> Result<Array> {
-        let first_row = site.specs.get(1).map_or(0, |table| table.region().offsets[0]);
+        let mut first_row = site.specs.get(1).map_or(0, |table| table.region().offsets[0]);
+        if let Some(table) =
+            site.specs.get(1).filter(|_| site.inputs[1].pool().faults.has(Fault::VocabularyOffset))
+            && let [axis] = table.layout.splitters(0)[..]
+        {
+            first_row = table.grid.coordinates[axis] * table.region().shape[0];
+        }
         site.inputs[1].lookup(site.inputs[0], first_row, self.0)
     }
 }

@@ -2,7 +2,8 @@
 
 use super::reduce::Over;
 use crate::device::kernel::Fold;
-use crate::{DType, Result, Tensor};
+use crate::fault::Fault;
+use crate::{DType, Placement, Result, Tensor};
 
 /// How a loss combines its elements.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -27,11 +28,13 @@ pub struct CrossEntropy {
     pub ignore_index: i64,
     /// How the losses combine.
     pub reduction: Reduction,
+    /// The mesh axis over which to split the classes. No rank then holds a whole row of logits.
+    pub parallel_axis: Option<usize>,
 }
 
 impl Default for CrossEntropy {
     fn default() -> Self {
-        Self { weight: None, ignore_index: -100, reduction: Reduction::Mean }
+        Self { weight: None, ignore_index: -100, reduction: Reduction::Mean, parallel_axis: None }
     }
 }
 
@@ -151,14 +154,28 @@ impl Tensor {
             }
             None => self.full_beside(&[classes], 1.into(), DType::F32)?,
         };
-        self.in_f32("cross_entropy", |logits| {
+        let (logits, target) = match options.parallel_axis {
+            Some(axis) => (
+                &self.redistribute_axis(axis, Placement::Shard(dim))?,
+                &target.redistribute_axis(axis, Placement::Replicate)?,
+            ),
+            None => (self, target),
+        };
+        let is_faulty =
+            options.parallel_axis.is_some() && self.rank().0.faults.has(Fault::LocalLogSoftmax);
+        logits.in_f32("cross_entropy", |logits| {
             let is_ignored = target.eq(options.ignore_index)?;
             let target = Self::select(&is_ignored, 0, target)?.resolved()?;
             // This lookup also checks that the targets are in range.
             let weights = target.embedding(&class_weights.unsqueeze(-1)?)?.squeeze(Some(&[-1]))?;
             let weights = Self::select(&is_ignored, 0, &weights)?;
             let is_target = target.unsqueeze(dim as isize)?.eq(&logits.positions(dim)?)?;
-            let picked = Self::select(&is_target, &logits.log_softmax(dim as isize)?, 0)?;
+            let likelihoods = if is_faulty {
+                logits.with_local(&logits.to_local()?.log_softmax(dim as isize)?)?
+            } else {
+                logits.log_softmax(dim as isize)?
+            };
+            let picked = Self::select(&is_target, &likelihoods, 0)?;
             let losses = picked.sum(&[dim as isize], false)?.mul(&weights)?.neg()?;
             let losses = Self::select(&is_ignored, 0, &losses)?;
             match options.reduction {

@@ -73,7 +73,7 @@ impl<S> Slots<S> {
 }
 
 fn check_synchronized(op: &'static str, parameters: &[Parameter]) -> Result<()> {
-    let are_reduced = parameters.iter().all(|parameter| parameter.0.unsynced.borrow().is_none());
+    let are_reduced = !parameters.iter().any(Parameter::awaits_sync);
     ensure!(are_reduced, op, "gradients from a backward without sync await one with it");
     Ok(())
 }

@@ -1,13 +1,13 @@
 //! Instructions that give or change a tensor: views, in-place rules and histories.
 
 use super::graph::{History, Node, Pass};
-use super::{Checker, Entity, Role, StorageId, TensorInfo};
+use super::{Checker, Entity, Net, Role, StorageId, TensorInfo};
 use crate::diagnostic::{Result, require};
 use crate::limits::MAX_GRAPH_STEPS;
 use crate::ops::infer::{Call, Meta};
 use crate::ops::{Infer, Keeps};
 use crate::shape::{numel, within_limits};
-use crate::{DType, Family, Instruction, Op, census};
+use crate::{DType, Family, Instruction, Layer, Op, census};
 
 /// A tensor that is about to exist, and its node in the graph.
 pub(crate) struct Outcome {
@@ -58,14 +58,14 @@ pub(super) fn plan_forward(call: &Call<'_>) -> Result<Outcome> {
     let input = call.input();
     let meta = net.output(&layers, input)?;
     let trains = layers.iter().any(|&layer| net.trains(layer));
-    let mut outcome = outcome(
-        call,
-        meta,
-        Keeps::Everything,
-        call.flag("grad") && (trains || input.requires_grad),
-    )?;
-    // FSDP may hand its output on through a node of its own, which PyTorch takes for a view.
-    outcome.info.is_view = true;
+    if let Some(coordinate) = call.opt_int("skip_on") {
+        require_parting(call, net, coordinate)?;
+    }
+    let last = layers.last().map(|&layer| net.layers[layer]);
+    let keeps_result = matches!(last, Some(Layer::Relu | Layer::Tanh | Layer::Sigmoid));
+    let keeps = if keeps_result { Keeps::Everything } else { Keeps::Operands };
+    let mut outcome =
+        outcome(call, meta, keeps, call.flag("grad") && (trains || input.requires_grad))?;
     if let Some(Node::Live(history)) = &mut outcome.node {
         history.holding = census::of_pass(call.checker, net, &layers, input);
         history.pass = Some(Pass {
@@ -76,6 +76,30 @@ pub(super) fn plan_forward(call: &Call<'_>) -> Result<Outcome> {
         });
     }
     Ok(outcome)
+}
+
+/// Checks that the ranks of a forward with `skip_on` first differ in the gather of a skipped layer.
+fn require_parting(call: &Call<'_>, net: &Net, coordinate: i64) -> Result<()> {
+    let ranks = net.fsdp.map_or(1, |fsdp| call.checker.mesh.axes[fsdp.shard_axis].size);
+    require!(ranks > 1, Language, "`skip_on` needs a net that is sharded over several ranks");
+    require!(
+        (0..ranks as i64).contains(&coordinate),
+        Argument,
+        "`skip_on` runs from 0 to {}",
+        ranks - 1
+    );
+    let all: Vec<_> = (0..net.layers.len()).collect();
+    let skipped = net.positions(call.ints("skip"))?;
+    let gathers = |layer: &usize| net.groups_called(&all).any(|group| group.layer == Some(*layer));
+    let are_groups = !skipped.is_empty() && skipped.iter().all(gathers);
+    require!(
+        are_groups,
+        Language,
+        "`skip_on` needs layers in `skip` that are groups with parameters"
+    );
+    let is_straight = call.step.is_none() && !call.checker.has_looped;
+    require!(is_straight, Language, "`skip_on` needs a program without a loop");
+    net.output(&all, call.input()).map(drop)
 }
 
 /// Checks that the result of an in-place op fits its target, and that nothing else sees the change.

@@ -83,6 +83,9 @@ pub struct Checker {
     checkpoints: BTreeMap<usize, Checkpoint>,
     /// The instructions applied, which makes each storage and net an id of its own.
     serial: u64,
+    has_looped: bool,
+    /// Whether ranks have run different layers, after which no runtime can go on.
+    has_parted: bool,
     /// The most tensors that one primitive has taken, which sets the size of a cache entry.
     pub(crate) widest_primitive: usize,
 }
@@ -111,6 +114,8 @@ impl Checker {
             graph: Graph::default(),
             checkpoints: BTreeMap::new(),
             serial: 0,
+            has_looped: false,
+            has_parted: false,
             widest_primitive: PRIMITIVE_INPUTS,
         }
     }
@@ -140,6 +145,8 @@ impl Checker {
         }
         self.drop_unheld_nets();
         self.serial += 1;
+        self.has_looped |= instruction.step.is_some();
+        self.has_parted |= instruction.parts_ranks();
     }
 
     /// The mesh.
@@ -213,6 +220,8 @@ impl Checker {
     }
 
     fn check_names(&self, instruction: &Instruction) -> Result<()> {
+        let may_run = !self.has_parted || instruction.op == Op::Del;
+        require!(may_run, Language, "nothing can follow a forward with `skip_on`");
         require!(
             instruction.target.is_none() || instruction.op.has_result(),
             Language,

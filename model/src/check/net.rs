@@ -1,5 +1,6 @@
 //! What is known of nets, optimizers and checkpoints without their values.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use super::TensorInfo;
@@ -25,6 +26,12 @@ pub struct Net {
     pub parallel_axis: Option<usize>,
     /// The options given to `fully_shard`.
     pub fsdp: Option<Fsdp>,
+    /// The layers that are FSDP groups of their own, in order.
+    pub grouped: Vec<usize>,
+    /// The layers that keep only their input for the backward, in order.
+    pub recomputed: Vec<usize>,
+    /// Whether tensor parallelism splits the sequence between its layers.
+    pub is_sequence_parallel: bool,
     /// Whether a forward, an optimizer or a checkpoint has seen it, which fixes its structure.
     pub in_use: bool,
     /// Counts the steps and loads, which make earlier forwards stale.
@@ -47,8 +54,11 @@ pub struct Parameter {
     pub parallel_dim: Option<usize>,
     /// Whether it has a synchronized gradient.
     pub has_grad: bool,
-    /// Whether it has a gradient from `backward(sync=False)` that FSDP has yet to reduce.
+    /// Whether it has a gradient that FSDP has yet to reduce, or HSDP to sum over its replicas.
     pub has_unsynchronized_grad: bool,
+    /// Whether some of that awaits the reduce-scatter, and whether some only the all-reduce.
+    pub(crate) awaits_scatter: bool,
+    pub(crate) awaits_all_reduce: bool,
 }
 
 /// The options of `fully_shard`.
@@ -65,6 +75,17 @@ pub struct Fsdp {
     pub reshard_after_forward: Option<bool>,
     /// The dtype in which parameters are gathered and used.
     pub param_dtype: Option<DType>,
+    /// The dtype in which gradients are reduced.
+    pub reduce_dtype: DType,
+    /// The bits of an `f64`, so that the options stay `Eq`.
+    pub(crate) divide_factor: Option<u64>,
+}
+
+impl Fsdp {
+    /// What the gradients of the global loss are divided by.
+    pub fn divide_factor(&self) -> Option<f64> {
+        self.divide_factor.map(f64::from_bits)
+    }
 }
 
 /// An optimizer's rule and its constants.
@@ -119,6 +140,8 @@ impl Net {
             parallel_dim: None,
             has_grad: false,
             has_unsynchronized_grad: false,
+            awaits_scatter: false,
+            awaits_all_reduce: false,
         };
         let mut parameters = Vec::new();
         for (position, layer) in layers.iter().enumerate() {
@@ -130,7 +153,26 @@ impl Net {
             Limit,
             "{elements} weights are over the limit of {MAX_NET_ELEMENTS}"
         );
-        Ok(Self { layers, parameters, parallel_axis: None, fsdp: None, in_use: false, version: 0 })
+        let net = Self {
+            layers,
+            parameters,
+            parallel_axis: None,
+            fsdp: None,
+            grouped: Vec::new(),
+            recomputed: Vec::new(),
+            is_sequence_parallel: false,
+            in_use: false,
+            version: 0,
+        };
+        Ok(Self { recomputed: net.positions(instruction.ints("recompute"))?, ..net })
+    }
+
+    /// Whether the parameters' gradients still wait after this backward.
+    pub fn defers(&self, backward: &Instruction) -> bool {
+        self.fsdp.is_some_and(|fsdp| {
+            !backward.flag("sync")
+                || (fsdp.replicate_axis.is_some() && !backward.flag("all_reduce"))
+        })
     }
 
     /// The indices of a layer's parameters, before ties.
@@ -177,6 +219,13 @@ impl Net {
         })
     }
 
+    /// In order, and each once.
+    pub(super) fn positions(&self, written: &[i64]) -> Result<Vec<usize>> {
+        let positions: BTreeSet<_> =
+            written.iter().map(|&it| self.position(it)).collect::<Result<_>>()?;
+        Ok(positions.into_iter().collect())
+    }
+
     pub(crate) fn layers_except(&self, skip: &[i64]) -> Result<Vec<usize>> {
         let mut runs = vec![true; self.layers.len()];
         for &written in skip {
@@ -191,7 +240,7 @@ impl Net {
         require!(
             !waiting,
             Language,
-            "gradients from a backward with sync=False await one with sync=True"
+            "gradients from a backward with sync=False or all_reduce=False await one with neither"
         );
         Ok(())
     }

@@ -7,7 +7,7 @@ use crate::diagnostic::{Result, problem, require};
 use crate::limits::MAX_SLOTS;
 use crate::ops::infer::Call;
 use crate::shape::numel;
-use crate::{Instruction, Layer, Op};
+use crate::{DType, Instruction, Layer, Op};
 
 const NAMES_ARE_CHECKED: &str = "names are checked before planning";
 
@@ -148,6 +148,7 @@ fn freeze(call: &Call<'_>, net: &mut Net) -> Result<()> {
 
 fn parallelize(call: &Call<'_>, net: &mut Net) -> Result<()> {
     net.parallel_axis = Some(call.checker.mesh.axis(call.string("axis"))?);
+    net.is_sequence_parallel = call.flag("sequence");
     let mut seen = vec![false; net.layers.len()];
     for style in ["colwise", "rowwise", "blocks"] {
         for &written in call.ints(style) {
@@ -158,7 +159,7 @@ fn parallelize(call: &Call<'_>, net: &mut Net) -> Result<()> {
                 "layer {layer} is given twice"
             );
             let fits = match net.layers[layer] {
-                Layer::Linear { .. } => style != "blocks",
+                Layer::Linear { .. } | Layer::Embedding { .. } => style != "blocks",
                 Layer::CausalSelfAttention { .. } | Layer::TransformerBlock { .. } => {
                     style == "blocks"
                 }
@@ -170,9 +171,11 @@ fn parallelize(call: &Call<'_>, net: &mut Net) -> Result<()> {
                 Language,
                 "layer {layer} has a tied weight"
             );
+            let is_table = matches!(net.layers[layer], Layer::Embedding { .. });
             for index in net.declared_by(layer) {
                 let parameter = &mut net.parameters[index];
                 parameter.parallel_dim = match (style, parameter.spec.part) {
+                    _ if is_table => Some(usize::from(style == "colwise")),
                     ("colwise", _) | (_, "query" | "key" | "value" | "up") => Some(0),
                     ("rowwise", _) | (_, "output" | "down") if parameter.spec.name == "weight" => {
                         Some(1)
@@ -202,10 +205,28 @@ fn fully_shard(call: &Call<'_>, net: &mut Net) -> Result<()> {
         Language,
         "`param_dtype` must be floating"
     );
-    let (per_layer, reshard_after_forward) =
-        (call.flag("per_layer"), call.opt_flag("reshard_after_forward"));
-    net.fsdp =
-        Some(Fsdp { shard_axis, replicate_axis, per_layer, reshard_after_forward, param_dtype });
+    let reduce_dtype = call.opt_dtype("reduce_dtype").unwrap_or(DType::Float32);
+    let is_allowed = [Some(DType::Float32), param_dtype].contains(&Some(reduce_dtype));
+    require!(is_allowed, Language, "`reduce_dtype` must be float32 or the `param_dtype`");
+    let divide_factor = call.opt_float("divide_factor");
+    let is_moderate = divide_factor.is_none_or(|factor| (1e-6..=1e6).contains(&factor));
+    require!(is_moderate, Argument, "`divide_factor` must be from 1e-6 to 1e6");
+    let (per_layer, groups) = (call.flag("per_layer"), net.positions(call.ints("groups"))?);
+    require!(
+        !per_layer || groups.is_empty(),
+        Argument,
+        "`per_layer` and `groups` exclude each other"
+    );
+    net.grouped = if per_layer { (0..net.layers.len()).collect() } else { groups };
+    net.fsdp = Some(Fsdp {
+        shard_axis,
+        replicate_axis,
+        per_layer,
+        reshard_after_forward: call.opt_flag("reshard_after_forward"),
+        param_dtype,
+        reduce_dtype,
+        divide_factor: divide_factor.map(f64::to_bits),
+    });
     Ok(())
 }
 
@@ -305,6 +326,7 @@ impl Checker {
             Training::ZeroGrad => {
                 for parameter in &mut self.optimizer_mut(instruction).1.parameters {
                     (parameter.has_grad, parameter.has_unsynchronized_grad) = (false, false);
+                    (parameter.awaits_scatter, parameter.awaits_all_reduce) = (false, false);
                 }
             }
             Training::Save(slot, checkpoint) => drop(self.checkpoints.insert(slot, checkpoint)),
@@ -318,25 +340,22 @@ impl Checker {
     }
 
     fn commit_backward(&mut self, instruction: &Instruction, reached: &[NodeId]) {
-        let sync = instruction.flag("sync");
         for pass in reached.iter().filter_map(|&id| self.graph[id].history()?.pass.as_ref()) {
             let net = self.nets.get_mut(&pass.net).expect("a live graph holds its nets");
-            let deferred = !sync && net.fsdp.is_some();
             for index in
                 pass.layers.iter().flat_map(|&layer| net.used_by(layer)).collect::<Vec<_>>()
             {
                 let parameter = &mut net.parameters[index];
-                let flag = if deferred {
-                    &mut parameter.has_unsynchronized_grad
-                } else {
-                    &mut parameter.has_grad
-                };
-                *flag |= !parameter.frozen;
+                parameter.awaits_scatter |= !parameter.frozen;
             }
         }
-        if sync {
-            for parameter in self.nets.values_mut().flat_map(|net| &mut net.parameters) {
-                parameter.has_grad |= std::mem::take(&mut parameter.has_unsynchronized_grad);
+        for net in self.nets.values_mut() {
+            let (defers, scatters) = (net.defers(instruction), instruction.flag("sync"));
+            for it in &mut net.parameters {
+                it.awaits_all_reduce |=
+                    (scatters || !defers) && std::mem::take(&mut it.awaits_scatter);
+                it.has_grad |= !defers && std::mem::take(&mut it.awaits_all_reduce);
+                it.has_unsynchronized_grad = it.awaits_scatter || it.awaits_all_reduce;
             }
         }
         let seeds = instruction.names_read().filter_map(|name| self.tensor(name));

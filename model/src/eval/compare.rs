@@ -91,8 +91,12 @@ impl Evaluator {
         subject: &Subject,
         observed: Option<&Observed>,
     ) -> Result<(), Mismatch> {
+        let may_be_blank =
+            self.has_step_counts && matches!(subject, Subject::OptimizerState { .. });
+        let is_blank = |it: &Observed| it.whole.values.iter().all(|&value| value == 0.0);
         let (expected, observed) = match (self.subject_mut(subject), observed) {
             (None, None) => return Ok(()),
+            (None, Some(observed)) if may_be_blank && is_blank(observed) => return Ok(()),
             (Some(_), None) => return Err(Mismatch::Missing),
             (None, Some(_)) => return Err(Mismatch::Unexpected),
             (Some(expected), Some(observed)) => (expected, observed),

@@ -63,6 +63,7 @@ pub struct Evaluator {
     optimizers: BTreeMap<Name, OptimizerState>,
     checkpoints: BTreeMap<i64, (Vec<Tensor>, OptimizerState)>,
     counts: Counts,
+    has_step_counts: bool,
 }
 
 impl Evaluator {
@@ -78,12 +79,19 @@ impl Evaluator {
             optimizers: BTreeMap::new(),
             checkpoints: BTreeMap::new(),
             counts: Counts::default(),
+            has_step_counts: false,
         }
     }
 
     /// Judges the instructions from here on with these allowances, in place of any earlier ones.
     pub fn allow(&mut self, allowances: Allowances) {
         self.machine.allowances = allowances;
+    }
+
+    /// Adds AdamW's step counts to the subjects. State that is all zeros then passes for none, since
+    /// training goes on the same from both.
+    pub fn observe_step_counts(&mut self) {
+        self.has_step_counts = true;
     }
 
     /// Kept for compatibility: [`allow`](Self::allow) with both allowances that PyTorch needs.

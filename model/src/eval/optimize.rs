@@ -5,7 +5,7 @@ use std::rc::Rc;
 use crate::numeric::{Ball, FLOAT32_UNIT, Machine, Tensor};
 use crate::{DType, Optimizer, OptimizerKind};
 
-/// One step for parameter `index`. Its `state` is empty before the first.
+/// One step for parameter `index`. Its `state` is empty before the first, and loses its step count.
 pub(super) fn update(
     optimizer: &Optimizer,
     index: usize,

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::Evaluator;
 use crate::numeric::Tensor;
-use crate::{Entity, Family, Instruction, Name, NetId, Op, Role};
+use crate::{Entity, Family, Instruction, Name, NetId, Op, OptimizerKind, Role};
 
 /// Something that a target holds. Parameters go by their index in [`Net::parameters`](crate::Net::parameters).
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -20,6 +20,7 @@ pub enum Subject {
     /// A parameter's synchronized gradient, which may be missing.
     ParameterGradient { net: Name, index: usize },
     /// Slot 0 is the momentum or the first moment, and slot 1 the second. Missing before the parameter's first step.
+    /// Slot 2 is AdamW's count of steps, for a target that [shows it](Evaluator::observe_step_counts).
     OptimizerState { optimizer: Name, index: usize, slot: usize },
 }
 
@@ -31,6 +32,9 @@ impl fmt::Display for Subject {
             Self::Parameter { net, index } => write!(f, "parameter {index} of {net}"),
             Self::ParameterGradient { net, index } => {
                 write!(f, "the gradient of parameter {index} of {net}")
+            }
+            Self::OptimizerState { optimizer, index, slot: 2 } => {
+                write!(f, "the step count of {optimizer} for parameter {index}")
             }
             Self::OptimizerState { optimizer, index, slot } => {
                 write!(f, "state {slot} of {optimizer} for parameter {index}")
@@ -109,8 +113,11 @@ impl Evaluator {
                 subjects.extend(self.each_parameter(net, parameter))
             }
             Op::ClipGradNorm | Op::ZeroGrad => subjects.extend(self.each_parameter(net, gradient)),
-            Op::Step | Op::Load => {
+            Op::Step | Op::Save | Op::Load => {
                 subjects.extend(self.each_parameter(net, parameter));
+                if instruction.op != Op::Step {
+                    subjects.extend(self.each_parameter(net, gradient));
+                }
                 subjects.extend(
                     instruction
                         .opt_name("optimizer")
@@ -155,7 +162,10 @@ impl Evaluator {
         else {
             return Vec::new();
         };
-        let slots = |index| (0..optimizer.kind.state_tensors()).map(move |slot| (index, slot));
+        let has_count =
+            self.has_step_counts && matches!(optimizer.kind, OptimizerKind::AdamW { .. });
+        let count = optimizer.kind.state_tensors() + usize::from(has_count);
+        let slots = |index| (0..count).map(move |slot| (index, slot));
         let subject =
             |(index, slot)| Subject::OptimizerState { optimizer: name.clone(), index, slot };
         net.distinct().flat_map(|(index, _)| slots(index)).map(subject).collect()

@@ -6,8 +6,8 @@ use super::optimize::update;
 use super::{Evaluator, OptimizerState, Weights};
 use crate::diagnostic::Result;
 use crate::meaning::Source;
-use crate::numeric::{Ball, Tensor, functions};
-use crate::{DType, Instruction, Name, NetId, Op};
+use crate::numeric::{Ball, Machine, Tensor, functions};
+use crate::{DType, Instruction, Name, Net, NetId, Op, OptimizerKind};
 
 const CHECKED: &str = "the checker has accepted the instruction";
 
@@ -78,7 +78,7 @@ impl Evaluator {
     }
 
     fn backward(&mut self, instruction: &Instruction) {
-        let (machine, sync) = (self.machine, instruction.flag("sync"));
+        let machine = self.machine;
         let output = self.checker.tensor(instruction.name("input")).expect(CHECKED);
         let seed = match instruction.opt_name("gradient") {
             Some(name) => self.tensors[name].clone(),
@@ -96,22 +96,31 @@ impl Evaluator {
                 continue;
             };
             recording.backward(gradient, |source, gradient| {
-                let so_far = match source {
-                    Source::Node(parent) => frontier.entry(parent).or_default(),
-                    Source::Parameter(net, index) => {
-                        let weights = self.nets.get_mut(&net).expect(CHECKED);
-                        let deferred = !sync && self.checker.nets[&net].fsdp.is_some();
-                        &mut (if deferred {
-                            &mut weights.unsynchronized
-                        } else {
-                            &mut weights.gradients
-                        })[index]
+                let (net, index) = match source {
+                    Source::Node(parent) => {
+                        return Tensor::accumulate(
+                            frontier.entry(parent).or_default(),
+                            gradient,
+                            machine,
+                        );
                     }
+                    Source::Parameter(net, index) => (net, index),
                 };
-                Tensor::accumulate(so_far, gradient, machine);
+                let (weights, net) =
+                    (self.nets.get_mut(&net).expect(CHECKED), &self.checker.nets[&net]);
+                let defers = net.defers(instruction);
+                let so_far =
+                    &mut if defers { &mut weights.unsynchronized } else { &mut weights.gradients }
+                        [index];
+                Tensor::accumulate(so_far, reduced(gradient, net, machine), machine);
+                // What waits may be summed in the dtype that it will be reduced in.
+                if let Some(total) = so_far.as_mut().filter(|_| defers) {
+                    *total = narrowed(total.clone(), net, machine);
+                }
             });
         }
-        for Weights { gradients, unsynchronized, .. } in self.nets.values_mut().filter(|_| sync) {
+        let due = self.nets.iter_mut().filter(|(id, _)| !self.checker.nets[id].defers(instruction));
+        for (_, Weights { gradients, unsynchronized, .. }) in due {
             for (so_far, deferred) in gradients.iter_mut().zip(unsynchronized) {
                 deferred
                     .take()
@@ -165,7 +174,28 @@ impl Evaluator {
                     &mut state[index],
                     self.machine,
                 );
+                if let OptimizerKind::AdamW { .. } = optimizer.kind {
+                    let count = Ball::stored((optimizer.steps[index] + 1) as f64, DType::Float32);
+                    state[index].push(Tensor::new(&[], DType::Float32, [count]));
+                }
             }
         }
     }
+}
+
+/// A parameter's gradient as FSDP's reduction leaves it.
+fn reduced(gradient: Tensor, net: &Net, machine: Machine) -> Tensor {
+    let gradient = narrowed(gradient, net, machine);
+    let Some(factor) = net.fsdp.and_then(|fsdp| fsdp.divide_factor()) else { return gradient };
+    let rounding = machine.gradient_rounding(DType::Float32);
+    narrowed(gradient.map(|ball| rounding.apply(ball * Ball::exact(factor).recip())), net, machine)
+}
+
+fn narrowed(gradient: Tensor, net: &Net, machine: Machine) -> Tensor {
+    if net.fsdp.is_none_or(|fsdp| fsdp.reduce_dtype == DType::Float32) {
+        return gradient;
+    }
+    let machine = Machine { estimates: gradient.estimated, ..machine };
+    let rounding = machine.rounding(DType::BFloat16, true);
+    gradient.map(|ball| rounding.apply(ball))
 }

@@ -49,6 +49,9 @@ const NET: Param = required("net", Kind::Net);
 const OPTIMIZER: Param = required("optimizer", Kind::Optimizer);
 const LR: Param = Param::float("lr", 1e-3);
 const SLOT: Param = required("slot", Kind::Int).or_int(0);
+const VIA: Param = required("via", Kind::Choice(&["get_state_dict", "state_dict"]))
+    .or(Absent::Str("get_state_dict"))
+    .by_keyword();
 pub(crate) const APPROXIMATE: Param =
     required("approximate", Kind::Choice(&["none", "tanh"])).or(Absent::Str("none"));
 
@@ -298,9 +301,10 @@ ops! {
             tensor("query"), tensor("key"), tensor("value"), Param::flag("is_causal", false).by_keyword(),
             optional("scale", Kind::Number).by_keyword()
         ] => Function(infer::neural::attention, neural::attention, Everything);
-        /// The negative log-likelihood of the classes in `target`, which run along dimension 1 of `input`.
+        /// The negative log-likelihood of the classes in `target`, which run along dimension 1 of `input`. `parallel` splits them over that mesh axis.
         CrossEntropy "cross_entropy" [
-            INPUT, tensor("target"), WEIGHT, required("ignore_index", Kind::Int).or_int(-100).by_keyword(), REDUCTION
+            INPUT, tensor("target"), WEIGHT, required("ignore_index", Kind::Int).or_int(-100).by_keyword(), REDUCTION,
+            optional("parallel", Kind::Axis).by_keyword()
         ] => Function(infer::neural::cross_entropy, neural::cross_entropy, Everything);
         /// The squared difference.
         MseLoss "mse_loss" [INPUT, tensor("target"), REDUCTION]
@@ -308,27 +312,32 @@ ops! {
     }
     Training {
         /// Adds to the gradients of the leaves and parameters that `input` depends on.
-        Backward "backward" [INPUT, optional("gradient", Kind::Tensor), Param::flag("sync", true).by_keyword()]
-            => Statement;
+        Backward "backward" [
+            INPUT, optional("gradient", Kind::Tensor), Param::flag("sync", true).by_keyword(),
+            Param::flag("all_reduce", true).by_keyword()
+        ] => Statement;
         /// A copy of a leaf's gradient.
         Grad "grad" [INPUT] => Statement;
-        /// A net of the given layers, `repeat` times over with fresh weights.
+        /// A net of the given layers, `repeat` times over with fresh weights. Those in `recompute` run again in the backward.
         Sequential "Sequential" [
-            required("layers", Kind::Layers).spread(), required("repeat", Kind::Int).or_int(1).by_keyword(), SEED
+            required("layers", Kind::Layers).spread(), required("repeat", Kind::Int).or_int(1).by_keyword(), SEED,
+            positions("recompute")
         ] => Statement;
         /// Makes layer `second` use the weight of layer `first`.
         Tie "tie" [NET, required("first", Kind::Int), required("second", Kind::Int)] => Statement;
         /// Stops the parameters of these layers from requiring gradients.
         Freeze "freeze" [NET, required("layers", Kind::Positions).spread()] => Statement;
-        /// Splits `Linear` layers by column or by row, and attention layers and blocks by head, over one axis.
+        /// Splits `Linear` and `Embedding` layers by column or by row, and attention layers and blocks by head, over one axis.
         Parallelize "parallelize" [
-            NET, required("axis", Kind::Axis), positions("colwise"), positions("rowwise"), positions("blocks")
+            NET, required("axis", Kind::Axis), positions("colwise"), positions("rowwise"), positions("blocks"),
+            Param::flag("sequence", false).by_keyword()
         ] => Statement;
         /// Shards the parameters over `shard`, by default the first axis. `replicate` makes it HSDP.
         FullyShard "fully_shard" [
             NET, optional("shard", Kind::Axis).by_keyword(), optional("replicate", Kind::Axis).by_keyword(),
             Param::flag("per_layer", false).by_keyword(), optional("reshard_after_forward", Kind::Flag).by_keyword(),
-            optional("param_dtype", Kind::DType).by_keyword()
+            optional("param_dtype", Kind::DType).by_keyword(), optional("reduce_dtype", Kind::DType).by_keyword(),
+            optional("divide_factor", Kind::Number).by_keyword(), positions("groups")
         ] => Statement;
         /// Stochastic gradient descent with momentum.
         Sgd "SGD" [NET, LR, Param::float("momentum", 0.0), Param::float("weight_decay", 0.0).by_keyword()] => Statement;
@@ -341,7 +350,10 @@ ops! {
         /// Sets the learning rate.
         SetLr "set_lr" [OPTIMIZER, required("lr", Kind::Number)] => Statement;
         /// Runs the net, without the layers in `skip`. `grad=False` records no history.
-        Forward "forward" [NET, INPUT, Param::flag("grad", true).by_keyword(), positions("skip")] => Statement;
+        Forward "forward" [
+            NET, INPUT, Param::flag("grad", true).by_keyword(), positions("skip"),
+            optional("skip_on", Kind::Int).by_keyword()
+        ] => Statement;
         /// Scales the gradients by `min(1, max_norm / (norm + 1e-6))`, and gives their 2-norm from before.
         ClipGradNorm "clip_grad_norm_" [NET, required("max_norm", Kind::Number)] => Statement;
         /// Updates the parameters that have a gradient.
@@ -349,9 +361,9 @@ ops! {
         /// Drops the net's gradients, the unsynchronized ones too.
         ZeroGrad "zero_grad" [OPTIMIZER] => Statement;
         /// Writes the parameters and the optimizer's state to a checkpoint.
-        Save "save" [NET, optional("optimizer", Kind::Optimizer), SLOT] => Statement;
+        Save "save" [NET, optional("optimizer", Kind::Optimizer), SLOT, VIA] => Statement;
         /// Reads them back, into any net of the same layers and ties.
-        Load "load" [NET, optional("optimizer", Kind::Optimizer), SLOT] => Statement;
+        Load "load" [NET, optional("optimizer", Kind::Optimizer), SLOT, VIA] => Statement;
     }
     Program {
         /// Checks shape, kind of dtype and values, to a relative 1e-5.

@@ -30,6 +30,8 @@ pub struct Program {
     pub mesh: Mesh,
     /// The optional second statement, `limits(...)`.
     pub limits: RuntimeLimits,
+    /// The neighbouring axes that `mesh["a", "b"]._flatten()` joins for collectives, or none.
+    pub flattened: Vec<Name>,
     /// The statements before the loop; all of them, if there is none.
     pub before: Vec<Statement>,
     /// The loop.
@@ -157,6 +159,7 @@ impl Program {
         Self {
             mesh,
             limits: RuntimeLimits::default(),
+            flattened: Vec::new(),
             before: Vec::new(),
             repeat: None,
             after: Vec::new(),

@@ -28,6 +28,13 @@ impl Display for Program {
         if self.limits != RuntimeLimits::default() {
             writeln!(f, "{}", self.limits)?;
         }
+        if !self.flattened.is_empty() {
+            writeln!(
+                f,
+                "mesh{}._flatten()",
+                Expr::list(self.flattened.iter().cloned().map(Expr::Str))
+            )?;
+        }
         self.before.iter().try_for_each(|statement| writeln!(f, "{statement}"))?;
         if let Some(repeat) = &self.repeat {
             writeln!(f, "for {} in range({}):", repeat.variable, repeat.count)?;

@@ -59,13 +59,14 @@ def main() -> None:
     rank = int(os.environ["LOCAL_RANK"])
     device = f"cuda:{rank}" if torch.cuda.is_available() else "cpu"
     mesh = init_device_mesh("cuda", (2, 2), mesh_dim_names=("dp", "tp"))
-    model = nn.Sequential(*[nn.Linear(4, 4, device=device) for _ in range(2)], nn.ReLU(inplace=True)).to(device)
+    model = nn.Sequential(*[nn.Linear(4, 4, device=device) for _ in range(2)], checkpoint_wrapper(nn.ReLU(inplace=True))).to(device)
     model[0].requires_grad_(False)
     parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
     options = dict(mesh=mesh["dp"], mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
     for layer in model:
         shard(layer, **options)
     model = shard(model, **options)
+    model.set_gradient_divide_factor(2)
     optim = torch.optim.Adam(model.parameters(), lr=0.1)
     for step in range(4):
         optim.param_groups[0]["lr"] = 1 / (step + 1); model.zero_grad()
@@ -80,10 +81,10 @@ if __name__ == "__main__":
     main()
 "#;
     let expected = r#"mesh(dp=2, tp=2)
-model = Sequential(Linear(4, 4), Linear(4, 4), ReLU())
+model = Sequential(Linear(4, 4), Linear(4, 4), ReLU(), recompute=[2])
 freeze(model, 0)
 parallelize(model, axis="tp", colwise=[0], rowwise=[1])
-fully_shard(model, shard="dp", param_dtype=bfloat16, per_layer=True)
+fully_shard(model, shard="dp", param_dtype=bfloat16, groups=[0, 1], divide_factor=2)
 optim = AdamW(model, lr=0.1, weight_decay=0.0)
 for step in range(4):
     set_lr(optim, 1 / (step + 1))
@@ -95,7 +96,7 @@ for step in range(4):
     t6 = randn(2, 4, seed=14)
     t7 = forward(model, t6)
     t8 = sum(t7)
-    backward(t8, sync=True)
+    backward(t8)
     step(optim)
 "#;
     let program = Program::parse(script).unwrap();
@@ -203,6 +204,10 @@ fn what_cannot_be_said_is_refused_rather_than_dropped() {
         ("x = x.detach(); for i in range(3):;  y = x[1:];  x = cat([x, x])", "whose shape changes"),
         ("for i in range(99):;  z = randn(i % 50 // 49 + 2);  y = z[1:]", "whose shape changes"),
         ("net = nn.Linear(2, 2); fully_shard(net[0])", "end with `fully_shard(net)`"),
+        (
+            "net = nn.Linear(2, 2); net.bias.data.zero_()",
+            "`.zero_` is not supported on a layer's parameter",
+        ),
         ("assert x.ndim == 2", "this assertion does not hold"),
     ];
     for (text, expected) in cases {

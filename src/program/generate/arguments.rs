@@ -61,6 +61,7 @@ impl Builder<'_, '_> {
             (_, Kind::Placements) => !self.draw.one_in(8),
             (_, Kind::Dim | Kind::Dims) => !self.draw.one_in(4),
             (_, Kind::DType) => self.draw.one_in(5),
+            (_, Kind::Axis) => self.draw.one_in(3),
             _ => self.draw.one_in(2),
         }
     }
@@ -80,6 +81,10 @@ impl Builder<'_, '_> {
             Kind::DType if call.op == Op::To => self.draw.pick(&DType::ALL).into(),
             Kind::DType => self.draw.pick(&DType::ALL[..3]).into(),
             Kind::Placements => self.placements(ndim, dtype),
+            Kind::Axis => {
+                let axes = &self.checker.mesh().axes;
+                Expr::Str(axes[self.draw.below(axes.len())].name.clone())
+            }
             _ => return None,
         })
     }

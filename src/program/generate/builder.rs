@@ -56,6 +56,10 @@ pub(super) struct Builder<'u, 'data> {
     /// The statements that are meant to be refused.
     pub mistakes: Vec<Statement>,
     pub owes_mistake: bool,
+    /// Whether the target must tell ranks that ran different layers.
+    pub may_part: bool,
+    /// How many points of a step are to pass before a save or a load, and its forms.
+    pub interlude: Option<(usize, Vec<Statement>)>,
     pub in_loop: bool,
     /// What [`STAND_IN`] stands for, in a loop whose sizes change.
     pub varying: Option<Expr>,
@@ -74,6 +78,7 @@ impl<'u, 'data> Builder<'u, 'data> {
     ) -> Self {
         let mut program = Program::new(mesh);
         program.limits = style::limits(&mut draw);
+        program.flattened = style::flattened(&mut draw, &program.mesh);
         Self {
             language,
             style: Style::new(&mut draw, &program.mesh, language, scale, tiny),
@@ -82,6 +87,8 @@ impl<'u, 'data> Builder<'u, 'data> {
             section: Vec::new(),
             mistakes: Vec::new(),
             owes_mistake: draw.one_in(MISTAKE_ODDS) && may_err,
+            may_part: may_err,
+            interlude: None,
             in_loop: false,
             varying: None,
             program,

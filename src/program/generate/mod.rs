@@ -16,6 +16,7 @@
 mod arguments;
 mod builder;
 mod call;
+mod checkpoint;
 mod choices;
 mod create;
 mod derived;
@@ -86,6 +87,8 @@ pub struct Options {
     pub language: Language,
     /// No case with long dimensions, many ranks or a long accumulation.
     pub small_only: bool,
+    /// A checkpoint in many of the training programs, where it costs little beside the rest.
+    pub many_checkpoints: bool,
 }
 
 impl Options {
@@ -98,6 +101,7 @@ impl Options {
             max_steps: capabilities.max_steps,
             language: capabilities.language.clone(),
             small_only: !capabilities.takes_real_sizes,
+            many_checkpoints: capabilities.keeps_state,
             ..Self::default()
         }
     }
@@ -127,6 +131,9 @@ impl Options {
         let mesh = style::mesh(&mut draw, self, scale, tiny);
         let mut builder = Builder::new(draw, mesh, language, scale, tiny, !self.valid_only);
         builder.style.mixes_reductions = !self.unordered_reductions;
+        if self.many_checkpoints {
+            builder.style.checkpoint_odds = 3;
+        }
         match (kind, steps) {
             (_, Some(steps)) if scale == Scale::Accumulating => _ = builder.accumulation(steps),
             (_, Some(steps)) if builder.draw.one_in(2) && trains => builder.training_loop(steps),

@@ -132,9 +132,11 @@ impl Builder<'_, '_> {
         if design.repeat > 1 {
             statement = statement.keyword("repeat", design.repeat);
         }
-        let seed = self.seed();
+        let (seed, depth) = (self.seed(), design.depth());
+        if self.draw.one_in(5) {
+            statement = statement.keyword("recompute", self.some_layers(depth));
+        }
         let net = self.define("net", statement.keyword("seed", seed))?;
-        let depth = design.depth();
         if design.tied {
             // The outermost pair that fits, so that every net of the design gets the same.
             let mut pairs = (0..depth)
@@ -154,9 +156,13 @@ impl Builder<'_, '_> {
             self.parallelize(&net, axes.pop()?)?;
         }
         if !axes.is_empty() && !self.draw.one_in(12) {
-            self.fully_shard(&net, &axes);
+            self.fully_shard(&net, &axes, depth);
         }
         Some(net)
+    }
+
+    fn some_layers(&mut self, depth: usize) -> Expr {
+        Expr::list((0..depth).filter(|_| !self.draw.one_in(3)))
     }
 
     fn parallelize(&mut self, name: &Name, axis: Name) -> Option<bool> {
@@ -169,6 +175,9 @@ impl Builder<'_, '_> {
             // Column then row is the usual order, and any other must work too.
             let by_row = (colwise.len() > rowwise.len()) != self.draw.one_in(4);
             match layer {
+                // A table is mostly split by its vocabulary.
+                Layer::Embedding { .. } if by_row => colwise.push(position),
+                Layer::Embedding { .. } => rowwise.push(position),
                 Layer::Linear { .. } if by_row => rowwise.push(position),
                 Layer::Linear { .. } => colwise.push(position),
                 Layer::CausalSelfAttention { .. } | Layer::TransformerBlock { .. } => {
@@ -184,10 +193,13 @@ impl Builder<'_, '_> {
                 statement = statement.keyword(style, Expr::list(positions));
             }
         }
+        if self.draw.one_in(3) {
+            statement = statement.keyword("sequence", true);
+        }
         Some(self.emit(statement))
     }
 
-    fn fully_shard(&mut self, net: &Name, axes: &[Name]) {
+    fn fully_shard(&mut self, net: &Name, axes: &[Name], depth: usize) {
         let mut statement = Statement::new(Op::FullyShard).arg(net);
         if axes[0] != self.checker.mesh().axes[0].name {
             statement = statement.keyword("shard", Expr::string(axes[0].clone()));
@@ -195,8 +207,10 @@ impl Builder<'_, '_> {
         if axes.len() > 1 && !self.draw.one_in(4) {
             statement = statement.keyword("replicate", Expr::string(axes[1].clone()));
         }
-        if !self.draw.one_in(3) {
-            statement = statement.keyword("per_layer", true);
+        match self.draw.below(6) {
+            0..=2 => statement = statement.keyword("per_layer", true),
+            3 => statement = statement.keyword("groups", self.some_layers(depth)),
+            _ => {}
         }
         if self.draw.one_in(2) {
             statement = statement.keyword("reshard_after_forward", self.draw.one_in(2));
@@ -204,6 +218,13 @@ impl Builder<'_, '_> {
         if self.draw.below(5) >= if self.style.scale == Scale::Small { 4 } else { 2 } {
             let dtype = self.draw.weighted(&[(5, DType::BFloat16), (1, DType::Float32)]);
             statement = statement.keyword("param_dtype", dtype);
+            if self.draw.one_in(4) {
+                statement = statement.keyword("reduce_dtype", dtype);
+            }
+        }
+        if self.draw.one_in(6) {
+            statement =
+                statement.keyword("divide_factor", self.draw.pick(&[2.0, 3.0, 1.0, 0.5, 4.0]));
         }
         self.emit(statement);
     }

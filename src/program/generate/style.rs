@@ -4,7 +4,7 @@
 //! its ops meet themselves again, and its cache entries are hit.
 
 use shardcheck_model::limits::MAX_RANKS;
-use shardcheck_model::{DType, Family, Mesh, Op, RuntimeLimits};
+use shardcheck_model::{Axis, DType, Family, Mesh, Name, Op, RuntimeLimits};
 
 use super::Options;
 use super::choices::Choices;
@@ -14,6 +14,9 @@ use crate::contract::Language;
 const AXIS_NAMES: [&str; 3] = ["dp", "tp", "cp"];
 
 /// Whether an op takes tensors and gives or changes one. The others are written where they are needed.
+/// Checkpoints touch the disk. With these odds, about one case in a hundred has one.
+const CHECKPOINT_ODDS: usize = 28;
+
 fn is_function(op: &Op) -> bool {
     !matches!(op.family(), Family::Create | Family::Training | Family::Program)
 }
@@ -36,6 +39,8 @@ pub(super) struct Style {
     pub tiny: bool,
     /// Whether a pending maximum may stand beside another kind of reduction.
     pub mixes_reductions: bool,
+    /// One training program in this many has a checkpoint.
+    pub checkpoint_odds: usize,
 }
 
 impl Style {
@@ -61,6 +66,7 @@ impl Style {
             gradients: draw.one_in(2) && language.has(Op::Backward),
             tiny,
             mixes_reductions: true,
+            checkpoint_odds: CHECKPOINT_ODDS,
         };
         if scale.is_bulky() {
             style.enlarge(draw, mesh, language, &functions);
@@ -147,6 +153,15 @@ pub(super) fn mesh(
         sizes[axis] *= factor;
     }
     Mesh::new(AXIS_NAMES.into_iter().zip(sizes))
+}
+
+/// Now and then, some neighbouring axes of which several have more than one rank.
+pub(super) fn flattened(draw: &mut Choices<'_, '_>, mesh: &Mesh) -> Vec<Name> {
+    let is_split = |axes: &[Axis]| axes.iter().filter(|axis| axis.size > 1).count() > 1;
+    let runs = (2..=mesh.axes.len()).flat_map(|length| mesh.axes.windows(length));
+    let runs: Vec<_> = runs.filter(|axes| is_split(axes)).collect();
+    let run = draw.pick_any(&runs).filter(|_| draw.one_in(4));
+    run.into_iter().flatten().map(|axis| axis.name.clone()).collect()
 }
 
 /// Often small enough that the cache evicts and the pool overflows.

@@ -92,7 +92,12 @@ impl Builder<'_, '_> {
             statement = statement.keyword("gradient", gradient.name);
         }
         if let Some(sync) = sync {
-            statement = statement.keyword("sync", sync);
+            // HSDP may put off only its all-reduce.
+            let has_replicas = self.checker.names().any(|(name, _)| {
+                self.checker.net(name).and_then(|net| net.fsdp?.replicate_axis).is_some()
+            });
+            let defers_less = self.draw.one_in(if has_replicas { 2 } else { 16 });
+            statement = statement.keyword(if defers_less { "all_reduce" } else { "sync" }, sync);
         }
         self.mistake_before(&statement);
         // A graph takes one backward, so nothing more is built on those that exist.

@@ -6,14 +6,11 @@ use super::builder::{Builder, Held, STAND_IN, Values, step_modulo};
 use super::net::Design;
 use super::scale::Scale;
 
-/// Checkpoints touch the disk. With these odds, about one case in a hundred has one.
-const CHECKPOINT_ODDS: usize = 28;
-
-struct Trainer<'a> {
-    design: &'a Design,
-    net: Name,
+pub(super) struct Trainer<'a> {
+    pub design: &'a Design,
+    pub net: Name,
     /// A net without parameters has none.
-    optimizer: Option<Name>,
+    pub optimizer: Option<Name>,
 }
 
 impl Builder<'_, '_> {
@@ -25,6 +22,9 @@ impl Builder<'_, '_> {
             self.round(&trainer);
         }
         self.wind_up(&trainer);
+        if self.may_part && self.draw.one_in(8) {
+            self.part(&trainer);
+        }
     }
 
     pub fn training_loop(&mut self, steps: u64) {
@@ -63,13 +63,13 @@ impl Builder<'_, '_> {
         Some(())
     }
 
-    fn trainer<'a>(&mut self, design: &'a Design) -> Option<Trainer<'a>> {
+    pub fn trainer<'a>(&mut self, design: &'a Design) -> Option<Trainer<'a>> {
         let net = self.net(design)?;
         Some(Trainer { design, optimizer: self.optimizer(design, &net), net })
     }
 
     fn wind_up(&mut self, trainer: &Trainer<'_>) {
-        if self.draw.one_in(CHECKPOINT_ODDS) {
+        if self.draw.one_in(self.style.checkpoint_odds) {
             self.checkpoint(trainer);
         } else if self.draw.one_in(3) {
             self.evaluate(trainer);
@@ -78,11 +78,14 @@ impl Builder<'_, '_> {
     }
 
     /// One step of the optimizer, with all that leads up to it.
-    fn round(&mut self, trainer: &Trainer<'_>) {
+    pub fn round(&mut self, trainer: &Trainer<'_>) {
         let rich = !self.style.tiny;
+        self.pass_point();
         if rich && self.draw.one_in(5) {
             let sync = self.draw.one_in(3);
-            self.accumulate(trainer, Some(sync.into()));
+            for _ in 0..self.draw.weighted(&[(3, 1), (1, 2)]) {
+                self.accumulate(trainer, Some(sync.into()));
+            }
             if self.draw.one_in(8) {
                 self.instruct(Op::ZeroGrad, trainer);
             }
@@ -100,12 +103,14 @@ impl Builder<'_, '_> {
             self.emit(Statement::new(Op::SetLr).arg(optimizer).arg(rate));
         }
         self.instruct(Op::Step, trainer);
+        self.pass_point();
         if !self.draw.one_in(5) {
             self.instruct(Op::ZeroGrad, trainer);
         }
         if rich && self.draw.one_in(8) {
             self.evaluate(trainer);
         }
+        self.pass_point();
     }
 
     fn instruct(&mut self, op: Op, trainer: &Trainer<'_>) {
@@ -120,6 +125,8 @@ impl Builder<'_, '_> {
         if self.draw.one_in(2) {
             self.mistake();
         }
+        self.pass_point();
+        let output = self.changed(output);
         let mut roots = Vec::from_iter(self.loss(output));
         match self.draw.below(16) {
             _ if self.style.tiny => {}
@@ -140,6 +147,14 @@ impl Builder<'_, '_> {
         for index in self.draw.order(roots.len()) {
             self.backward(&roots[index], sync.clone());
         }
+        self.pass_point();
+    }
+
+    /// Now and then after an op in place, as when logits are scaled.
+    fn changed(&mut self, output: Held) -> Held {
+        let op = self.draw.pick(&[Op::MulInPlace, Op::AddInPlace, Op::ClampInPlace]);
+        let changes = !self.style.tiny && self.draw.one_in(8);
+        changes.then(|| self.operate_on(op, output.clone())).flatten().unwrap_or(output)
     }
 
     /// A forward that no backward follows.
@@ -215,32 +230,10 @@ impl Builder<'_, '_> {
         loss.filter(|loss| loss.requires_grad).or(Some(output))
     }
 
-    /// Saves, and loads either into the same net after it has moved on, or into one sharded differently.
-    fn checkpoint(&mut self, trainer: &Trainer<'_>) -> Option<()> {
-        let (slot, with_state) = (self.draw.below(2), !self.draw.one_in(4));
-        let statement = |op, trainer: &Trainer<'_>, with_state: bool| {
-            let optimizer = trainer.optimizer.iter().filter(|_| with_state);
-            optimizer
-                .fold(Statement::new(op).arg(&trainer.net), Statement::arg)
-                .keyword("slot", slot)
-        };
-        self.emit(statement(Op::Save, trainer, with_state));
-        let other;
-        let loader = if self.draw.one_in(2) {
-            self.round(trainer);
-            if self.draw.one_in(4) {
-                self.emit(statement(Op::Save, trainer, with_state));
-            }
-            trainer
-        } else {
-            other = self.trainer(trainer.design)?;
-            &other
-        };
-        // Another optimizer may keep other state, and then only the weights are loaded.
-        if !self.emit(statement(Op::Load, loader, with_state)) {
-            self.emit(statement(Op::Load, loader, false));
-        }
-        self.round(loader);
-        Some(())
+    /// A forward in which only some ranks skip a layer, if the net allows it. Nothing can follow.
+    fn part(&mut self, trainer: &Trainer<'_>) -> Option<Name> {
+        let forward = Statement::new(Op::Forward).arg(&trainer.net).arg(self.batch(trainer)?);
+        let (layer, skipper) = (self.draw.below(trainer.design.depth()), self.draw.below(2));
+        self.define("y", forward.keyword("skip", Expr::list([layer])).keyword("skip_on", skipper))
     }
 }

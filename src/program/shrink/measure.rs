@@ -29,9 +29,10 @@ impl Measure {
                 .count(),
             steps: program.steps(),
             mesh: (program.mesh.ranks(), program.mesh.axes.len()),
-            detail: arguments
-                .map(|argument| detail(&argument.value))
-                .fold(limits.iter().flatten().count() as u64, u64::saturating_add),
+            detail: arguments.map(|argument| detail(&argument.value)).fold(
+                (limits.iter().flatten().count() + program.flattened.len()) as u64,
+                u64::saturating_add,
+            ),
         }
     }
 }

@@ -34,7 +34,12 @@ pub(super) fn smaller_mesh(program: &Program) -> Vec<Program> {
 
 fn without_axis(program: &Program, axis: usize) -> Program {
     edited(program, |copy| {
-        let name = Expr::Str(copy.mesh.axes.remove(axis).name);
+        let name = copy.mesh.axes.remove(axis).name;
+        copy.flattened.retain(|own| *own != name);
+        if !copy.mesh.can_flatten(&copy.flattened) {
+            copy.flattened.clear();
+        }
+        let name = Expr::Str(name);
         for statement in copy.statements_mut() {
             statement.arguments.retain(|argument| argument.value != name);
             for at in arguments_for(statement, |param| param.kind == Kind::Placements) {

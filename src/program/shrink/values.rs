@@ -18,6 +18,7 @@ pub(super) fn without_arguments(program: &Program) -> Vec<Program> {
     ];
     let mut candidates =
         Vec::from(unlimited.map(|lift| edited(program, |copy| lift(&mut copy.limits))));
+    candidates.push(edited(program, |copy| copy.flattened.clear()));
     for (index, statement) in program.statements().enumerate() {
         for position in (0..statement.arguments.len()).rev() {
             // Without its seed, a program would replay differently under another `--seed`.

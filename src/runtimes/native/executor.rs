@@ -118,7 +118,13 @@ impl<'a> Executor<'a> {
             Subject::OptimizerState { optimizer, index, slot } => {
                 let Trainer { optimizer, parameters, state } = self.trainer(optimizer)?;
                 let mut held = optimizer.borrow().state(&parameters[*index]).into_iter();
-                held.find(|(name, _)| Some(name) == state.get(*slot)).map(|(_, tensor)| tensor)
+                match held.find(|(name, _)| Some(name) == state.get(*slot)) {
+                    // It is a plain tensor, of which each rank has its own.
+                    Some(("step", count)) => {
+                        Some(self.mesh.from_local(&count, &[], &self.mesh.replicated())?)
+                    }
+                    held => held.map(|(_, tensor)| tensor),
+                }
             }
         };
         tensor.map_or(Ok(Observation::Absent), |tensor| {
@@ -151,7 +157,8 @@ impl<'a> Executor<'a> {
         let Data::Weights(weights) = data else {
             return Err(Error::invalid("Sequential", "its layers cannot be made"));
         };
-        Ok(Entity::Net(Net::new(instruction.layers().copied().collect(), weights)))
+        let recomputed = convert::all_unsigned(instruction.ints("recompute"))?;
+        Ok(Entity::Net(Net::new(instruction.layers().copied().collect(), weights, recomputed)))
     }
 
     pub(super) fn declare_optimizer(&self, instruction: &Instruction) -> Result<Entity> {
@@ -171,7 +178,7 @@ impl<'a> Executor<'a> {
             let adamw =
                 AdamW::new(parameters, lr).betas(first, second).eps(instruction.float("eps"));
             let adamw = adamw.weight_decay(weight_decay).implementation(implementation);
-            (Box::new(adamw), &["exp_avg", "exp_avg_sq"])
+            (Box::new(adamw), &["exp_avg", "exp_avg_sq", "step"])
         };
         let parameters = Rc::clone(&built.parameters);
         Ok(Entity::Optimizer(Trainer { optimizer: RefCell::new(optimizer), parameters, state }))
@@ -179,7 +186,10 @@ impl<'a> Executor<'a> {
 
     pub(super) fn forward(&self, instruction: &Instruction, input: &Tensor) -> Result<Tensor> {
         let built = self.net(instruction.name("net"))?.built(&self.mesh)?;
-        let skip = convert::all_unsigned(instruction.ints("skip"))?;
+        let mut skip = convert::all_unsigned(instruction.ints("skip"))?;
+        if let Some(skipper) = instruction.opt_int("skip_on") {
+            skip.retain(|_| built.shard_coordinate as i64 == skipper);
+        }
         let forward = || built.forward(input, &skip);
         if instruction.flag("grad") { forward() } else { self.mesh.rank().no_grad(forward) }
     }

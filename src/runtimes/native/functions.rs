@@ -106,11 +106,15 @@ impl<'a> Call<'a> {
         options.weight = self.optional("weight")?.cloned();
         options.ignore_index = self.instruction.int("ignore_index");
         options.reduction = self.reduction();
+        let parallel = self.instruction.opt_string("parallel");
+        options.parallel_axis = parallel.map(|axis| self.executor.mesh.axis(axis)).transpose()?;
         self.input()?.cross_entropy(self.tensor("target")?, options)
     }
 
     fn backward(&self) -> Result<()> {
-        let mut options = BackwardOptions::default().sync(self.instruction.flag("sync"));
+        let mut options = BackwardOptions::default()
+            .sync(self.instruction.flag("sync"))
+            .all_reduce(self.instruction.flag("all_reduce"));
         if let Some(gradient) = self.optional("gradient")? {
             options = options.gradient(gradient);
         }
@@ -132,6 +136,7 @@ impl Executor<'_> {
             Op::Tensor | Op::Randn | Op::Randint | Op::Full | Op::ScalarTensor => self.create(work),
 
             Op::Clone => x()?.copy(),
+            Op::Detach if instruction.flag("requires_grad") => x()?.requiring_grad(),
             Op::Detach => Ok(x()?.detach()),
             Op::To => call.cast_input(),
             Op::Redistribute => {

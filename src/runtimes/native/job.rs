@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use shardcheck_core::{DeviceKind, Error, Process, Rank, Result};
-use shardcheck_model::{Axis, Mesh, RuntimeLimits};
+use shardcheck_model::{Axis, Mesh, Name, RuntimeLimits};
 
 use super::Native;
 use super::executor::Slots;
@@ -42,6 +42,7 @@ enum Order {
 struct Plan {
     mesh: Mesh,
     limits: RuntimeLimits,
+    flattened: Vec<Name>,
     injected: Option<InjectedFailure>,
     fault: Option<String>,
     /// Where all ranks keep checkpoints.
@@ -113,7 +114,7 @@ impl Job {
 
 fn on_threads<'a>(mesh: &'a Mesh, interrupt: &'a Interrupt) -> Setup<'a> {
     let (limits, schedule) = (RuntimeLimits::default(), Schedule::Threads);
-    Setup { mesh, limits, schedule, injected: None, reuse: None, interrupt }
+    Setup { mesh, limits, flattened: &[], schedule, injected: None, reuse: None, interrupt }
 }
 
 /// One rank's part in a launch. Returns how each rank ended.
@@ -123,9 +124,10 @@ fn launch(
     plan: &Plan,
     attend: impl FnOnce(&mut Worker<'_>) -> End,
 ) -> Result<Vec<Exit>> {
-    let Plan { mesh, limits, injected, fault, folder } = plan;
+    let Plan { mesh, limits, flattened, injected, fault, folder } = plan;
     let interrupt = Interrupt::default();
-    let setup = Setup { limits: *limits, injected: *injected, ..on_threads(mesh, &interrupt) };
+    let setup =
+        Setup { limits: *limits, flattened, injected: *injected, ..on_threads(mesh, &interrupt) };
     let fault = fault.as_deref().map(str::parse).transpose()?;
     let slots = Slots::Shared(folder.clone());
     let mut exit = Exit::default();
@@ -217,6 +219,7 @@ impl Job {
         let plan = Plan {
             mesh: setup.mesh.clone(),
             limits: setup.limits,
+            flattened: setup.flattened.to_vec(),
             injected: setup.injected,
             fault: native.fault.map(|fault| fault.name().to_owned()),
             folder: folder.path().to_owned(),

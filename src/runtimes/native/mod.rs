@@ -47,6 +47,7 @@ impl Target for Native {
             orders_reductions: true,
             keeps_placements: true,
             rejects_mistakes: true,
+            counts_steps: true,
             reports_traffic: true,
             has_census: true,
             repeats_exactly: true,

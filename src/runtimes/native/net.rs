@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use shardcheck_core::nn::{
     Activation, CausalSelfAttention, Embedding, Init, LayerNorm, Linear, Module, Parameter,
-    Sequential, TransformerBlock,
+    Recomputed, Sequential, TransformerBlock,
 };
 use shardcheck_core::{Error, FsdpOptions, Gelu, Mesh, Result, Sharded, Tensor, fully_shard};
 use shardcheck_model::{Dense, Instruction, Layer, Op};
@@ -16,6 +16,7 @@ use super::convert;
 pub struct Net {
     layers: Vec<Layer>,
     weights: Vec<Init>,
+    recomputed: Vec<usize>,
     edits: RefCell<Vec<Edit>>,
     built: RefCell<Option<Rc<Built>>>,
 }
@@ -25,7 +26,16 @@ enum Edit {
     Tie { first: usize, second: usize },
     Freeze(usize),
     Parallelize { layer: usize, axis: String, style: Style },
-    FullyShard { options: FsdpOptions, per_layer: bool },
+    SplitSequence { axis: String },
+    FullyShard(Sharding),
+}
+
+#[derive(Clone)]
+struct Sharding {
+    options: FsdpOptions,
+    axis: Option<String>,
+    /// The layers that are groups of their own. `None` is all.
+    groups: Option<Vec<usize>>,
 }
 
 #[derive(Clone, Copy)]
@@ -39,6 +49,8 @@ pub struct Built {
     root: Root,
     /// By the model's indices, which a tie does not shift.
     pub parameters: Rc<[Parameter]>,
+    /// Where this rank is along the axis that shards them.
+    pub shard_coordinate: usize,
 }
 
 enum Root {
@@ -57,11 +69,11 @@ enum Piece {
 }
 
 impl Net {
-    pub fn new(layers: Vec<Layer>, weights: &[Dense]) -> Self {
+    pub fn new(layers: Vec<Layer>, weights: &[Dense], recomputed: Vec<usize>) -> Self {
         let init =
             |dense: &Dense| Init::values(dense.values.iter().map(|&value| value as f32).collect());
         let (edits, built) = Default::default();
-        Self { layers, weights: weights.iter().map(init).collect(), edits, built }
+        Self { layers, weights: weights.iter().map(init).collect(), recomputed, edits, built }
     }
 
     /// Applies `tie`, `freeze`, `parallelize` or `fully_shard`. After an error nothing has changed.
@@ -116,19 +128,29 @@ impl Net {
                     let piece = pieces.remove(layer).parallelize(mesh, axis, style)?;
                     pieces.insert(layer, piece);
                 }
-                Edit::FullyShard { ref options, per_layer } => {
-                    sharding = Some((options, per_layer))
+                Edit::SplitSequence { ref axis } => {
+                    let split = pieces.into_iter().map(|piece| piece.split_sequence(mesh, axis));
+                    pieces = split.collect::<Result<_>>()?;
                 }
+                Edit::FullyShard(ref own) => sharding = Some(own),
             }
         }
-        let layers = pieces.into_iter().map(Piece::into_module);
-        let Some((options, per_layer)) = sharding else {
+        let layers = pieces.into_iter().enumerate().map(|(position, piece)| -> Box<dyn Module> {
+            let layer = piece.into_module();
+            if self.recomputed.contains(&position) {
+                Box::new(Recomputed::new(layer))
+            } else {
+                layer
+            }
+        });
+        let Some(Sharding { options, axis, groups }) = sharding else {
             let root: Sequential = layers.collect();
             root.place(mesh)?;
-            return Ok(Built { root: Root::Plain(root), parameters });
+            return Ok(Built { root: Root::Plain(root), parameters, shard_coordinate: 0 });
         };
         let group = |(position, layer): (usize, Box<dyn Module>)| -> Result<Box<dyn Module>> {
-            if !per_layer || layer.named_parameters().is_empty() {
+            let is_group = groups.as_ref().is_none_or(|groups| groups.contains(&position));
+            if !is_group || layer.named_parameters().is_empty() {
                 return Ok(layer);
             }
             Ok(Box::new(fully_shard(
@@ -141,6 +163,8 @@ impl Net {
         Ok(Built {
             root: Root::Sharded(fully_shard(root, mesh, options.clone().name("root"))?),
             parameters,
+            shard_coordinate: mesh.coordinates()
+                [axis.as_ref().map_or(Ok(0), |it| mesh.axis(it))?],
         })
     }
 }
@@ -167,12 +191,15 @@ impl Edit {
                     };
                     edits.extend(positions(param)?.into_iter().map(edit));
                 }
+                let axis = instruction.string("axis").to_owned();
+                edits.extend(instruction.flag("sequence").then_some(Self::SplitSequence { axis }));
                 edits
             }
-            _ => vec![Self::FullyShard {
+            _ => vec![Self::FullyShard(Sharding {
                 options: fsdp_options(instruction),
-                per_layer: instruction.flag("per_layer"),
-            }],
+                axis: instruction.opt_string("shard").map(str::to_owned),
+                groups: Some(positions("groups")?).filter(|_| !instruction.flag("per_layer")),
+            })],
         })
     }
 }
@@ -190,6 +217,12 @@ fn fsdp_options(instruction: &Instruction) -> FsdpOptions {
     }
     if let Some(dtype) = instruction.opt_dtype("param_dtype") {
         options = options.param_dtype(convert::dtype(dtype));
+    }
+    if let Some(dtype) = instruction.opt_dtype("reduce_dtype") {
+        options = options.reduce_dtype(convert::dtype(dtype));
+    }
+    if let Some(factor) = instruction.opt_float("divide_factor") {
+        options = options.divide_factor(factor);
     }
     options
 }
@@ -274,10 +307,23 @@ impl Piece {
         }
     }
 
+    fn split_sequence(self, mesh: &Mesh, axis: &str) -> Result<Self> {
+        Ok(match self {
+            Self::Linear(layer) => Self::Linear(layer.sequence_parallel()),
+            Self::Embedding(layer) => Self::Embedding(layer.sequence_parallel()),
+            Self::LayerNorm(layer) => Self::LayerNorm(layer.sequence_parallel(mesh, axis)?),
+            Self::Activation(_) => self,
+            Self::Attention(layer) => Self::Attention(layer.sequence_parallel()),
+            Self::Block(layer) => Self::Block(Box::new(layer.sequence_parallel(mesh, axis)?)),
+        })
+    }
+
     fn parallelize(self, mesh: &Mesh, axis: &str, style: Style) -> Result<Self> {
         Ok(match (self, style) {
             (Self::Linear(layer), Style::Colwise) => Self::Linear(layer.colwise(mesh, axis)?),
             (Self::Linear(layer), Style::Rowwise) => Self::Linear(layer.rowwise(mesh, axis)?),
+            (Self::Embedding(layer), Style::Colwise) => Self::Embedding(layer.colwise(mesh, axis)?),
+            (Self::Embedding(layer), Style::Rowwise) => Self::Embedding(layer.rowwise(mesh, axis)?),
             (Self::Attention(layer), Style::Block) => {
                 Self::Attention(layer.parallelize(mesh, axis)?)
             }

@@ -74,6 +74,9 @@ pub struct Worker<'a> {
 impl<'a> Worker<'a> {
     pub fn new(rank: &Rank, setup: &Setup<'a>, slots: &'a Slots) -> Result<Self> {
         let executor = Executor::new(rank, setup.mesh, slots)?;
+        if !setup.flattened.is_empty() {
+            executor.mesh.flatten(setup.flattened)?;
+        }
         Ok(Self { rank: rank.clone(), executor, injected: setup.injected, served: 0 })
     }
 

@@ -38,6 +38,7 @@ pub struct Question<'a> {
 pub struct Start {
     pub axes: Vec<Name>,
     pub sizes: Vec<usize>,
+    pub flattened: Vec<Name>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -94,15 +95,15 @@ pub struct Status {
 }
 
 impl Start {
-    pub fn of(mesh: &Mesh, is_plain: bool) -> Self {
+    pub fn of(mesh: &Mesh, flattened: &[Name], is_plain: bool) -> Self {
         let axes = mesh.axes.iter().map(|it| (it.name.clone(), if is_plain { 1 } else { it.size }));
         let (axes, sizes) = axes.unzip();
-        Self { axes, sizes }
+        Self { axes, sizes, flattened: if is_plain { Vec::new() } else { flattened.to_vec() } }
     }
 
     pub fn of_sizes(sizes: &[usize]) -> Self {
         let axes = (0..sizes.len()).map(|axis| format!("axis{axis}").into()).collect();
-        Self { axes, sizes: sizes.to_vec() }
+        Self { axes, sizes: sizes.to_vec(), flattened: Vec::new() }
     }
 
     pub fn ranks(&self) -> usize {

@@ -78,7 +78,9 @@ impl TorchTarget {
     }
 
     fn run(&self, setup: &Setup<'_>, drive: &mut Drive<'_>) -> Result<(), Breakdown> {
-        let (Setup { mesh, reuse, interrupt, .. }, is_plain) = (*setup, self.torch.is_plain);
+        let (Setup { mesh, flattened, interrupt, .. }, is_plain) = (*setup, self.torch.is_plain);
+        // PyTorch's caches take a flattened mesh for the same one as before.
+        let reuse = setup.reuse.filter(|_| flattened.is_empty() || is_plain);
         let ranks = if is_plain { 1 } else { mesh.ranks() };
         let mut used = match reuse.and_then(|_| self.pool.take_idle(ranks)) {
             Some(used) => used,
@@ -89,10 +91,10 @@ impl TorchTarget {
             history: &used.history,
             mesh,
             interrupt,
-            timeout: Timeout::of_program(self.torch.on_gpu, reuse.is_some()),
-            screens: reuse.is_some() && !self.torch.on_gpu,
+            timeout: Timeout::of_program(self.torch.on_gpu, setup.reuse.is_some()),
+            screens: setup.reuse.is_some() && !self.torch.on_gpu,
             translator: Translator::new(mesh, Values::Given, is_plain),
-            start: Some(Start::of(mesh, is_plain)),
+            start: Some(Start::of(mesh, flattened, is_plain)),
             response: Response::default(),
             instructions: 0,
             ended: None,
@@ -118,6 +120,7 @@ impl Target for TorchTarget {
             allowances,
             max_ranks: Some(RANDOM_RANKS),
             max_steps: Some(RANDOM_LOOP_STEPS),
+            counts_steps: true,
             keeps_state: true,
             is_reference: self.torch.is_plain,
             sampled_until: Some(self.torch.cutoff_steps),
@@ -154,14 +157,18 @@ impl Target for TorchTarget {
 
     fn blame(&self, case: &Case, is_fresh: bool, interrupt: &Interrupt) -> Option<Blamed> {
         let script = repro::failing(case)?;
-        let ranks = script.mesh.ranks();
-        let mut used = match (!is_fresh).then(|| self.pool.take_idle(ranks)).flatten() {
+        let (ranks, may_share) = (script.mesh.ranks(), case.program.flattened.is_empty());
+        let mut used = match (may_share && !is_fresh).then(|| self.pool.take_idle(ranks)).flatten()
+        {
             Some(used) => used,
             None => Used { world: self.fresh_world(ranks, interrupt).ok()?, history: Vec::new() },
         };
         let (blamed, is_in_step) =
             script.blame(&used.world, interrupt, Timeout::of_program(self.torch.on_gpu, true));
-        if is_in_step && case.program.statements().all(|it| it.op.family() != Family::Training) {
+        if may_share
+            && is_in_step
+            && case.program.statements().all(|it| it.op.family() != Family::Training)
+        {
             used.history.push((Arc::new(case.program.clone()), usize::MAX));
             self.pool.put_idle(used, self.torch.on_gpu);
         }

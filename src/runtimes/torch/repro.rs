@@ -72,7 +72,7 @@ pub fn failing(case: &Case) -> Option<Script> {
         }
         None => {}
     }
-    Some(Script { mesh: Start::of(&program.mesh, false), lines: all })
+    Some(Script { mesh: Start::of(&program.mesh, &program.flattened, false), lines: all })
 }
 
 fn check(subject: &str, claim: &Claim) -> String {
@@ -139,5 +139,5 @@ fn looping(case: &Case, is_bare: bool) -> Option<Script> {
     all.push(format!(
         "assert counts[1] - counts[0] < {allowed}, f\"{name}, {half} {APART}: {{counts}}\""
     ));
-    Some(Script { mesh: Start::of(&program.mesh, false), lines: all })
+    Some(Script { mesh: Start::of(&program.mesh, &program.flattened, false), lines: all })
 }

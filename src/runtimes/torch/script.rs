@@ -103,20 +103,26 @@ impl Script {
     }
 
     fn text(&self, title: &str, interpreter: &Interpreter) -> Option<String> {
-        let Start { axes, sizes } = &self.mesh;
+        let Start { axes, sizes, flattened } = &self.mesh;
         let names: Vec<_> = axes.iter().map(|name| quoted(name) + ",").collect();
         let names = format!(", mesh_dim_names=({})", names.join(" "));
         let is_named = |line: &String| {
-            line.contains("mesh[") || line.contains("over=") || line.contains("reordered(")
+            ["mesh[", "over=", "axis=", "reordered("].iter().any(|it| line.contains(it))
         };
-        let names = if self.lines.iter().any(is_named) { &names } else { "" };
+        let names =
+            if self.lines.iter().any(is_named) || !flattened.is_empty() { &names } else { "" };
         let (device, join) =
             if interpreter.on_gpu { ("cuda", "join_on_gpu") } else { ("cpu", "join") };
-        let start = [
+        let mut start = vec![
             format!("{join}(rank, RANKS, folder)"),
             format!("device = \"{device}\""),
-            format!("mesh = init_device_mesh(device, {}{names})\n", list(sizes)),
+            format!("mesh = init_device_mesh(device, {}{names})", list(sizes)),
         ];
+        let flattened: Vec<_> = flattened.iter().map(|name| quoted(name)).collect();
+        start.extend(
+            (!flattened.is_empty()).then(|| format!("mesh[{}]._flatten()", flattened.join(", "))),
+        );
+        start.push(String::new());
         let body = indented(
             &[&start[..], &self.lines, &["dist.barrier()".to_owned()]].concat().join("\n"),
         );

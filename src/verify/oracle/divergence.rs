@@ -33,3 +33,24 @@ pub fn check_exits(exits: &[Exit]) -> Judgement {
         None => Ok(()),
     }
 }
+
+/// Whether ranks that ran different layers were told of a mismatch, and of a layer that it is in.
+pub fn names_any(exits: &[Exit], skipped: &[i64]) -> bool {
+    let names = |message: &str| {
+        let after_layer = message.split("layer ").skip(1);
+        let mut layers =
+            after_layer.filter_map(|rest| rest.split(|it: char| !it.is_ascii_digit()).next());
+        layers.any(|layer| layer.parse().is_ok_and(|layer| skipped.contains(&layer)))
+    };
+    Exit::first(exits, &[FailureKind::Divergence]).is_some_and(|(_, it)| names(&it.message))
+}
+
+/// The finding if they were not.
+pub fn unnamed(exits: &[Exit]) -> Box<Finding> {
+    let finding =
+        Finding::new(Kind::Divergence, "only some ranks skipped a layer, and no error names it");
+    match exits.iter().find_map(|exit| exit.failure.as_ref()) {
+        Some(failure) => finding.note(&failure.message),
+        None => finding.note("the ranks went on, so they may have mixed up their layers' weights"),
+    }
+}

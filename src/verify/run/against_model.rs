@@ -81,6 +81,9 @@ pub fn run(
     let mut model = Evaluator::new(&program.mesh);
     let (layouts, capabilities) = (FxHashMap::default(), session.context.capabilities);
     model.allow(capabilities.allowances);
+    if capabilities.counts_steps {
+        model.observe_step_counts();
+    }
     let mut comparison = Comparison { model, layouts, capabilities, role, tally };
     let result = program.schedule().take(limit).try_for_each(|(statement, step)| {
         let instruction = session.bind(statement, step)?;

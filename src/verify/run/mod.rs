@@ -25,6 +25,8 @@ pub enum Stop {
     Refused(String),
     /// A rank ended. Outside a session, that is the due result of a [`InjectedFailure`].
     Halted,
+    /// Only some ranks skipped these layers. Outside a session, the target has said so, as it must.
+    Parted(Vec<i64>),
 }
 
 impl From<Box<Finding>> for Stop {
@@ -53,6 +55,7 @@ impl From<Stop> for Verdict {
             Stop::Unchecked(reason) => Self::Unchecked(reason),
             Stop::Refused(reason) => Self::Refused(reason),
             Stop::Halted => Self::Unchecked("the ranks ended without saying why".to_owned()),
+            Stop::Parted(_) => Self::Pass,
         }
     }
 }
@@ -101,8 +104,8 @@ impl<'a> Launch<'a> {
         if let Some(lack) = capabilities.language.lack(program) {
             return Err(Stop::Refused(format!("{} has no {lack}", capabilities.name)));
         }
-        let (mesh, limits) = (&program.mesh, program.limits);
-        let setup = Setup { mesh, limits, schedule, injected, reuse, interrupt };
+        let (mesh, limits, flattened) = (&program.mesh, program.limits, &program.flattened);
+        let setup = Setup { mesh, limits, flattened, schedule, injected, reuse, interrupt };
         let (mut result, mut place, mut operands) = (Err(Stop::Halted), None, Vec::new());
         let exits = target.launch(&setup, &mut |ranks| {
             let mut session =
@@ -119,7 +122,10 @@ impl<'a> Launch<'a> {
             Err(stop @ (Stop::Invalid(_) | Stop::Unchecked(_) | Stop::Refused(_))) => {
                 return Err(stop);
             }
-            Ok(_) | Err(Stop::Halted) => {}
+            Err(Stop::Parted(skipped)) if divergence::names_any(&exits, &skipped) => {
+                return Err(Stop::Parted(skipped));
+            }
+            Ok(_) | Err(Stop::Halted | Stop::Parted(_)) => {}
         }
         let lacks: &[_] = match injected {
             Some(InjectedFailure::Memory { .. }) => &[FailureKind::Unavailable],
@@ -134,6 +140,8 @@ impl<'a> Launch<'a> {
         }
         if let Some(injected) = injected {
             containment::check(injected, &exits).map_err(locate)?;
+        } else if let Err(Stop::Parted(_)) = result {
+            return Err(locate(divergence::unnamed(&exits)).into());
         } else {
             crash::check_exits(&exits)
                 .and_then(|()| divergence::check_exits(&exits))
@@ -196,7 +204,14 @@ impl<'a> Session<'a, '_> {
 
     /// Runs work that the model accepts.
     pub fn execute(&mut self, request: &Arc<Request>) -> Result<&mut Response, Stop> {
-        let response = self.ranks.request(request)?;
+        let mut instructions = request.work.iter().map(|work| &work.instruction);
+        let parting =
+            instructions.find(|it| it.parts_ranks() && !self.context.capabilities.is_reference);
+        let response = self.ranks.request(request);
+        if let Some(forward) = parting {
+            return Err(Stop::Parted(forward.ints("skip").to_vec()));
+        }
+        let response = response?;
         divergence::check_replies(&response.replies)?;
         crash::check_replies(&response.replies)?;
         let is_whole = |reply: &Reply| reply.observations.len() == request.subjects.len();

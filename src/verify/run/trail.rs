@@ -3,16 +3,38 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use shardcheck_model::{
-    Checker, DType, Instruction, Kind, Layer, Layout, Name, Net, Op, Param, Placement, Reduction,
-    Role, Value,
+    Checker, DType, Instruction, Kind, Layer, Layout, Name, Net, Op, Param, Placement, Program,
+    Reduction, Role, Value,
 };
 
 use crate::program::coverage::Split;
 
 /// The traits that tell causes apart, in the order in which a cause names them.
-const TELLING: [&str; 17] = [
-    "fsdp", "hsdp", "tp", "mixed", "tied", "frozen", "skip", "fused", "foreach", "partial",
-    "extreme", "norm", "masked", "strided", "product", "shard", "number",
+const TELLING: [&str; 24] = [
+    "fsdp",
+    "hsdp",
+    "tp",
+    "mixed",
+    "tied",
+    "frozen",
+    "skip",
+    "fused",
+    "foreach",
+    "partial",
+    "extreme",
+    "norm",
+    "masked",
+    "strided",
+    "product",
+    "shard",
+    "number",
+    "skip_on",
+    "parallel",
+    "sequence",
+    "recomputed",
+    "divided",
+    "all_reduce",
+    "flattened",
 ];
 /// Of an optimizer, beside the plain one.
 pub const IMPLEMENTATIONS: [&str; 2] = ["fused", "foreach"];
@@ -41,6 +63,7 @@ pub struct Trail {
     pub avoided: Vec<Situation>,
     /// The statement at which it did.
     pub avoided_at: Option<usize>,
+    is_flattened: bool,
     /// How each optimizer is implemented, which the model does not keep.
     optimizers: BTreeMap<Name, &'static str>,
 }
@@ -70,8 +93,8 @@ impl Situation {
 }
 
 impl Trail {
-    pub fn avoiding(avoided: Vec<Situation>) -> Self {
-        Self { avoided, ..Self::default() }
+    pub fn of(program: &Program, avoided: Vec<Situation>) -> Self {
+        Self { avoided, is_flattened: !program.flattened.is_empty(), ..Self::default() }
     }
 
     /// Notes a statement that is about to run, and says whether it may.
@@ -83,6 +106,7 @@ impl Trail {
         layout_of: impl Fn(&Name) -> Option<&'a Placed>,
     ) -> bool {
         let (mesh, mut traits) = (checker.mesh(), BTreeSet::new());
+        traits.extend(self.is_flattened.then_some("flattened"));
         for name in instruction.names_read() {
             traits.extend(checker.net(name).into_iter().flat_map(net_traits));
             traits.extend(self.optimizers.get(name).filter(|_| checker.optimizer(name).is_some()));
@@ -164,6 +188,11 @@ fn net_traits(net: &Net) -> impl Iterator<Item = &'static str> {
         ("mixed", net.compute_dtype() != DType::Float32),
         ("tp", net.parallel_axis.is_some()),
         ("split", net.parameters.iter().any(|each| each.parallel_dim.is_some())),
+        ("sequence", net.is_sequence_parallel),
+        ("recomputed", !net.recomputed.is_empty()),
+        ("divided", net.fsdp.is_some_and(|fsdp| fsdp.divide_factor().is_some())),
+        ("narrow-reduce", net.fsdp.is_some_and(|fsdp| fsdp.reduce_dtype != DType::Float32)),
+        ("gradients", net.parameters.iter().any(|each| each.has_grad)),
         ("tied", net.parameters.iter().any(|each| each.tied_to.is_some())),
         ("frozen", net.parameters.iter().any(|each| each.frozen)),
         ("unsynchronized", net.parameters.iter().any(|each| each.has_unsynchronized_grad)),

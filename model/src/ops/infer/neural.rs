@@ -165,6 +165,7 @@ pub(crate) fn cross_entropy(call: &Call<'_>) -> Result<Meta> {
         target.shape
     );
     require!(classes > 0, Language, "it needs at least one class");
+    call.opt_string("parallel").map(|axis| call.checker.mesh().axis(axis)).transpose()?;
     floating(input.dtype)?;
     companion(call, "weight", &[classes])?;
     require!(

@@ -159,7 +159,7 @@ impl<'t> Lowering<'t> {
         if let (Op::Sgd | Op::AdamW, Some(Expr::Name(net))) =
             (self.statements[last].op, self.statements[last].arguments.first().map(|it| &it.value))
         {
-            self.training.trained.insert(name.clone(), net.clone());
+            self.trained.insert(name.clone(), net.clone());
         }
         self.facts.rename(temporary, name, self.line_start);
         self.fresh.retain(|own| own != temporary);

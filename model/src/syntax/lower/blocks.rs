@@ -231,9 +231,9 @@ impl Lowering<'_> {
 
         let is_hidden = self.is_live(variable);
         let hidden = self.names.insert(variable.clone(), value);
-        let (start, sync) = (self.statements.len(), self.training.sync.clone());
+        let start = self.statements.len();
         self.repeat = Some(Repeat { variable: variable.clone(), count, start, end: None });
-        (self.training.sync_was_set, self.training.sync_was_read) = (false, false);
+        self.sharding.enter_loop();
         self.body(line);
         self.repeat.iter_mut().for_each(|repeat| repeat.end = Some(self.statements.len()));
 
@@ -243,14 +243,6 @@ impl Lowering<'_> {
         if is_hidden {
             self.restore(variable.clone(), hidden);
         }
-        let stays = |sync: &Option<Expr>| sync.clone().unwrap_or(true.into());
-        let is_carried = self.training.sync_was_read && stays(&sync) != stays(&self.training.sync);
-        self.training.sync.iter_mut().for_each(|sync| sync.replace(variable, &last));
-        require!(
-            !is_carried,
-            Syntax,
-            "a loop must call `set_requires_gradient_sync` before its first backward"
-        );
-        Ok(())
+        self.sharding.leave_loop(variable, &last)
     }
 }

@@ -21,7 +21,8 @@ const SET_UP: [&str; 11] = [
     "str",
 ];
 /// Objects that only hold their arguments.
-const RECORDS: [&str; 7] = [
+const RECORDS: [&str; 8] = [
+    "checkpoint_wrapper",
     "MixedPrecisionPolicy",
     "ColwiseParallel",
     "RowwiseParallel",

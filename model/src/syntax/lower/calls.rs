@@ -65,7 +65,8 @@ impl Lowering<'_> {
             Value::Data(Expr::Layer(..)) if super::training::moves(name, &arguments) => {
                 Ok(receiver)
             }
-            Value::Opaque(_) => self.call_value(receiver, arguments),
+            // What has no value here can be asked anything, but it cannot be changed.
+            Value::Opaque(_) if !name.ends_with('_') && &**name != "backward" => Ok(receiver),
             _ => Err(self.has_no(&receiver, name)),
         }
     }
@@ -134,6 +135,7 @@ impl Lowering<'_> {
         }
         let lowering = Self::mesh_function(name)
             .or_else(|| Self::tensor_function(name))
+            .or_else(|| Self::sharding_function(name))
             .or_else(|| Self::training_function(name));
         if let Some(lowering) = lowering {
             return lowering(self, arguments);

@@ -143,11 +143,14 @@ impl<'t> Lowering<'t> {
     }
 
     pub(super) fn mesh_method(
-        &self,
+        &mut self,
         axes: &[usize],
         name: &str,
         mut arguments: Arguments,
     ) -> Result<Value> {
+        if name == "_flatten" {
+            return self.flatten(axes);
+        }
         let which =
             arguments.optional("mesh_dim").map(|which| self.axis(axes, &which)).transpose()?;
         let axes = which.as_ref().map_or(axes, std::slice::from_ref);
@@ -157,6 +160,22 @@ impl<'t> Lowering<'t> {
             "get_rank" | "get_local_rank" | "get_coordinate" => Ok(Value::opaque("a rank")),
             _ => Err(self.has_no(&Value::Mesh(Vec::new()), name)),
         }
+    }
+
+    fn flatten(&mut self, axes: &[usize]) -> Result<Value> {
+        let names: Vec<_> = axes.iter().map(|&axis| self.axes()[axis].name.clone()).collect();
+        require!(
+            self.mesh_so_far().can_flatten(&names),
+            Argument,
+            "only neighbouring axes can be flattened"
+        );
+        require!(
+            self.flattened.is_empty() || self.flattened == names,
+            Syntax,
+            "a second flattened mesh is not supported"
+        );
+        self.flattened = names;
+        Ok(Value::opaque("a flattened mesh, rather than its axes,"))
     }
 
     /// PyTorch's `device_mesh` and `placements` as `at`. A tensor on some axes is replicated on the others.

@@ -14,6 +14,7 @@ mod in_place;
 mod index;
 mod mesh;
 mod operators;
+mod sharding;
 mod spellings;
 mod tensors;
 mod training;
@@ -31,7 +32,7 @@ use crate::diagnostic::{Cause, Diagnostic, Position, Result, problem, require};
 use crate::limits::MAX_FILE_BYTES;
 use crate::{Mesh, Op, Step};
 use facts::Facts;
-use training::Training;
+use sharding::Sharding;
 use value::{Sort, Value};
 
 /// A text as far as it makes a program.
@@ -59,6 +60,7 @@ struct Repeat {
 struct Lowering<'t> {
     mesh: Option<Mesh>,
     limits: Option<RuntimeLimits>,
+    flattened: Vec<Name>,
     statements: Vec<Statement>,
     spans: Vec<Range<usize>>,
     repeat: Option<Repeat>,
@@ -93,7 +95,9 @@ struct Lowering<'t> {
     /// Roughly how much longer the text would be with all of it written out.
     added_bytes: usize,
     facts: Facts,
-    training: Training,
+    sharding: Sharding,
+    /// The net of each optimizer.
+    trained: BTreeMap<Name, Name>,
 }
 
 pub(super) fn file(text: &str) -> Lowered {
@@ -131,7 +135,7 @@ impl Lowering<'_> {
                 problem!(Language, "`{name}` is never called, so nothing in it is checked")
                     .at(position)
             }));
-            self.mistakes.extend(self.training.unfinished());
+            self.mistakes.extend(self.sharding.unfinished());
             if self.mesh.is_none() && self.mistakes.is_empty() {
                 let mistake =
                     problem!(Syntax, "a program starts with its mesh, as in `mesh(dp=2)`");
@@ -140,7 +144,7 @@ impl Lowering<'_> {
         }
         let mut program = Program::new(self.mesh_so_far());
         program.limits = self.limits.unwrap_or_default();
-        program.before = self.statements;
+        (program.flattened, program.before) = (self.flattened, self.statements);
         if let Some(Repeat { variable, count, start, end }) = self.repeat {
             program.after = program.before.split_off(end.expect("the loop has ended"));
             program.repeat = Some(Loop { variable, count, body: program.before.split_off(start) });

@@ -133,10 +133,7 @@ impl<'t> Lowering<'t> {
             item if is_float => Expr::from(item),
             item => Expr::from(item as i64),
         };
-        if count == 0
-            && !is_float
-            && arguments.0.iter().all(|it| it.keyword.as_deref() != Some("dtype"))
-        {
+        if count == 0 && !is_float && !arguments.has("dtype") {
             arguments = arguments.with("dtype", DType::Int64);
         }
         self.op(Op::Tensor, arguments.after(Expr::list((0..count).map(item)).into()))

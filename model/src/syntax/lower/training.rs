@@ -1,43 +1,10 @@
-//! Nets, their sharding and optimizers, as PyTorch spells them.
-
-use std::collections::BTreeMap;
+//! Nets and optimizers, as PyTorch spells them.
 
 use super::Lowering;
 use super::calls::Function;
 use super::value::{Arguments, Part, Sort, Value};
-use crate::diagnostic::{Diagnostic, Position, Result, problem, require};
-use crate::{Argument, DType, Expr, Layer, LayerKind, Name, Op, Statement};
-
-#[derive(Default)]
-pub(super) struct Training {
-    /// The layers that `fully_shard` has been called on, until it is on their net.
-    groups: BTreeMap<Name, Vec<Group>>,
-    /// The last argument of `set_requires_gradient_sync`.
-    pub sync: Option<Expr>,
-    /// Whether the loop has set that, or else has had a backward.
-    pub sync_was_set: bool,
-    pub sync_was_read: bool,
-    /// The net of each optimizer.
-    pub trained: BTreeMap<Name, Name>,
-}
-
-struct Group {
-    layers: Vec<usize>,
-    options: Vec<Argument>,
-    position: Position,
-}
-
-impl Training {
-    pub fn unfinished(&self) -> impl Iterator<Item = Diagnostic> {
-        self.groups.iter().map(|(net, groups)| {
-            problem!(
-                Syntax,
-                "sharding only some layers is not supported: end with `fully_shard({net})`"
-            )
-            .at(groups[0].position)
-        })
-    }
-}
+use crate::diagnostic::{Result, problem, require};
+use crate::{Argument, DType, Expr, LayerKind, Name, Op, Statement};
 
 /// Whether a method of a module leaves a program's net as it is.
 pub(super) fn moves(method: &str, arguments: &Arguments) -> bool {
@@ -49,16 +16,7 @@ pub(super) fn moves(method: &str, arguments: &Arguments) -> bool {
 impl<'t> Lowering<'t> {
     pub(super) fn training_function(name: &str) -> Option<Function<'t>> {
         Some(match name {
-            "fully_shard" => Self::fully_shard,
-            "parallelize_module" => Self::parallelize,
-            "backward" => |this, mut arguments| {
-                this.training.sync_was_read |= !this.training.sync_was_set;
-                let is_given = arguments.0.iter().any(|it| it.keyword.as_deref() == Some("sync"));
-                if let Some(sync) = this.training.sync.clone().filter(|_| !is_given) {
-                    arguments = arguments.with("sync", sync);
-                }
-                this.op(Op::Backward, arguments)
-            },
+            "Sequential" => Self::sequential,
             "SGD" => |this, arguments| this.optimizer(Op::Sgd, arguments),
             "AdamW" => |this, arguments| this.optimizer(Op::AdamW, arguments),
             "Adam" => |this, mut arguments| {
@@ -74,6 +32,22 @@ impl<'t> Lowering<'t> {
             },
             _ => return None,
         })
+    }
+
+    fn sequential(&mut self, mut arguments: Arguments) -> Result<Value> {
+        let mut recomputed = Vec::new();
+        for (position, given) in arguments.0.iter_mut().enumerate() {
+            if let Value::Record(name, wrapped) = &mut given.value
+                && &**name == "checkpoint_wrapper"
+            {
+                given.value = wrapped.required("module")?;
+                recomputed.push(position);
+            }
+        }
+        if !recomputed.is_empty() {
+            arguments = arguments.with("recompute", Expr::list(recomputed));
+        }
+        self.op(Op::Sequential, arguments)
     }
 
     fn optimizer(&mut self, op: Op, mut arguments: Arguments) -> Result<Value> {
@@ -162,7 +136,7 @@ impl<'t> Lowering<'t> {
                 let trains = |(optimizer, own): &(&Name, &Name)| {
                     *own == net && self.names.contains_key(*optimizer)
                 };
-                let optimizer = self.training.trained.iter().find(trains).map(|it| it.0.clone());
+                let optimizer = self.trained.iter().find(trains).map(|it| it.0.clone());
                 let optimizer = optimizer.ok_or_else(|| {
                     problem!(Syntax, "`zero_grad` is supported only on a net that has an optimizer")
                 })?;
@@ -174,10 +148,8 @@ impl<'t> Lowering<'t> {
             (Value::Named(_, Sort::Net), "children") => {
                 self.training_items(receiver).map(Value::List)
             }
-            (Value::Named(_, Sort::Net), "set_requires_gradient_sync") => {
-                self.training.sync = Some(arguments.required("requires_gradient_sync")?.expr()?);
-                self.training.sync_was_set = true;
-                arguments.finish().map(|()| Value::NONE)
+            (Value::Named(net, Sort::Net), _) if name.starts_with("set_") => {
+                self.set_option(net, name, arguments)
             }
             (Value::Part(net, Part::Layer(layer)), "requires_grad_") => {
                 if !arguments.next("requires_grad").map_or(Ok(true), |flag| flag.truth())? {
@@ -194,137 +166,5 @@ impl<'t> Lowering<'t> {
             }
             _ => Err(self.has_no(&receiver, name)),
         }
-    }
-
-    fn axis_name(&self, axis: usize) -> Expr {
-        Expr::Str(self.axes()[axis].name.clone())
-    }
-
-    fn fully_shard(&mut self, mut arguments: Arguments) -> Result<Value> {
-        if let Some(mesh) = arguments.take("mesh") {
-            arguments = match self.axes_of(Some(mesh))?[..] {
-                [shard] => arguments.with("shard", self.axis_name(shard)),
-                [replicate, shard] => arguments
-                    .with("shard", self.axis_name(shard))
-                    .with("replicate", self.axis_name(replicate)),
-                _ => {
-                    return Err(problem!(
-                        Argument,
-                        "`fully_shard` takes a mesh of one or two axes"
-                    ));
-                }
-            };
-        }
-        match arguments.take("mp_policy") {
-            Some(Value::Record(name, mut policy)) if &*name == "MixedPrecisionPolicy" => {
-                for keyword in ["param_dtype", "reduce_dtype"] {
-                    if let Some(dtype) = policy.next(keyword).filter(|it| !it.is_none()) {
-                        arguments = arguments.with(keyword, dtype);
-                    }
-                }
-                policy.finish()?;
-                let is_narrow = arguments
-                    .take("reduce_dtype")
-                    .is_some_and(|it| it.expr() != Ok(DType::Float32.into()));
-                require!(
-                    !is_narrow,
-                    Syntax,
-                    "a `reduce_dtype` other than float32 is not supported"
-                );
-            }
-            Some(other) => return Err(other.is_not("a `MixedPrecisionPolicy`")),
-            None => {}
-        }
-        let module = arguments.positional(0).cloned().unwrap_or(Value::NONE);
-        let parts = if let Value::List(parts) = &module {
-            &parts[..]
-        } else {
-            std::slice::from_ref(&module)
-        };
-        if let Some(Value::Part(net, Part::Layer(_))) = parts.first() {
-            let layer = |part: &Value| match part {
-                Value::Part(own, Part::Layer(layer)) if own == net => Ok(*layer),
-                _ => Err(part.is_not("a layer of the same net")),
-            };
-            let layers = parts.iter().map(layer).collect::<Result<_>>()?;
-            let options = Arguments(arguments.0.split_off(1)).plain()?;
-            let group = Group { layers, options, position: self.site.position };
-            self.training.groups.entry(net.clone()).or_default().push(group);
-            return Ok(module);
-        }
-        let mut statement = arguments.statement(Op::FullyShard)?;
-        if let Some((net, groups)) =
-            module.name().and_then(|net| self.training.groups.remove_entry(net))
-        {
-            statement = self.with_groups(statement, &net, groups)?;
-        }
-        self.push(statement)?;
-        Ok(if module.name().is_some() { module } else { Value::Done })
-    }
-
-    /// One statement for the calls on a net's layers and the one on the net.
-    fn with_groups(
-        &mut self,
-        root: Statement,
-        net: &Name,
-        mut groups: Vec<Group>,
-    ) -> Result<Statement> {
-        let layers = self.layers(net)?;
-        let has_weights = |layer: &usize| !Layer::parameters(&layers[*layer]).is_empty();
-        // Resharding is what a layer does unless told otherwise.
-        let reshards = Argument::keyword("reshard_after_forward", true);
-        let has_root_default = root.arguments.iter().all(|it| it.keyword != reshards.keyword);
-        for group in &mut groups {
-            group.layers.retain(has_weights);
-            group.options.retain(|option| !(has_root_default && *option == reshards));
-            let is_alike = group.options.len() + 1 == root.arguments.len()
-                && group.options.iter().all(|it| root.arguments.contains(it));
-            if !is_alike {
-                return Err(problem!(
-                    Syntax,
-                    "options that differ from those of the whole net are not supported"
-                )
-                .at(group.position));
-            }
-        }
-        let mut chosen: Vec<_> =
-            groups.into_iter().map(|group| group.layers).filter(|it| !it.is_empty()).collect();
-        chosen.sort();
-        let is_per_layer =
-            chosen.into_iter().eq((0..layers.len()).filter(has_weights).map(|layer| vec![layer]));
-        require!(
-            is_per_layer,
-            Syntax,
-            "groups are supported only as one for each layer that has parameters"
-        );
-        Ok(root.keyword("per_layer", true))
-    }
-
-    fn parallelize(&mut self, mut arguments: Arguments) -> Result<Value> {
-        let net = arguments.required("module")?;
-        let &[axis] = &self.axes_of(arguments.optional("device_mesh"))?[..] else {
-            return Err(problem!(Argument, "`parallelize_module` takes a mesh of one axis"));
-        };
-        let plan = match arguments.required("parallelize_plan")? {
-            Value::Dict(plan) => plan,
-            style => vec![(Expr::string("0").into(), style)],
-        };
-        arguments.finish()?;
-        let (mut colwise, mut rowwise) = (Vec::new(), Vec::new());
-        for (key, style) in plan {
-            let layer = key.string().and_then(|key| key.parse::<usize>().ok());
-            let layer = layer.ok_or_else(|| key.is_not("a layer's position in quotes"))?;
-            match style {
-                Value::Record(name, options) if name.ends_with("wiseParallel") => {
-                    options.finish()?;
-                    if name.starts_with("Col") { &mut colwise } else { &mut rowwise }.push(layer);
-                }
-                _ => return Err(style.is_not("`ColwiseParallel()` or `RowwiseParallel()`")),
-            }
-        }
-        let arguments = Arguments::of([net.clone()]).with("axis", self.axis_name(axis));
-        let arguments =
-            arguments.with("colwise", Expr::list(colwise)).with("rowwise", Expr::list(rowwise));
-        self.op(Op::Parallelize, arguments).map(|_| net)
     }
 }

@@ -241,6 +241,10 @@ impl Arguments {
         self.0.get(index).filter(|given| given.keyword.is_none()).map(|given| &given.value)
     }
 
+    pub fn has(&self, keyword: &str) -> bool {
+        self.0.iter().any(|given| given.keyword.as_deref() == Some(keyword))
+    }
+
     /// Takes the argument with this keyword.
     pub fn take(&mut self, keyword: &str) -> Option<Value> {
         let index = self.0.iter().position(|given| given.keyword.as_deref() == Some(keyword))?;

@@ -115,7 +115,7 @@ class Rank:
         reply["collectives"] = collectives.begun()
         return reply, bytes(seen)
 
-    def begin(self, axes: list[str], sizes: list[int]) -> None:
+    def begin(self, axes: list[str], sizes: list[int], flattened: list[str]) -> None:
         self.names.clear()
         # What earlier programs left would only slow the census down.
         if self.meshes:
@@ -127,6 +127,8 @@ class Rank:
         key = (*axes, *sizes)
         if key not in self.meshes:
             self.meshes[key] = init_device_mesh(self.device, sizes, mesh_dim_names=tuple(axes))
+        if flattened:
+            self.meshes[key][tuple(flattened)]._flatten()
         self.names.update(vars(support), mesh=self.meshes[key], **self.constants)
 
     def manner(self, request: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:

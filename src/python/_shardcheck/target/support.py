@@ -15,7 +15,7 @@ import os
 import resource  # noqa: F401
 import sys
 import tempfile  # noqa: F401
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from math import inf  # noqa: F401
 from typing import Any
@@ -25,10 +25,22 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    get_model_state_dict,
+    get_state_dict,
+    set_model_state_dict,
+    set_state_dict,
+)
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh  # noqa: F401
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # noqa: F401
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard  # noqa: F401
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor  # noqa: F401
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    loss_parallel,
+    parallelize_module,
+)
+from torch.utils.checkpoint import checkpoint
 
 
 def join(rank: int, ranks: int, folder: str, seconds: int = 30) -> None:
@@ -104,14 +116,25 @@ class CausalSelfAttention(nn.Module):
     def __init__(self, dim: int, heads: int) -> None:
         super().__init__()
         self.query, self.key, self.value, self.output = (nn.Linear(dim, dim) for _ in range(4))
-        self.heads = heads
+        self.heads, self.head_size = heads, dim // heads
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        by_head = (*x.shape[:2], self.heads, x.shape[2] // self.heads)
-        projections = (self.query, self.key, self.value)
-        heads = (each(x).reshape(by_head).transpose(1, 2) for each in projections)
+        query, key, value = (each(x) for each in (self.query, self.key, self.value))
+        if not isinstance(query, DTensor):
+            return self.output(self.attend(query, key, value))
+        # As in torchtitan, each rank attends with its own heads, on plain tensors.
+        mesh = query.device_mesh
+        is_split = query.placements[0].is_shard(2) and self.heads % mesh.size() == 0
+        at = [Shard(2) if is_split else Replicate()]
+        own = (each.redistribute(mesh, at).to_local() for each in (query, key, value))
+        return self.output(DTensor.from_local(self.attend(*own), mesh, at))
+
+    def attend(self, *projections: torch.Tensor) -> torch.Tensor:
+        shape = projections[0].shape
+        by_head = (*shape[:2], shape[2] // self.head_size, self.head_size)
+        heads = (each.reshape(by_head).transpose(1, 2) for each in projections)
         attended = F.scaled_dot_product_attention(*heads, is_causal=True)
-        return self.output(attended.transpose(1, 2).reshape(x.shape))
+        return attended.transpose(1, 2).reshape(shape)
 
 
 class TransformerBlock(nn.Module):
@@ -129,6 +152,7 @@ class TransformerBlock(nn.Module):
 
 class Net(nn.Sequential):
     tensor_mesh = None
+    is_divided = False
     sharded: Sequence[nn.Parameter] = ()
 
     def start_from(self, weights: list[torch.Tensor], device: str) -> Net:
@@ -159,16 +183,39 @@ def reordered(mesh: DeviceMesh, *names: str) -> DeviceMesh:
     return DeviceMesh(mesh.device_type, ranks.tolist(), mesh_dim_names=names)
 
 
-def parallelize(net: Net, mesh: DeviceMesh, colwise: list[str], rowwise: list[str]) -> None:
+def recompute(net: nn.Sequential, layers: list[int]) -> nn.Sequential:
+    """Inside each layer's hooks, as `checkpoint_wrapper` before `fully_shard` is."""
+    for layer in set(layers):
+        net[layer].forward = functools.partial(checkpoint, net[layer].forward, use_reentrant=False)
+    return net
+
+
+def divide(net: nn.Sequential, factor: float) -> None:
+    for module in net.modules():
+        if isinstance(module, FSDPModule):
+            module.set_gradient_divide_factor(factor)
+            # gloo cannot scale while it sums.
+            module.set_force_sum_reduction_for_comms(dist.get_backend() == "gloo")
+    net.is_divided = True
+
+
+def parallelize(
+    net: Net, mesh: DeviceMesh, colwise: list[str], rowwise: list[str], sequence: bool = False
+) -> None:
     """Activations stay DTensors, since uneven shards cannot be told from their local shapes."""
-    plan = {name: ColwiseParallel(use_local_output=False) for name in colwise}
+    at = Shard(-2) if sequence else Replicate()
+    plan: dict[str, Any] = {name: ColwiseParallel(use_local_output=False) for name in colwise}
     for name in rowwise:
-        plan[name] = RowwiseParallel(input_layouts=Replicate(), use_local_output=False)
+        plan[name] = RowwiseParallel(
+            input_layouts=Replicate(), output_layouts=at, use_local_output=False
+        )
     parallelize_module(net, mesh, plan)
     replicas: dict[nn.Parameter, nn.Parameter] = {}
     for name, module in net.named_modules():
         own = dict(module.named_parameters(recurse=False))
-        if own and name not in rowwise:
+        if isinstance(module, nn.LayerNorm):
+            module.register_forward_pre_hook(lambda _, x: x[0].redistribute(mesh, [at]))
+        elif own and name not in rowwise:
             module.register_forward_pre_hook(lambda _, x: x[0].redistribute(mesh, [Replicate()]))
         for key, each in own.items():
             if not isinstance(each, DTensor):
@@ -189,43 +236,126 @@ def forward(
     """Runs the net on this rank's rows of the batch, which is split `over` these axes."""
     mesh, everywhere = x.device_mesh, [Replicate()] * x.device_mesh.ndim
     with torch.set_grad_enabled(grad):
-        if over and x.ndim <= x.is_floating_point():
+        if (over or net.tensor_mesh is not None) and x.ndim <= x.is_floating_point():
             y = forward(net, x.redistribute(mesh, everywhere).unsqueeze(0), over, skip, grad)
-            return y.redistribute(mesh, everywhere).squeeze(0)
+            return y.redistribute(mesh, everywhere).squeeze(0).clone()
         at = [Shard(0) if name in over else Replicate() for name in mesh.mesh_dim_names]
         # FSDP averages the ranks' gradients, and those of the global loss are their sum.
         ranks = math.prod(mesh.size(axis) for axis, each in enumerate(at) if each.is_shard())
-        rows = scale_gradient(x.redistribute(mesh, at).to_local(), 1 / ranks)
-        y = scale_gradient(net(rows, skip), ranks).contiguous()
-        return from_part(y, mesh, at, [x.shape[0], *y.shape[1:]] if over else y.shape)
+        ranks = 1 if net.is_divided else ranks
+        rows = net(scale_gradient(x.redistribute(mesh, at).to_local(), 1 / ranks), skip)
+        shape = [x.shape[0], *rows.shape[1:]] if over else rows.shape
+        return wrap_output(rows, ranks, mesh, at, shape)
+
+
+def wrap_output(
+    rows: torch.Tensor, ranks: int, mesh: DeviceMesh, at: list[Any], shape: Any
+) -> DTensor:
+    own = scale_gradient(rows.clone(memory_format=torch.contiguous_format), ranks)
+    y = from_part(own, mesh, at, shape)
+    y.origin = rows, ranks
+    return y
+
+
+def change_output(y: DTensor, method: str, *operands: Any, **keywords: Any) -> DTensor:
+    """An op in place on the plain tensor that the net returned, where FSDP has its hook."""
+    if not hasattr(y, "origin"):
+        return getattr(y, method)(*operands, **keywords)
+    (rows, ranks), mesh = y.origin, y.device_mesh
+
+    def own_rows(x: Any) -> Any:
+        if not isinstance(x, DTensor):
+            return x
+        whole = x.redistribute(mesh, [Replicate()] * mesh.ndim).expand(y.shape)
+        return scale_gradient(whole.redistribute(mesh, y.placements).to_local(), 1 / ranks)
+
+    fills = method == "fill_" and isinstance(operands[0], DTensor)
+    getattr(rows, "copy_" if fills else method)(*map(own_rows, operands), **keywords)
+    return wrap_output(rows, ranks, mesh, list(y.placements), y.shape)
+
+
+class ParallelLoss(torch.autograd.Function):
+    """Has `loss_parallel` on for one loss and its backward, and for nothing else of the graph."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: DTensor, loss: Callable[[DTensor], DTensor]) -> DTensor:
+        with torch.enable_grad(), loss_parallel():
+            ctx.logits = logits.detach().requires_grad_()
+            ctx.loss = loss(ctx.logits)
+        return ctx.loss.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: DTensor) -> tuple[DTensor, None]:
+        with loss_parallel():
+            return torch.autograd.grad(ctx.loss, ctx.logits, grad)[0], None
+
+
+def parallel_cross_entropy(x: DTensor, target: DTensor, axis: str, **options: Any) -> DTensor:
+    own = x.device_mesh[axis]
+    logits = DTensor.from_local(x.full_tensor(), own).redistribute(own, [Shard(min(x.ndim - 1, 1))])
+    if "weight" in options:
+        options["weight"] = options["weight"].full_tensor()
+    loss = functools.partial(F.cross_entropy, target=target.full_tensor(), **options)
+    return replicated(ParallelLoss.apply(logits, loss), x.device_mesh)
 
 
 def state(optimizer: torch.optim.Optimizer, index: int, key: str) -> torch.Tensor | None:
     return optimizer.state.get(optimizer.param_groups[0]["params"][index], {}).get(key)
 
 
-def checkpoint(net: Net, optimizer: torch.optim.Optimizer | None) -> dict[str, torch.Tensor]:
-    tensors = dict(net.state_dict())
-    for index, parameter in enumerate(net.distinct()):
-        for key, value in (optimizer.state.get(parameter, {}) if optimizer else {}).items():
-            tensors[f"{key}:{index}"] = value
-    return tensors
+def plain_state(net: Net, optimizer: torch.optim.Optimizer | None) -> dict[str, Any]:
+    """From `state_dict()`, under the keys that `get_state_dict` gives."""
+    weights, names = net.state_dict(), [name for name, _ in net.named_parameters()]
+    own = optimizer.state_dict()["state"] if optimizer else {}
+    return {"model": weights, "optim": {names[index]: each for index, each in own.items()}}
 
 
-def save(folder: str, slot: int, net: Net, optimizer: torch.optim.Optimizer | None) -> None:
-    dcp.save(checkpoint(net, optimizer), checkpoint_id=f"{folder}/{slot}")
+def save(
+    folder: str,
+    slot: int,
+    net: Net,
+    optimizer: torch.optim.Optimizer | None,
+    is_plain: bool = False,
+) -> None:
+    if is_plain:
+        saved = plain_state(net, optimizer)
+    elif optimizer:
+        weights, own = get_state_dict(net, optimizer)
+        saved = {"model": weights, "optim": own["state"]}
+    else:
+        saved = {"model": get_model_state_dict(net)}
+    dcp.save(saved, checkpoint_id=f"{folder}/{slot}")
 
 
-def load(folder: str, slot: int, net: Net, optimizer: torch.optim.Optimizer | None) -> None:
+def load(
+    folder: str,
+    slot: int,
+    net: Net,
+    optimizer: torch.optim.Optimizer | None,
+    is_plain: bool = False,
+) -> None:
+    """The optimizer keeps its own settings, which a program's checkpoint does not hold."""
     path = f"{folder}/{slot}"
-    if optimizer:
-        optimizer.state.clear()
-        saved = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
-        for key, index in (name.split(":") for name in saved if ":" in name):
-            parameter = net.distinct()[int(index)]
-            step = torch.zeros((), device=parameter.device if optimizer.defaults["fused"] else None)
-            optimizer.state[parameter][key] = step if key == "step" else torch.zeros_like(parameter)
-    dcp.load(checkpoint(net, optimizer), checkpoint_id=path)
+    if is_plain:
+        weights, names = net.state_dict(), [name for name, _ in net.named_parameters()]
+        keys = dcp.FileSystemReader(path).read_metadata().state_dict_metadata if optimizer else {}
+        own = collections.defaultdict[str, Any](dict)
+        for stem, _, key in (each.rpartition(".") for each in keys if each.startswith("optim.")):
+            name = stem.removeprefix("optim.")
+            own[name][key] = torch.zeros(()) if key == "step" else torch.zeros_like(weights[name])
+        dcp.load({"model": weights, "optim": own}, checkpoint_id=path)
+        net.load_state_dict(weights)
+        if optimizer:
+            by_index = {names.index(name): each for name, each in own.items()}
+            optimizer.load_state_dict({**optimizer.state_dict(), "state": by_index})
+    elif optimizer:
+        weights, own = get_state_dict(net, optimizer)
+        dcp.load({"model": weights, "optim": own["state"]}, checkpoint_id=path)
+        set_state_dict(net, optimizer, model_state_dict=weights, optim_state_dict=own)
+    else:
+        weights = get_model_state_dict(net)
+        dcp.load({"model": weights}, checkpoint_id=path)
+        set_model_state_dict(net, weights)
 
 
 def forward_whole(

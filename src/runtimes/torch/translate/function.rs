@@ -2,7 +2,7 @@
 
 use shardcheck_model::{Absent, DType, Family, Op, Operand, Param, TensorInfo, Value};
 
-use super::{Call, Translator, call, list, spelling};
+use super::{Call, Translator, call, list, quoted, spelling};
 
 impl Translator {
     pub(super) fn function(&self, op: Call<'_>, result: &TensorInfo) -> String {
@@ -17,6 +17,27 @@ impl Translator {
                 format!("{}.redistribute(mesh, {at})", op.argument("input"))
             }
             ToLocal | FromLocal => call(own, arguments(op)),
+            Detach if !op.keywords(["requires_grad"]).is_empty() => {
+                format!(
+                    "{}.detach().requires_grad_({})",
+                    op.argument("input"),
+                    op.argument("requires_grad")
+                )
+            }
+            _ if op.op.family() == Family::InPlace && self.outputs.contains(op.name("input")) => {
+                let mut arguments = arguments(op);
+                arguments.insert(1, quoted(own));
+                format!("{} = {}", op.argument("input"), call("change_output", arguments))
+            }
+            CrossEntropy if let Some(axis) = op.opt_string("parallel") => {
+                let mut arguments = arguments(op);
+                arguments.retain(|argument| !argument.starts_with("parallel="));
+                if self.is_plain {
+                    return call(&in_functional, arguments);
+                }
+                arguments.push(format!("axis={}", quoted(axis)));
+                call("parallel_cross_entropy", arguments)
+            }
             Clone | Detach | To | Expand | AddInPlace | MulInPlace | ClampInPlace | Fill | Copy => {
                 call(&format!("{}.{own}", op.argument("input")), arguments(op).into_iter().skip(1))
             }

@@ -44,8 +44,10 @@ pub struct Translator {
     pub is_bare: bool,
     /// Each is one tensor for all ranks, or one for each.
     given: Vec<Vec<Dense>>,
-    /// The nets that were last told not to synchronize their gradients.
-    syncs: BTreeMap<NetId, bool>,
+    /// What each net was last told of synchronizing its gradients, and of HSDP's all-reduce.
+    syncs: BTreeMap<NetId, [bool; 2]>,
+    /// The names that hold what a net returned.
+    outputs: BTreeSet<Name>,
     /// The nets that a backward from each tensor would pass through.
     upstream: BTreeMap<Name, BTreeSet<NetId>>,
 }
@@ -115,7 +117,7 @@ fn call(callee: &str, arguments: impl IntoIterator<Item = String>) -> String {
 
 impl Translator {
     pub fn new(mesh: &Mesh, values: Values, is_plain: bool) -> Self {
-        let (given, syncs, upstream) = Default::default();
+        let (given, syncs, outputs, upstream) = Default::default();
         Self {
             checker: Checker::new(mesh),
             values,
@@ -123,6 +125,7 @@ impl Translator {
             is_bare: false,
             given,
             syncs,
+            outputs,
             upstream,
         }
     }
@@ -149,6 +152,11 @@ impl Translator {
         };
         self.checker.apply(instruction).map_err(|mistake| mistake.message)?;
         self.upstream.extend(instruction.written().cloned().zip(Some(upstream)));
+        if let Some(target) = &instruction.target {
+            let is_wrapped = instruction.op == Op::Forward && !self.is_plain && !self.is_bare;
+            self.outputs.remove(target);
+            self.outputs.extend(is_wrapped.then(|| target.clone()));
+        }
         self.syncs.retain(|&id, _| self.checker.net_by_id(id).is_some());
         Ok(lines)
     }
@@ -175,7 +183,7 @@ impl Translator {
             Subject::OptimizerState { optimizer, index, slot } => {
                 let key = match self.checker.optimizer(optimizer)?.kind {
                     OptimizerKind::Sgd { .. } => "momentum_buffer",
-                    OptimizerKind::AdamW { .. } => ["exp_avg", "exp_avg_sq"][*slot],
+                    OptimizerKind::AdamW { .. } => ["exp_avg", "exp_avg_sq", "step"][*slot],
                 };
                 let position =
                     self.checker.net(optimizer)?.distinct().position(|it| it.0 == *index)?;

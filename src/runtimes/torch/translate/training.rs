@@ -1,6 +1,6 @@
 //! Nets, their sharding, gradients, optimizers and checkpoints.
 
-use shardcheck_model::{Fsdp, Layer, Net, Op, Value};
+use shardcheck_model::{DType, Fsdp, Layer, Net, Op, Value};
 
 use super::{Call, Translator, Untranslatable, Values, call, list, quoted, spelling};
 use crate::contract::Data;
@@ -16,7 +16,12 @@ impl Translator {
         let parameters =
             format!("{net}.{}()", if self.is_bare { "parameters" } else { "distinct" });
         let line = match op.op {
-            Op::Sequential => self.sequential(op, data),
+            Op::Sequential if op.ints("recompute").is_empty() || self.is_plain => {
+                self.sequential(op, data)
+            }
+            Op::Sequential => {
+                call("recompute", [self.sequential(op, data), op.argument("recompute")])
+            }
             Op::Tie => {
                 format!("{net}[{}].weight = {net}[{}].weight", op.int("second"), op.int("first"))
             }
@@ -47,7 +52,16 @@ impl Translator {
                 return Err("FSDP has no way to drop gradients that await a sync".to_owned());
             }
             Op::Step | Op::ZeroGrad => format!("{optimizer}.{}()", op.op.name()),
-            _ => format!("{}(folder, {}, {net}, {optimizer})", op.op.name(), op.argument("slot")),
+            // `get_state_dict` has faults that need no sharding, so the reference goes without it.
+            _ => {
+                let is_plain = self.is_plain || op.string("via") == "state_dict";
+                let route = if is_plain { ", is_plain=True" } else { "" };
+                format!(
+                    "{}(folder, {}, {net}, {optimizer}{route})",
+                    op.op.name(),
+                    op.argument("slot")
+                )
+            }
         };
         Ok(vec![op.assign(line)])
     }
@@ -133,7 +147,11 @@ impl Translator {
         let [colwise, rowwise] =
             [colwise, rowwise].map(|names| list(names.iter().map(|it| quoted(it))));
         let (net, mesh) = (op.argument("net"), self.submesh(&[axis], Some(axis))?);
-        Ok(format!("parallelize({net}, {mesh}, colwise={colwise}, rowwise={rowwise})"))
+        let styles = [format!("colwise={colwise}"), format!("rowwise={rowwise}")];
+        Ok(call(
+            "parallelize",
+            [net, mesh].into_iter().chain(styles).chain(op.keywords(["sequence"])),
+        ))
     }
 
     fn fully_shard(&self, op: Call<'_>) -> Result<Vec<String>, Untranslatable> {
@@ -144,13 +162,18 @@ impl Translator {
         let mut options = vec![format!("mesh={}", self.submesh(&axes, net.parallel_axis)?)];
         options.extend(op.keywords(["reshard_after_forward"]));
         options.extend(op.opt_dtype("param_dtype").map(|dtype| {
-            format!("mp_policy=MixedPrecisionPolicy({}, torch.float32)", spelling::dtype(dtype))
+            let reduced = op.opt_dtype("reduce_dtype").unwrap_or(DType::Float32);
+            format!(
+                "mp_policy={}",
+                call("MixedPrecisionPolicy", [dtype, reduced].map(spelling::dtype))
+            )
         }));
         let options = options.join(", ");
-        // PyTorch wants all users of a tied weight in one group, so they stay in the root's.
+        // PyTorch wants all users of a tied weight in one group, so `per_layer` leaves them in the root's.
         let is_group = |&layer: &usize| {
             let mut own = net.declared_by(layer);
-            op.flag("per_layer") && !own.is_empty() && !own.any(|index| net.is_tied(index))
+            op.ints("groups").contains(&(layer as i64))
+                || (op.flag("per_layer") && !own.is_empty() && !own.any(|index| net.is_tied(index)))
         };
         let groups: Vec<_> = (0..net.layers.len()).filter(is_group).collect();
         let mut lines = match groups.len() {
@@ -163,6 +186,9 @@ impl Translator {
                 .collect(),
         };
         lines.push(format!("fully_shard({name}, {options})"));
+        if op.opt_float("divide_factor").is_some() {
+            lines.push(format!("divide({name}, {})", op.argument("divide_factor")));
+        }
         lines.extend((!self.is_bare).then(|| format!("{name}.sharded = {name}.held()")));
         Ok(lines)
     }
@@ -180,7 +206,12 @@ impl Translator {
                 list(axes.map(|it| quoted(&self.checker.mesh().axes[it].name)))
             ));
         }
-        arguments.extend(op.keywords(["skip", "grad"]));
+        arguments.extend(op.keywords(["grad", "skip"]));
+        if let (Some(skipper), Some(fsdp), false) = (op.opt_int("skip_on"), fsdp, self.is_plain) {
+            let axis = quoted(&self.checker.mesh().axes[fsdp.shard_axis].name);
+            let skip = arguments.pop().unwrap_or_default();
+            arguments.push(format!("{skip} if mesh.get_local_rank({axis}) == {skipper} else []"));
+        }
         Ok(call(if self.is_plain { "forward_whole" } else { "forward" }, arguments))
     }
 
@@ -190,9 +221,17 @@ impl Translator {
             self.nets().filter(|&(_, id)| !self.is_plain && is_sharded(id)).collect();
         let mut lines = Vec::new();
         for (net, id) in sharded {
-            let synced = self.syncs.insert(id, op.flag("sync")).unwrap_or(true);
-            if synced != op.flag("sync") || op.changing("sync").is_some() {
+            let wanted = ["sync", "all_reduce"].map(|param| op.flag(param));
+            let is_changing = op.changing("sync").or(op.changing("all_reduce")).is_some();
+            if self.syncs.insert(id, wanted).unwrap_or([true; 2]) != wanted || is_changing {
+                // The first sets both of FSDP's flags.
                 lines.push(format!("{net}.set_requires_gradient_sync({})", op.argument("sync")));
+                if !op.keywords(["all_reduce"]).is_empty() {
+                    lines.push(format!(
+                        "{net}.set_requires_all_reduce({})",
+                        op.argument("all_reduce")
+                    ));
+                }
             }
         }
         // A leaf's gradient may otherwise be a view of it.

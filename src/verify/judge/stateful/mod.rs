@@ -141,7 +141,7 @@ impl Stateful<'_> {
         avoided: Vec<Situation>,
     ) -> Compared {
         let (reuse, mut history) = ((!is_fresh).then(|| Arc::new(program.clone())), Vec::new());
-        let mut tally = Tally { trail: Some(Trail::avoiding(avoided)), ..Tally::default() };
+        let mut tally = Tally { trail: Some(Trail::of(program, avoided)), ..Tally::default() };
         let mut role = Role::First { coverage, keeps_digests: false };
         let launch = Launch { reuse: reuse.as_ref(), ..Launch::new(program, self.context) };
         let result = launch.run(|session| {

@@ -1,0 +1,144 @@
+//! Activation checkpointing: a module that keeps only its input, and runs again in the backward.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use smallvec::smallvec;
+
+use super::{Module, Parameter};
+use crate::autograd::{Backward, Edge, Edges, Gradients, Node, Pass, Source};
+use crate::error::ensure;
+use crate::fault::Fault;
+use crate::{Result, Tensor};
+
+/// Trades a second forward of a module for the memory of its activations.
+///
+/// Put it inside [`fully_shard`](crate::fully_shard), which then gathers no more often than without it.
+///
+/// ```
+/// use shardcheck_core::nn::{Module, Recomputed, TransformerBlock};
+/// use shardcheck_core::{DType, FsdpOptions, Placement::Shard, fully_shard, launch};
+///
+/// launch(2, |rank| {
+///     let mesh = rank.mesh([("dp", 2)])?;
+///     let block = Recomputed::new(TransformerBlock::new(8, 2, 16));
+///     let net = fully_shard(block, &mesh, FsdpOptions::default())?;
+///     let output = net.forward(&mesh.randn(&[4, 5, 8], DType::F32, 0, &[Shard(0)])?)?;
+///     assert_eq!(rank.census().autograd_nodes, 2);
+///     output.sum_all()?.backward()
+/// })?;
+/// # Ok::<(), shardcheck_core::Error>(())
+/// ```
+pub struct Recomputed<M> {
+    module: Rc<M>,
+    /// Only an injected fault fills it.
+    latest_input: Rc<RefCell<Option<Tensor>>>,
+}
+
+impl<M> Recomputed<M> {
+    /// Wraps a module whose forward gives the same result each time.
+    pub fn new(module: M) -> Self {
+        Self { module: Rc::new(module), latest_input: Rc::default() }
+    }
+}
+
+/// Its inputs are the module's, and then the parameters that FSDP had gathered.
+struct Rerun<M> {
+    module: Rc<M>,
+    input: Tensor,
+    gathered: Vec<(Parameter, Tensor)>,
+    version: u64,
+    latest_input: Rc<RefCell<Option<Tensor>>>,
+    _kept_by_fault: Option<Tensor>,
+}
+
+/// Stands for the inputs of a rerun, and keeps the gradients that reach them as they lie.
+struct Collect(Rc<RefCell<Gradients>>);
+
+fn version(module: &impl Module) -> u64 {
+    module.parameters().iter().map(|parameter| parameter.0.version.get()).sum()
+}
+
+impl<M: Module + 'static> Module for Recomputed<M> {
+    fn forward(&self, input: &Tensor) -> Result<Tensor> {
+        let (context, parameters) = (&input.rank().0, self.module.parameters());
+        let trains = input.requires_grad() || parameters.iter().any(|it| !it.is_frozen());
+        if !(trains && context.tape.is_recording()) {
+            return self.module.forward(input);
+        }
+        let keeps_graph = context.faults.has(Fault::RecomputeKeepsGraph);
+        let output = context.tape.recording_if(keeps_graph, || self.module.forward(input))?;
+        if context.faults.has(Fault::RecomputeLastInput) {
+            self.latest_input.replace(Some(input.detach()));
+        }
+        let (mut edges, mut gathered): (Edges, _) = (smallvec![input.edge()], Vec::new());
+        for parameter in parameters {
+            if let Some(whole) = parameter.gathered() {
+                edges.push(whole.edge());
+                gathered.push((parameter, whole.detach()));
+            }
+        }
+        let rerun = Rerun {
+            module: Rc::clone(&self.module),
+            input: input.detach(),
+            gathered,
+            version: version(&self.module),
+            latest_input: Rc::clone(&self.latest_input),
+            _kept_by_fault: keeps_graph.then(|| output.clone()),
+        };
+        Ok(output.detach().with_source(Source::Node(Node::new(&context.tape, edges, rerun), 0)))
+    }
+
+    fn named_parameters(&self) -> Vec<(String, Parameter)> {
+        self.module.named_parameters()
+    }
+
+    fn prefetch(&self) -> Result<bool> {
+        self.module.prefetch()
+    }
+
+    fn cancel_prefetch(&self) {
+        self.module.cancel_prefetch();
+    }
+}
+
+impl<M: Module> Backward for Rerun<M> {
+    fn run(
+        self: Box<Self>,
+        outputs: Gradients,
+        inputs: &[Option<Edge>],
+        pass: &mut Pass,
+    ) -> Result<Gradients> {
+        let Some(Some(grad)) = outputs.into_iter().next() else { return Ok(Gradients::new()) };
+        let is_unchanged = version(&self.module) == self.version;
+        ensure!(is_unchanged, "backward", "a recomputed module changed since its forward");
+        let (tape, collected) = (&self.input.rank().0.tape, Rc::default());
+        let node = Node::new(tape, smallvec![], Collect(Rc::clone(&collected)));
+        let stand_in = |index: usize, tensor: &Tensor| match inputs[index] {
+            Some(_) => tensor.detach().with_source(Source::Node(Rc::clone(&node), index)),
+            None => tensor.detach(),
+        };
+        let latest =
+            self.latest_input.borrow().clone().filter(|it| it.shape() == self.input.shape());
+        let input = stand_in(0, latest.as_ref().unwrap_or(&self.input));
+        let lent =
+            self.gathered.iter().zip(1..).map(|((it, whole), index)| (it, stand_in(index, whole)));
+        let loan = Parameter::lend(lent);
+        let output = tape.recording_if(true, || self.module.forward(&input))?;
+        drop(loan);
+        pass.descend(&output, grad)?;
+        Ok(collected.take())
+    }
+}
+
+impl Backward for Collect {
+    fn run(
+        self: Box<Self>,
+        outputs: Gradients,
+        _: &[Option<Edge>],
+        _: &mut Pass,
+    ) -> Result<Gradients> {
+        self.0.replace(outputs);
+        Ok(Gradients::new())
+    }
+}
