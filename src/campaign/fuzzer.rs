@@ -36,6 +36,11 @@ const FUZZING_FLAGS: [&str; 5] = [
 ];
 /// The parser's first inputs, and what tells one version of the generator from another.
 const SAMPLE_PROGRAMS: u64 = 200;
+/// Generated programs have none of Python's syntax.
+const TYPED_PROGRAMS: [&str; 2] = [
+    include_str!("../../tests/regressions/as-typed.shard"),
+    include_str!("../../tests/regressions/typed-expressions.shard"),
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FuzzTarget {
@@ -139,7 +144,8 @@ pub fn fuzz(slice: &Slice<'_>, target: FuzzTarget) -> Result<Tally> {
     let corpus = make_folder(target.corpus(out))?;
     if target == FuzzTarget::Parser && target.inputs(out).is_empty() {
         let seed = |text: String| replace(&corpus.join(digest(&text)), text.as_bytes());
-        sample_programs().try_for_each(seed).map_err(ReportError::writing(&corpus))?;
+        let mut texts = sample_programs().chain(TYPED_PROGRAMS.map(str::to_owned));
+        texts.try_for_each(seed).map_err(ReportError::writing(&corpus))?;
     }
     let (mut tally, tally_file) = (Tally::default(), slice.scratch("tally.json"));
     for round in 0.. {

@@ -51,6 +51,8 @@ pub enum Step {
     EmptyShard,
     /// Shards drew the same random numbers.
     Random,
+    /// It goes wrong only once axes of the mesh are flattened.
+    Flattening,
 }
 
 /// A root cause by name, such as `mse_loss-uneven`: a place, and what the operands need to show it.
@@ -83,6 +85,17 @@ impl Blamed {
         Self { step: Step::Random, state: State::Wrong, ..self }
     }
 
+    /// For a failure that needs a flattened mesh, whichever op moves the operand.
+    pub fn flattening() -> Self {
+        let (rule, has_handler, has_plain, operands, results, traits) = Default::default();
+        let (op, step, state) = (
+            "the same passes on a mesh that is not flattened".to_owned(),
+            Step::Flattening,
+            State::Wrong,
+        );
+        Self { op, rule, has_handler, has_plain, step, state, operands, results, traits }
+    }
+
     pub fn root(&self) -> Root {
         let shared = |place: &str| Root { place: place.to_owned(), traits: BTreeSet::new() };
         match self.step {
@@ -93,6 +106,7 @@ impl Blamed {
             Step::View => shared("view_of_copy"),
             Step::EmptyShard => shared("empty_shard"),
             Step::Random => shared("random_shards"),
+            Step::Flattening => shared("flattened_mesh"),
         }
     }
 
@@ -126,6 +140,7 @@ impl Blamed {
                 format!("`{}` raises only on the rank whose shard is empty", self.op)
             }
             Step::Random => "Shards of a random op repeat each other's numbers".into(),
+            Step::Flattening => format!("Redistributing {symptom} once the mesh is flattened"),
         }
     }
 

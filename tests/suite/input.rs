@@ -48,6 +48,28 @@ fn a_misspelled_op_or_keyword_gets_a_suggestion() {
 }
 
 #[test]
+fn a_file_gets_all_its_mistakes_at_once() {
+    let text = "mesh(dp=2)\nx = randn(2, 3)\ny = torch.sort(x)\nz = y + 1\nw = x @ x\n";
+    let (_, err) = Scratch::with("a.shard", text).run("run a.shard", 2);
+    let headlines: Vec<_> = err.lines().filter(|line| line.starts_with("error")).collect();
+    assert!(
+        matches!(headlines[..], [first, second] if first.contains("`sort` is not supported") && second.contains("matmul")),
+        "{err}"
+    );
+}
+
+#[test]
+fn a_finding_marks_its_expression_in_the_users_text() {
+    let text =
+        "mesh(dp=2)\nx = torch.arange(3.0, placements=[Shard(0)])\né = 2 * (x + 1).mean() - 1\n";
+    let report = Scratch::with("a.shard", text).json("run a.shard --inject mean-by-local-size", 1);
+    assert_eq!(
+        report["findings"][0]["written"],
+        "é = 2 * (x + 1).mean() - 1\n        ^^^^^^^^^^^^^^"
+    );
+}
+
+#[test]
 fn a_time_has_units() {
     for time in ["90s", "10m", "1h30m"] {
         let line = format!("check --random-only --cases 3 --time {time}");

@@ -1,7 +1,7 @@
 //! Sharding saves memory, from start-up on.
 
 use shardcheck_core::Placement::Shard;
-use shardcheck_core::nn::{Linear, Module, Sequential};
+use shardcheck_core::nn::{Linear, Module, Recomputed, Sequential, TransformerBlock};
 use shardcheck_core::optim::{AdamW, Optimizer};
 use shardcheck_core::{DType, FsdpOptions, Result, fully_shard};
 
@@ -51,4 +51,24 @@ fn a_ranks_peak_is_its_share_plus_two_gathered_groups() {
 fn without_resharding_the_whole_model_stays_gathered() {
     let peak = peak_bytes(8, &FsdpOptions::default().reshard_after_forward(false));
     assert!(peak > LAYERS * GROUP_BYTES && peak > 2 * owed_bytes(8));
+}
+
+#[test]
+fn recomputing_keeps_the_activations_of_one_block_at_a_time() {
+    let peak = |wrap: fn(TransformerBlock) -> Box<dyn Module>| {
+        crate::on(&[("dp", 2)], |mesh| {
+            let block = |_| {
+                fully_shard(wrap(TransformerBlock::new(64, 4, 256)), mesh, FsdpOptions::default())
+            };
+            let blocks: Sequential = (0..12).map(block).collect::<Result<_>>()?;
+            let net = fully_shard(blocks, mesh, FsdpOptions::default())?;
+            net.forward(&mesh.randn(&[8, 64, 64], DType::F32, 0, &[Shard(0)])?)?
+                .sum_all()?
+                .backward()?;
+            Ok(mesh.rank().census().peak_bytes_in_use)
+        })
+    };
+    let (kept, recomputed) = (peak(|it| Box::new(it)), peak(|it| Box::new(Recomputed::new(it))));
+    println!("peak {kept} bytes, and {recomputed} with recomputation");
+    assert!(3 * recomputed < kept, "{recomputed} bytes against {kept}");
 }

@@ -3,7 +3,7 @@
 use shardcheck_core::CollectiveKind::{self, AllGather, AllReduce, AllToAll, ReduceScatter};
 use shardcheck_core::Placement::{self, Partial, Replicate, Shard};
 use shardcheck_core::ReduceOp::{Max, Sum};
-use shardcheck_core::nn::{Module, TransformerBlock};
+use shardcheck_core::nn::{Embedding, Module, TransformerBlock};
 use shardcheck_core::{CrossEntropy, DType, Gelu, Mesh, Result, Tensor};
 
 use crate::on;
@@ -98,4 +98,45 @@ fn a_loss_on_a_sharded_batch_reduces_only_the_count_of_targets() {
         Ok(logits.grad().unwrap())
     });
     assert_eq!(got, (Shard(0), vec![AllReduce(Sum)]));
+}
+
+#[test]
+fn a_sequence_parallel_block_gathers_and_scatters_in_place_of_each_all_reduce() {
+    let got = outcome(|mesh| {
+        let block = TransformerBlock::new(6, 3, 12).parallelize(mesh, "tp")?;
+        block.sequence_parallel(mesh, "tp")?.forward(&randn(mesh, &[2, 4, 6], Shard(1))?)
+    });
+    assert_eq!(got, (Shard(1), [AllGather, ReduceScatter(Sum)].repeat(2)));
+}
+
+#[test]
+fn a_split_vocabulary_is_never_gathered() {
+    const WORDS: usize = 300;
+    let traffic = on(&[("tp", 3)], |mesh| {
+        let table = Embedding::new(WORDS, 2).rowwise(mesh, "tp")?;
+        let words = mesh.randint(0, WORDS as i64, &[4], 0, &[Replicate])?;
+        let mut options = CrossEntropy::default();
+        options.parallel_axis = Some(0);
+        let (result, traffic) = mesh.rank().trace(|| {
+            let logits = table.forward(&words)?.linear(&table.weight.tensor(&words)?, None)?;
+            logits.cross_entropy(&words, options)?.backward()
+        });
+        result.map(|()| traffic)
+    });
+    assert!(!traffic.is_empty() && traffic.iter().all(|it| it.bytes < WORDS), "{traffic:?}");
+}
+
+#[test]
+fn flattened_axes_take_one_collective() {
+    for (at, kind) in [(Shard(0), AllGather), (Partial(Sum), AllReduce(Sum))] {
+        let kinds = on(&[("dp", 2), ("cp", 2)], |mesh| {
+            let x = mesh.randn(&[5, 2], DType::F32, 1, &[at, at])?;
+            let gather = || mesh.rank().trace(|| x.redistribute(&mesh.replicated())).1;
+            let before = gather();
+            mesh.flatten(&["dp", "cp"])?;
+            Ok([before, gather()]
+                .map(|traffic| traffic.iter().map(|it| it.kind).collect::<Vec<_>>()))
+        });
+        assert_eq!(kinds, [vec![kind; 2], vec![kind]]);
+    }
 }

@@ -91,14 +91,9 @@ impl Lowering<'_> {
         let fits_op = params.is_some_and(|params| {
             params.iter().filter(|param| param.absent == Absent::Required).count() <= given
         });
+        let is_class = word.starts_with(char::is_uppercase) && is_known(word);
         match self.names.get(word) {
-            Some(Value::Named(_, Sort::Net))
-                if !fits_op
-                    && given == 1
-                    && !LayerKind::ALL.iter().any(|it| it.name() == &**word) =>
-            {
-                self.read(word)
-            }
+            Some(Value::Named(_, Sort::Net)) if !fits_op && !is_class => self.read(word),
             Some(Value::Refused(_)) if !is_known(word) => self.read(word),
             Some(
                 Value::Word(_)

@@ -12,7 +12,8 @@ from ..places import place
 
 DECLINES = re.compile(
     r"not (yet |currently )?(supported|implemented|available|allowed)|unsupported|only supports?"
-    r"|(does ?n.t|do ?n.t|does not|do not) (yet )?support|\bNYI\b|only for internal use",
+    r"|(does ?n.t|do ?n.t|does not|do not) (yet )?support|\bNYI\b|only for internal use"
+    r"|is a view and is being modified inplace",
     re.IGNORECASE,
 )
 DELIBERATE = (RuntimeError, ValueError, TypeError)

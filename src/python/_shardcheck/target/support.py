@@ -294,8 +294,8 @@ def parallel_cross_entropy(x: DTensor, target: DTensor, axis: str, **options: An
     own = x.device_mesh[axis]
     logits = DTensor.from_local(x.full_tensor(), own).redistribute(own, [Shard(min(x.ndim - 1, 1))])
     if "weight" in options:
-        options["weight"] = options["weight"].full_tensor()
-    loss = functools.partial(F.cross_entropy, target=target.full_tensor(), **options)
+        options["weight"] = replicated(options["weight"], own)
+    loss = functools.partial(F.cross_entropy, target=replicated(target, own), **options)
     return replicated(ParallelLoss.apply(logits, loss), x.device_mesh)
 
 
@@ -356,6 +356,11 @@ def load(
         weights = get_model_state_dict(net)
         dcp.load({"model": weights}, checkpoint_id=path)
         set_model_state_dict(net, weights)
+
+
+def divide_whole(net: Net, factor: float) -> None:
+    for parameter in net.parameters():
+        scale_gradient(parameter, 1 / factor)
 
 
 def forward_whole(

@@ -18,7 +18,7 @@ const TAKEN: &str = "False None True and as assert async await break class conti
     join_on_gpu collections container_items ctypes malloc_bytes share timedelta weighted_sum \
     live_specs load math nn os parallelize parallelize_module reordered replicated resource save \
     scale_gradient state sys tempfile to_local torch \
-    Callable FSDPModule ParallelLoss change_output divide get_model_state_dict get_state_dict \
+    Callable FSDPModule ParallelLoss change_output divide divide_whole get_model_state_dict get_state_dict \
     loss_parallel parallel_cross_entropy plain_state recompute set_model_state_dict set_state_dict \
     wrap_output";
 

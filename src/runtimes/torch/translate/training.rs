@@ -29,6 +29,9 @@ impl Translator {
                 let freeze = |layer| format!("{net}[{layer}].requires_grad_(False)");
                 return Ok(op.ints("layers").iter().map(freeze).collect());
             }
+            Op::FullyShard if self.is_plain && op.opt_float("divide_factor").is_some() => {
+                call("divide_whole", [net, op.argument("divide_factor")])
+            }
             Op::Parallelize | Op::FullyShard if self.is_plain => return Ok(Vec::new()),
             Op::Parallelize => self.parallelize(op)?,
             Op::FullyShard => return self.fully_shard(op),

@@ -8,6 +8,7 @@ use shardcheck_model::{Op, Program, RuntimeLimits};
 use super::causes::{Sign, raised};
 use super::history::with_history;
 use super::{Compared, Stateful};
+use crate::finding::root::Blamed;
 use crate::finding::{Case, Finding, Kind, Trial, Verdict, catalogue};
 use crate::growth::Measured;
 use crate::program::coverage::Coverage;
@@ -114,8 +115,19 @@ impl Stateful<'_> {
         Failing { program, finding, .. }: &mut Failing,
         is_fresh: bool,
     ) -> Option<Arc<Case>> {
+        let mut unflattened = program.clone();
+        unflattened.flattened.clear();
+        let needs_flattening = !program.flattened.is_empty()
+            && match self.failure(&unflattened, is_fresh) {
+                Ok(other) => {
+                    (other.finding.step, other.finding.statement)
+                        != (finding.step, finding.statement)
+                }
+                Err(verdict) => matches!(verdict, Verdict::Pass),
+            };
         let case = self.context.case(program.clone(), finding.clone());
-        finding.blame(self.context.target.blame(&case, is_fresh, self.context.interrupt)?);
+        let blame = || self.context.target.blame(&case, is_fresh, self.context.interrupt);
+        finding.blame(needs_flattening.then(Blamed::flattening).or_else(blame)?);
         self.causes.rooted_as(finding)
     }
 
