@@ -248,6 +248,13 @@ pub(crate) fn of_pass(
             references: calls * NODES_PER_FSDP_CALL,
             ..Holding::default()
         };
+    // Where nothing is gathered, the graph holds the weights themselves, even after a step has replaced them.
+    let ranks = net.fsdp.map_or(1, |fsdp| checker.mesh().axes[fsdp.shard_axis].size);
+    if ranks == 1 && net.compute_dtype() == DType::Float32 {
+        let used = layers.iter().flat_map(|&layer| net.used_by(layer));
+        let weight = |index| Holding::buffer(FLOAT32_BYTES * padded_elements(checker, net, index));
+        total = total + used.map(weight).sum();
+    }
     for group in net.groups_called(layers) {
         let gathered = |&index: &usize| {
             let bytes = padded_elements(checker, net, index) * net.compute_dtype().size_bytes();

@@ -7,6 +7,9 @@ use crate::numeric::{Ball, Tensor};
 use crate::ops::infer::reduce::selected;
 use crate::shape::{broadcast, numel};
 
+/// A score whose three factors are below this cannot overflow.
+const TAME: f64 = 1e10;
+
 impl Var<'_> {
     fn widened(&self) -> Self {
         self.cast(DType::Float32)
@@ -118,8 +121,13 @@ impl Var<'_> {
             [&self.shape[..self.shape.len() - 1], &value.shape[value.shape.len() - 1..]].concat();
         if numel(&shape) == 0 {
             let operands = [self, key, value];
+            // A target may still compute the scores, and zero times one that is not finite is NaN.
+            let is_tame = |ball: &Ball| ball.is_known() && ball.mass + ball.radius < TAME;
+            let are_finite = self.data.iter().chain(key.data.iter()).all(is_tame)
+                && scale.is_none_or(|scale| scale.abs() < TAME);
+            let zero = if are_finite { Ball::ZERO } else { Ball::unknown(0.0) };
             return self.tape.record(Tensor::new(&shape, self.dtype, []), &operands, |at| {
-                let zeros = operands[at].map(|_| Ball::ZERO);
+                let zeros = operands[at].map(|_| zero);
                 move |_| zeros.clone()
             });
         }
