@@ -159,10 +159,12 @@ impl Drop for Running {
     }
 }
 
-/// Sends this process a signal, by its name.
+/// Ends or stops this process with a signal, by its name.
 pub fn signal_self(signal: &str) {
     let kill = format!("kill -{signal} {}", std::process::id());
     assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+    // The signal goes to one thread, and the others run on until that one is scheduled.
+    std::thread::sleep(std::time::Duration::MAX);
 }
 
 #[track_caller]
