@@ -119,6 +119,7 @@ fn names_mean_what_they_do_in_python() {
         "x = tensor(1); x = 5; expect(tensor(x), 5)",
         "low, high = arange(4).chunk(2); total = 0; for part in (low, high):;  total = total + part; expect(total, [2, 4])",
         "value, at = tensor([3, 9, 1]).min(dim=0); expect(value, 1); expect(at, 2)",
+        "expect(tensor([1.0, 3.0]).var(unbiased=False), 1.0); expect(tensor([1.0, 3.0]).var(unbiased=True), 2.0)",
         "tensor = torch.ones(2); expect(tensor.sum() + tensor.pow(2)[0], 3.0)",
         "w = tensor(3.0); w.requires_grad = True; (w * w).backward(); expect(w.grad, 6.0); \
          w.grad = None; (w * 2).backward(); expect(w.grad, 2.0)",
@@ -134,6 +135,19 @@ fn names_mean_what_they_do_in_python() {
     for text in texts {
         lowered(text);
         evaluate(&program(text));
+    }
+}
+
+#[test]
+fn a_mesh_may_be_written_as_in_pytorch() {
+    for ranks in ["[[0, 1, 2], [3, 4, 5]]", "torch.arange(6).view(2, 3)"] {
+        let text = format!("m = DeviceMesh('cpu', {ranks})\nm._flatten()");
+        let printed = Program::parse(&text).unwrap().to_string();
+        assert_eq!(printed, "mesh(dim0=2, dim1=3)\nmesh[\"dim0\", \"dim1\"]._flatten()\n");
+    }
+    for ranks in ["[1, 0]", "torch.arange(6).view(2, 3).T"] {
+        let mistake = Program::parse(&format!("m = DeviceMesh('cpu', {ranks})")).unwrap_err();
+        assert!(mistake.message.contains("in order"), "{mistake}");
     }
 }
 
@@ -208,6 +222,9 @@ fn what_cannot_be_said_is_refused_rather_than_dropped() {
             "net = nn.Linear(2, 2); net.bias.data.zero_()",
             "`.zero_` is not supported on a layer's parameter",
         ),
+        ("g = torch.autograd.grad(x, x)", "`autograd` is not supported"),
+        ("assert_close(x.to_local(), x)", "the shape of one rank's part"),
+        ("opt = AdamW([x])", "only on a net's `.parameters()`"),
         ("assert x.ndim == 2", "this assertion does not hold"),
     ];
     for (text, expected) in cases {

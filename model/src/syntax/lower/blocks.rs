@@ -42,9 +42,7 @@ impl Lowering<'_> {
             if !mistake.message.is_empty() && !self.mistakes.contains(&mistake) {
                 self.mistakes.push(mistake);
             }
-            self.statements.truncate(self.line_start);
-            self.spans.truncate(self.line_start);
-            self.fresh.clear();
+            self.drop_line();
             let variable = self.step().map(|step| Name::from(step.variable));
             for name in line.assigned().into_iter().filter(|name| Some(name) != variable.as_ref()) {
                 self.names.insert(name, Value::Refused(follow_on()));
@@ -52,6 +50,14 @@ impl Lowering<'_> {
         }
         self.line_start = self.statements.len();
         self.depth -= 1;
+    }
+
+    /// Takes back the statements of this line so far.
+    pub(super) fn drop_line(&mut self) {
+        self.statements.truncate(self.line_start);
+        self.spans.truncate(self.line_start);
+        self.facts.forget_after(self.line_start);
+        self.fresh.clear();
     }
 
     fn start_line(&mut self, line: &Line) {

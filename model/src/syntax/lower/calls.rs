@@ -41,7 +41,7 @@ impl Lowering<'_> {
             let arguments = self.arguments(items)?;
             return self.call_value(value, arguments);
         };
-        let mut receiver = self.evaluate(base)?;
+        let mut receiver = self.receiver(base)?;
         let arguments = self.arguments(items)?;
         // In a stored program, `F.relu(x)` is the op even if `F` is a tensor too.
         if let Some(word) = base.word().filter(|word| is_module(word))

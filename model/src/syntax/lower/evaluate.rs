@@ -93,7 +93,7 @@ impl Lowering<'_> {
                 let is_member = is_module(name) || constant(name).is_some();
                 let base = match base.word().filter(|word| is_member && is_module(word)) {
                     Some(module) => Value::Word(module.clone()),
-                    None => self.evaluate(base)?,
+                    None => self.receiver(base)?,
                 };
                 self.attribute(base, name)?
             }
@@ -135,6 +135,16 @@ impl Lowering<'_> {
             None => constant(word).map_or_else(|| Value::Word(word.clone()), Value::Data),
         };
         self.spend(value.size().saturating_sub(SMALL)).map(|()| value)
+    }
+
+    /// What stands before a dot.
+    pub(super) fn receiver(&mut self, node: &Node) -> Result<Value> {
+        match self.evaluate(node)? {
+            Value::Word(word) if node.word().is_none() && !is_module(&word) => {
+                Err(calls::unsupported(&word).at(node.site.position))
+            }
+            value => Ok(value),
+        }
     }
 
     fn attribute(&mut self, base: Value, name: &Name) -> Result<Value> {

@@ -18,6 +18,7 @@ pub(super) enum Question {
     /// Its position in `DType::ALL`.
     DType,
     IsDistributed,
+    IsLocal,
     RequiresGrad,
     IsLeaf,
     HasGrad,
@@ -31,6 +32,7 @@ impl Question {
             Self::Size(dim) => *tensor.shape.get(dim)?,
             Self::DType => DType::ALL.iter().position(|&dtype| dtype == tensor.dtype)?,
             Self::IsDistributed => usize::from(tensor.role == Role::Distributed),
+            Self::IsLocal => usize::from(tensor.role == Role::Local),
             Self::RequiresGrad => tensor.requires_grad.into(),
             Self::IsLeaf => tensor.is_leaf.into(),
             Self::HasGrad => checker.has_grad(name).into(),
@@ -40,7 +42,7 @@ impl Question {
     fn varies(self) -> crate::Diagnostic {
         let what = match self {
             Self::Ndim | Self::Size(_) => "shape",
-            Self::DType | Self::IsDistributed => "type",
+            Self::DType | Self::IsDistributed | Self::IsLocal => "type",
             Self::RequiresGrad | Self::IsLeaf | Self::HasGrad => "gradient",
         };
         problem!(
@@ -73,6 +75,10 @@ pub(super) struct Facts {
 impl Facts {
     pub fn start_again(&mut self) {
         (self.followers, self.followed) = (Vec::new(), 0);
+    }
+
+    pub fn forget_after(&mut self, statements: usize) {
+        self.assumptions.truncate(self.assumptions.partition_point(|it| it.place.0 <= statements));
     }
 
     pub fn is_about(&self, tensor: &Name) -> bool {

@@ -26,7 +26,13 @@ impl<'t> Lowering<'t> {
             },
             "DeviceMesh" => |this, mut arguments| {
                 arguments.required("device_type")?;
-                this.device_mesh(grid(&arguments.required("mesh")?)?, arguments)
+                let ranks = arguments.required("mesh")?;
+                let sizes = if ranks.tensor().is_some() {
+                    this.reshaped_ranks(&ranks)
+                } else {
+                    grid(&ranks)
+                };
+                this.device_mesh(sizes?, arguments)
             },
             "get_world_size" => |this, _| {
                 Ok(this
@@ -71,6 +77,22 @@ impl<'t> Lowering<'t> {
         self.set_mesh(
             names.into_iter().zip(sizes).map(|(name, size)| Axis { name, size }).collect(),
         )
+    }
+
+    /// The sizes of `torch.arange(n).reshape(...)` as a mesh's ranks, which need no statement.
+    fn reshaped_ranks(&mut self, ranks: &Value) -> Result<Vec<usize>> {
+        let sizes = self.shape(&tensor_name(ranks)?)?.iter().map(count).collect();
+        let listed = match &self.statements[self.line_start..] {
+            [made, rest @ ..]
+                if made.op == Op::Tensor && rest.iter().all(|it| it.op == Op::Reshape) =>
+            {
+                made.arguments[0].value.clone().into()
+            }
+            _ => Value::NONE,
+        };
+        grid(&listed)?;
+        self.drop_line();
+        sizes
     }
 
     fn set_limits(&mut self, arguments: Arguments) -> Result<Value> {
@@ -255,7 +277,7 @@ impl<'t> Lowering<'t> {
         let Some(name) = local else { return self.op(Op::FromLocal, arguments) };
         let mut tensor = arguments.required("local_tensor")?;
         arguments.take("run_check");
-        if self.creation(&tensor).is_none() && !self.holds(&name, Question::IsDistributed)? {
+        if self.creation(&tensor).is_none() && self.holds(&name, Question::IsLocal)? {
             arguments.next("device_mesh");
             let is_own = matches!(arguments.next("placements"), Some(Value::Opaque(what)) if &*what == PLACEMENTS);
             require!(

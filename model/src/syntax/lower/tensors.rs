@@ -21,6 +21,10 @@ impl<'t> Lowering<'t> {
             "to" => Self::cast,
             "max" => |this, arguments| this.extreme([Op::Max, Op::Maximum], arguments),
             "min" => |this, arguments| this.extreme([Op::Min, Op::Minimum], arguments),
+            "var" => |this, mut arguments| {
+                arguments.rename("unbiased", "correction");
+                this.op(Op::Var, arguments)
+            },
             "arange" => Self::arange,
             "split" => Self::split,
             "requires_grad_" => Self::require_grad,
@@ -32,6 +36,9 @@ impl<'t> Lowering<'t> {
     pub(super) fn tensor_attribute(&mut self, tensor: Value, attribute: &str) -> Result<Value> {
         let name = tensor_name(&tensor)?;
         Ok(match attribute {
+            "shape" if self.holds(&name, Question::IsLocal)? => {
+                Value::opaque("the shape of one rank's part, rather than of `.full_tensor()`,")
+            }
             "shape" => Value::List(self.shape(&name)?),
             "ndim" => self.ask(&name, Question::Ndim)?.into(),
             "dtype" => DType::ALL[self.ask(&name, Question::DType)?].into(),

@@ -52,6 +52,8 @@ impl<'t> Lowering<'t> {
 
     fn optimizer(&mut self, op: Op, mut arguments: Arguments) -> Result<Value> {
         arguments.rename("params", "net");
+        let has_list = arguments.0.first().is_some_and(|it| matches!(it.value, Value::List(_)));
+        require!(!has_list, Syntax, "an optimizer is supported only on a net's `.parameters()`");
         self.op(op, arguments)
     }
 
