@@ -81,7 +81,7 @@ def mutant(number: int, found: dict[str, Any], lines: list[str]) -> Mutant:
     """rustfmt ends the line of a signature, and no line before it, with the body's brace."""
     function, start, end = found["function"]["span"], found["span"]["start"], found["span"]["end"]
     last = function["end"]["line"] - 1
-    heads = range(function["start"]["line"] - 1, last)
+    heads = (at for at in range(function["start"]["line"] - 1, last) if "///" not in lines[at])
     first = next((at + 1 for at in heads if lines[at].endswith("{\n")), last)
     before = [*lines[first : start["line"] - 1], lines[start["line"] - 1][: start["column"] - 1]]
     after = [lines[end["line"] - 1][end["column"] - 1 :], *lines[end["line"] : last]]
