@@ -151,12 +151,10 @@ impl Task {
     /// Its share of the time.
     fn weight(self) -> f64 {
         match self {
-            Self::Fuzz(
-                FuzzTarget::Redistribution | FuzzTarget::Parser | FuzzTarget::Checkpoint,
-            ) => 1.0,
-            Self::Random | Self::Soak => 2.0,
-            Self::Fuzz(_) | Self::Cuda => 3.0,
-            Self::Torch | Self::Ops => 6.0,
+            Self::Fuzz(_) => 1.0,
+            Self::Soak => 2.0,
+            Self::Cuda => 3.0,
+            Self::Random | Self::Torch | Self::Ops => 6.0,
         }
     }
 }

@@ -164,6 +164,7 @@ fn stored_programs_that_are_no_python_keep_their_meaning() {
     let cases = [
         ("lambda = tensor(007); class = neg(lambda); not = neg(class)", 3),
         ("F = tensor(1.0, dtype=F.float32); y = F.relu(F); z = F.to(y, F.long)", 3),
+        ("x = tensor(1); y = neg(torch.x)", 2),
         ("relu = Sequential(Linear(1, 2)); x = randn(3); y = relu(x); z = neg(y)", 4),
         ("i = tensor(1); for i in range(2):;    x = tensor(i);  y =\u{a0}neg(x); z = neg(i)", 4),
     ];

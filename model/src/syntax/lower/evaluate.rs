@@ -149,6 +149,10 @@ impl Lowering<'_> {
 
     fn attribute(&mut self, base: Value, name: &Name) -> Result<Value> {
         match base {
+            // A prefix means nothing, even before a tensor's name.
+            Value::Word(module) if is_module(&module) && self.is_live(name) && !is_module(name) => {
+                self.read(name)
+            }
             Value::Word(module) if is_module(&module) => self.member(name),
             Value::Named(_, Sort::Tensor | Sort::Extreme) => self.tensor_attribute(base, name),
             Value::Named(..) | Value::Part(..) => self.training_attribute(base, name),
