@@ -4,6 +4,8 @@
 pub const MAX_FILE_BYTES: usize = 1 << 20;
 /// How deeply brackets and arithmetic may nest.
 pub const MAX_NESTING: usize = 32;
+/// The ops that one line stands for.
+pub const MAX_LINE_OPS: usize = 1024;
 /// The mistakes of one file that are reported.
 pub const MAX_MISTAKES: usize = 100;
 /// Axes of a mesh.

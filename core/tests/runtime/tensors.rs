@@ -213,3 +213,15 @@ fn a_memory_limit_frees_the_pool_before_it_refuses() {
     });
     assert_eq!(outcome, Err(Error::OutOfMemory { bytes: 5120 }));
 }
+
+#[test]
+fn a_part_of_another_shape_or_dtype_is_refused() {
+    on(&[("dp", 2)], |mesh| {
+        let whole = mesh.full(&[4], 1.0, DType::F32, &[Shard(0)])?;
+        let part = whole.to_local()?;
+        assert!(whole.with_local(&part).is_ok());
+        assert!(whole.with_local(&part.narrow(0, 0, 1)?).is_err());
+        assert!(whole.with_local(&part.to(DType::BF16)?).is_err());
+        Ok(())
+    });
+}

@@ -102,11 +102,13 @@ fn a_loss_on_a_sharded_batch_reduces_only_the_count_of_targets() {
 
 #[test]
 fn a_sequence_parallel_block_gathers_and_scatters_in_place_of_each_all_reduce() {
-    let got = outcome(|mesh| {
-        let block = TransformerBlock::new(6, 3, 12).parallelize(mesh, "tp")?;
-        block.sequence_parallel(mesh, "tp")?.forward(&randn(mesh, &[2, 4, 6], Shard(1))?)
-    });
-    assert_eq!(got, (Shard(1), [AllGather, ReduceScatter(Sum)].repeat(2)));
+    for at in [Shard(1), Replicate] {
+        let got = outcome(|mesh| {
+            let block = TransformerBlock::new(6, 3, 12).parallelize(mesh, "tp")?;
+            block.sequence_parallel(mesh, "tp")?.forward(&randn(mesh, &[2, 4, 6], at)?)
+        });
+        assert_eq!(got, (Shard(1), [AllGather, ReduceScatter(Sum)].repeat(2)));
+    }
 }
 
 #[test]

@@ -246,6 +246,7 @@ fn a_short_text_cannot_stand_for_a_huge_program() {
         "x = eye(4000)".to_owned(),
         "x = [0] * 10 ** 12".to_owned(),
         "x = randn(10 ** 7).unbind()".to_owned(),
+        "x = randn(4 ** 7).unbind()".to_owned(),
         "for i in range(9):;  for j in range(10 ** 5):;   for k in range(10 ** 5): pass".to_owned(),
         format!("x = randn(1){}", ".neg()".repeat(100_000)),
         (0..1000).map(|depth| format!("{}with no_grad():\n", " ".repeat(depth))).collect(),

@@ -105,7 +105,7 @@ impl DerivedOp {
 impl Lowering<'_> {
     pub(super) fn derived(&mut self, op: &DerivedOp, mut arguments: Arguments) -> Result<Value> {
         self.cut_history(&mut arguments)?;
-        let target = self.temporary();
+        let target = self.temporary()?;
         let site = Site { position: self.site.position, step: self.step(), suffix: &self.suffix };
         let statements = op.lower_at(Some(&target), &arguments.plain()?, site)?;
         self.spend(if self.is_unrolled { 16 * statements.len() } else { 0 })?;

@@ -29,7 +29,7 @@ use super::lex::{self, Token};
 use super::tree::{Line, Site};
 use super::{Expr, Loop, Name, Program, RuntimeLimits, Statement, parse};
 use crate::diagnostic::{Cause, Diagnostic, Position, Result, problem, require};
-use crate::limits::MAX_FILE_BYTES;
+use crate::limits::{MAX_FILE_BYTES, MAX_LINE_OPS};
 use crate::{Mesh, Op, Step};
 use facts::Facts;
 use sharding::Sharding;
@@ -183,7 +183,9 @@ impl Lowering<'_> {
     }
 
     /// A name for the value of the expression being lowered.
-    fn temporary(&mut self) -> Name {
+    fn temporary(&mut self) -> Result<Name> {
+        // Each op may look through those before it on its line.
+        require!(self.fresh.len() < MAX_LINE_OPS, Limit, "a line has at most {MAX_LINE_OPS} ops");
         let mut name = format!("t{}", self.temporaries.len() + 1);
         while self.words.contains(&*name) {
             name.push('_');
@@ -191,7 +193,7 @@ impl Lowering<'_> {
         let name = Name::from(name);
         self.temporaries.insert(name.clone(), self.site.bytes.clone());
         self.fresh.push(name.clone());
-        name
+        Ok(name)
     }
 
     fn push(&mut self, mut statement: Statement) -> Result<()> {
@@ -215,7 +217,7 @@ impl Lowering<'_> {
         if !statement.op.has_result() {
             return self.push(statement).map(|()| Value::Done);
         }
-        let (name, sort) = (self.temporary(), Sort::of(&statement));
+        let (name, sort) = (self.temporary()?, Sort::of(&statement));
         statement.target = Some(name.clone());
         self.push(statement).map(|()| Value::Named(name, sort))
     }
