@@ -71,6 +71,11 @@ faults! {
     TieInInnerGroup "tie-in-inner-group" "A weight that two groups share stays in the first."
     FlatPadding "flat-padding" "A gather over flattened axes takes the shards to be split in one go."
     AnonymousGather "anonymous-gather" "An all-gather does not tell its peers which FSDP group it is for."
+    CausalTile "causal-tile" "Attention masks every tile of queries as if it were the first."
+    FusedNormMean "fused-norm-mean" "The fused backward of a layer norm takes the mean for a constant."
+    OddDepth "odd-depth" "A product of bfloat16 panels drops the last term of an odd depth."
+    FusedPartial "fused-partial" "A fused backward takes one rank's gradient of a replicated input for the whole."
+    LocalVariance "local-variance" "A layer norm over a sharded dimension takes each rank's own variance."
 }
 
 #[cfg(feature = "faults")]

@@ -111,7 +111,7 @@ IN_CONTEXT(cuLaunchKernel,
            REQUIRE(blocks > 0 && threads == 256 && grid_y * grid_z * block_y * block_z == 1); launches++)
 
 static void gemm(Handle blas, const float* alpha, Handle a, Handle b, const float* beta, Handle c) {
-    REQUIRE(holds(Blas, blas) && *alpha == 1 && *beta == 0);
+    REQUIRE(holds(Blas, blas) && *alpha == 1 && (*beta == 0 || *beta == 1));
     REQUIRE(holds(Buffer, a) && holds(Buffer, b) && holds(Buffer, c));
     launches++;
 }

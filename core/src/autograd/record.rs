@@ -52,7 +52,7 @@ struct Formula<F> {
     formula: F,
 }
 
-impl<F: Fn(&At<'_>) -> Result<Tensor>> Backward for Formula<F> {
+impl<F: Fn(&Tensor, &[Saved], &[Option<Edge>]) -> Result<Gradients>> Backward for Formula<F> {
     fn run(
         self: Box<Self>,
         outputs: Gradients,
@@ -60,12 +60,7 @@ impl<F: Fn(&At<'_>) -> Result<Tensor>> Backward for Formula<F> {
         _: &mut Pass,
     ) -> Result<Gradients> {
         let Some(Some(grad)) = outputs.first() else { return Ok(Gradients::new()) };
-        let gradient = |index, edge: &Edge| {
-            (self.formula)(&At { grad, index, shape: edge.form.shape(), saved: &self.saved })
-        };
-        let each = inputs.iter().enumerate();
-        each.map(|(index, edge)| edge.as_ref().map(|edge| gradient(index, edge)).transpose())
-            .collect()
+        (self.formula)(grad, &self.saved, inputs)
     }
 }
 
@@ -76,6 +71,32 @@ impl Tensor {
         inputs: impl IntoIterator<Item = I, IntoIter: Clone>,
         keep: Keep,
         formula: impl Fn(&At<'_>) -> Result<Self> + 'static,
+    ) -> Self {
+        self.record_node(inputs, keep, move |grad, saved, edges| {
+            let gradient =
+                |index, edge: &Edge| formula(&At { grad, index, shape: edge.form.shape(), saved });
+            let each = edges.iter().enumerate();
+            each.map(|(index, edge)| edge.as_ref().map(|edge| gradient(index, edge)).transpose())
+                .collect()
+        })
+    }
+
+    /// As [`Tensor::record`], for a formula that reads the inputs and gives all their gradients at once.
+    pub(crate) fn record_jointly<'a, I: Into<Operand<'a>>>(
+        self,
+        inputs: impl IntoIterator<Item = I, IntoIter: Clone>,
+        formula: impl Fn(&At<'_>) -> Result<Gradients> + 'static,
+    ) -> Self {
+        self.record_node(inputs, Keep::Inputs, move |grad, saved, _| {
+            formula(&At { grad, index: 0, shape: &[], saved })
+        })
+    }
+
+    fn record_node<'a, I: Into<Operand<'a>>>(
+        self,
+        inputs: impl IntoIterator<Item = I, IntoIter: Clone>,
+        keep: Keep,
+        formula: impl Fn(&Self, &[Saved], &[Option<Edge>]) -> Result<Gradients> + 'static,
     ) -> Self {
         let context = &self.rank().0;
         let inputs = inputs.into_iter().map(Into::into);

@@ -5,9 +5,10 @@ use std::rc::Rc;
 use arrayvec::ArrayVec;
 
 use super::kernel::{
-    AdamWItem, AdamWSettings, Fold, Generate, Kernel, Lanes, Map, MapOp, Matmul, Matrices, Pattern,
-    Source, Table, View,
+    AdamWItem, AdamWSettings, Fold, Generate, Kernel, Lanes, Map, MapOp, Pattern, Source, Table,
+    View,
 };
+use super::pool::Buffer;
 use super::{Address, Array, Dims, Pool, Stream};
 use crate::{DType, Result, Scalar};
 
@@ -19,7 +20,7 @@ pub(crate) enum Input<'a> {
 }
 
 /// Merges neighbouring dimensions that every view walks in one stride, and drops those of size 1.
-fn coalesce(shape: &[usize], views: &mut [&mut View]) -> Dims {
+pub(super) fn coalesce(shape: &[usize], views: &mut [&mut View]) -> Dims {
     let mut merged = Dims::new();
     for (dim, &size) in shape.iter().enumerate().filter(|(_, size)| **size != 1) {
         let continues = |last: usize| {
@@ -49,6 +50,23 @@ impl Array {
         }
         // SAFETY: the caller's promise.
         unsafe { self.pool().device.launch(Stream::Compute, kernel) }
+    }
+
+    /// As [`Array::write`], for a kernel that may need memory to work in.
+    ///
+    /// # Safety
+    /// As for [`Array::write`], apart from the scratch.
+    pub(super) unsafe fn write_with_scratch(
+        &self,
+        kernel: impl Fn(Address) -> Kernel<'static>,
+    ) -> Result<()> {
+        let bytes = self.pool().device.scratch_bytes(&kernel(Address(0)));
+        // In powers of two, so that kernels of many sizes share a few buffers.
+        let lend = || Buffer::new(self.pool(), bytes.next_power_of_two());
+        let scratch = (bytes > 0).then(lend).transpose()?;
+        let address = scratch.as_ref().map_or(Ok(Address(0)), Buffer::address)?;
+        // SAFETY: the caller's promise, and the scratch is fresh.
+        unsafe { self.write(&kernel(address)) }
     }
 
     pub fn upload(pool: &Rc<Pool>, shape: &[usize], dtype: DType, bytes: &[u8]) -> Result<Self> {
@@ -201,53 +219,6 @@ impl Array {
         // SAFETY: both are contiguous and of one shape, and `out` is fresh.
         unsafe { out.write(&Kernel::Cumsum(input.lanes(dim..dim + 1, &out)?))? };
         Ok(out)
-    }
-
-    /// Describes `[..., rows, columns]` as a batch of matrices. The array returned owns the data.
-    fn matrices(&self) -> Result<(Self, Matrices)> {
-        let dims = self.shape().len() - 2;
-        let (batch, [rows, columns]) = (&self.shape()[..dims], [dims, dims + 1]);
-        let leading = |major: usize, minor: usize| {
-            let extent = self.shape()[minor] as isize;
-            let leading = if self.shape()[major] == 1 { extent } else { self.strides()[major] };
-            let is_dense = extent == 1 || self.strides()[minor] == 1;
-            (is_dense && leading >= extent).then_some(leading as usize)
-        };
-        let mut view = self.view()?;
-        let batch_stride = match coalesce(batch, &mut [&mut view])[..] {
-            [1] => Some(0),
-            [_] => usize::try_from(view.strides[0]).ok(),
-            _ => None,
-        };
-        let order = (leading(rows, columns).map(|leading| (leading, false)))
-            .or(leading(columns, rows).map(|leading| (leading, true)));
-        match batch_stride.zip(order) {
-            Some((batch_stride, (leading, transposed))) => {
-                let matrices =
-                    Matrices { address: view.address, batch_stride, leading, transposed };
-                Ok((self.clone(), matrices))
-            }
-            None => self.copy_as(self.dtype())?.matrices(),
-        }
-    }
-
-    /// `[..., m, k] · [..., k, n]`, with equal batch dimensions.
-    pub fn matmul(&self, rhs: &Self) -> Result<Self> {
-        let dims = self.shape().len() - 2;
-        let (batch, m, k) = (&self.shape()[..dims], self.shape()[dims], self.shape()[dims + 1]);
-        assert!(rhs.shape().len() == dims + 2 && rhs.shape()[..dims] == *batch);
-        assert!(rhs.shape()[dims] == k && rhs.dtype() == self.dtype());
-        let (n, dtype) = (rhs.shape()[dims + 1], self.dtype());
-        let shape: Dims = batch.iter().copied().chain([m, n]).collect();
-        if k == 0 || shape.contains(&0) {
-            return Self::zeros(self.pool(), &shape, dtype);
-        }
-        let result = Self::empty(self.pool(), &shape, dtype)?;
-        let ((_lhs_data, lhs), (_rhs_data, rhs)) = (self.matrices()?, rhs.matrices()?);
-        let (batch, out) = (batch.iter().product(), result.address()?);
-        // SAFETY: `matrices` describes only elements of the arrays held above; `result` is fresh.
-        unsafe { result.write(&Kernel::Matmul(Matmul { dtype, batch, m, n, k, lhs, rhs, out }))? };
-        Ok(result)
     }
 
     /// Describes this table, `indices` and `rows`, after checking that they fit each other.

@@ -12,6 +12,7 @@ pub(crate) enum Kernel<'a> {
     /// Running sums along `len`. The output is `[outer, len, inner]`. Never `bool`.
     Cumsum(Lanes),
     Matmul(Matmul),
+    Rows(Rows),
     /// `rows[i] = table[index(i)]`, or zeros if another rank holds that row.
     Lookup(Table),
     /// `table[index(i)] += rows[i]`, in rising order of `i` so that replicas agree. Both are `f32`.
@@ -96,16 +97,17 @@ pub(crate) enum MapOp {
     Sqrt,
     Tanh,
     Sigmoid,
+    // These activations are of `x = a + b`, so that a bias takes no pass of its own.
     Silu,
-    /// `a * (1 + erf(a / sqrt(2))) / 2`.
+    /// `x * (1 + erf(x / sqrt(2))) / 2`.
     Gelu,
-    /// `a * (1 + tanh(sqrt(2 / pi) * (a + 0.044715 a^3))) / 2`.
+    /// `x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 x^3))) / 2`.
     GeluTanh,
-    /// The derivative of `Silu` at `a`.
+    /// `c` times the derivative of `Silu` at `x`.
     SiluSlope,
-    /// The derivative of `Gelu` at `a`.
+    /// `c` times the derivative of `Gelu` at `x`.
     GeluSlope,
-    /// The derivative of `GeluTanh` at `a`.
+    /// `c` times the derivative of `GeluTanh` at `x`.
     GeluTanhSlope,
 }
 
@@ -135,8 +137,8 @@ pub(crate) enum Fold {
     ArgMax,
 }
 
-/// `out[batch, m, n] = lhs[batch, m, k] · rhs[batch, k, n]`, with `out` contiguous and `k > 0`.
-/// The dtype is `f32`, `bf16` (summed in `f32`) or `int64`.
+/// `out[batch, m, n] = lhs[batch, m, k] · rhs[batch, k, n]`, with `k > 0`. The dtype is `f32`, `bf16`
+/// (summed in `f32`) or `int64`. A `bf16` product may take subnormal numbers for zero.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Matmul {
     pub dtype: DType,
@@ -146,7 +148,15 @@ pub(crate) struct Matmul {
     pub k: usize,
     pub lhs: Matrices,
     pub rhs: Matrices,
+    /// Contiguous matrices, `out_stride` elements apart.
     pub out: Address,
+    pub out_stride: usize,
+    /// `dtype`, or `f32` for a product of `bf16`.
+    pub out_dtype: DType,
+    /// Whether to add to `out`, which then is `f32`.
+    pub accumulates: bool,
+    /// As large as [`Device::scratch_bytes`](super::Device::scratch_bytes) asks.
+    pub scratch: Address,
 }
 
 /// Element `[b, row, column]` is at `b * batch_stride + row * leading + column`, or with `row` and
@@ -157,6 +167,56 @@ pub(crate) struct Matrices {
     pub batch_stride: usize,
     pub leading: usize,
     pub transposed: bool,
+}
+
+/// A function of each of `count` contiguous rows of `len > 0` floats, or its backward. A backward works
+/// the row's totals out again, so a forward keeps nothing for it but its input.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Rows {
+    pub op: RowOp<Address>,
+    pub count: usize,
+    pub len: usize,
+    pub input: Address,
+    pub dtype: DType,
+    /// The result's gradient, in `dtype` unless the op says otherwise. It makes this the backward.
+    pub gradient: Option<Address>,
+    /// The result, or the input's gradient.
+    pub out: Address,
+    pub out_dtype: DType,
+    /// A second output of a backward, of the input's shape, for the ops that name one.
+    pub aside: Option<Address>,
+    /// As large as [`Device::scratch_bytes`](super::Device::scratch_bytes) asks.
+    pub scratch: Address,
+}
+
+/// `A` stands for a contiguous array.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum RowOp<A> {
+    /// Of the row times `scale`. Its aside is the result, in `out_dtype`.
+    Softmax {
+        scale: f32,
+        causal: Option<Causal>,
+    },
+    LogSoftmax,
+    /// `weight` and `bias` are `len` `f32`s. Its aside is each row's term of the weight's gradient,
+    /// in `f32`.
+    LayerNorm {
+        eps: f32,
+        weight: Option<A>,
+        bias: Option<A>,
+    },
+    /// Minus the `LogSoftmax` at the row's `int64` target. That result and its gradient are one `f32`
+    /// a row. A target outside the row picks nothing, and gives 0.
+    CrossEntropy {
+        targets: A,
+    },
+}
+
+/// Row `r` is query `first + r % queries`, and sees no element after that position. All outputs are 0 there.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Causal {
+    pub first: usize,
+    pub queries: usize,
 }
 
 /// Rows `first_row..first_row + local_rows` of a table of `total_rows`, `count` `int64` indices

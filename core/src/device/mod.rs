@@ -6,16 +6,21 @@
 //! buffer straight to the next kernel.
 
 mod array;
+mod attention;
 mod compute;
 pub(crate) mod cpu;
 pub(crate) mod cuda;
 pub(crate) mod kernel;
 mod pool;
+mod product;
+mod rows;
+mod spare;
 
 use std::any::Any;
 use std::sync::Arc;
 
 pub(crate) use array::{Array, WeakArray};
+pub(crate) use attention::Attention;
 pub(crate) use compute::Input;
 pub(crate) use pool::Pool;
 
@@ -108,6 +113,12 @@ pub(crate) trait Device {
     /// Every element that the kernel describes lies in a live allocation. An output overlaps an
     /// input only where the kernel says that it may.
     unsafe fn launch(&self, stream: Stream, kernel: &Kernel<'_>) -> Result<()>;
+
+    /// The memory that `kernel` needs to work in, if it has a field for some.
+    fn scratch_bytes(&self, kernel: &Kernel<'_>) -> usize;
+
+    /// How many of attention's scores are best worked on at once.
+    fn scores_per_tile(&self) -> usize;
 
     /// Marks the work queued on `stream` so far.
     fn record(&self, stream: Stream) -> Result<Event>;

@@ -1,24 +1,17 @@
 //! Owns every buffer of a rank, and keeps a limited number of freed ones for reuse.
 
 use std::cell::{Cell, RefCell};
-use std::collections::VecDeque;
 use std::hash::{Hash, Hasher};
 use std::rc::Rc;
 
+use super::spare::{Block, Spare, size_class};
 use super::{Address, Device};
 use crate::fault::{Fault, Faults};
 use crate::{Census, Error, Limits, Result};
 
-#[derive(Clone, Copy)]
-struct Block {
-    address: Address,
-    bytes: usize,
-}
-
 #[derive(Default)]
 struct State {
-    /// Oldest first. Reuse takes the newest that fits, which is the likeliest to be in a cache.
-    free: VecDeque<Block>,
+    free: Spare,
     bytes_pooled: usize,
     buffers_in_use: usize,
     bytes_in_use: usize,
@@ -32,12 +25,6 @@ pub(crate) struct Pool {
     state: RefCell<State>,
 }
 
-/// Rounds up by at most a sixteenth, so that nearby sizes share buffers.
-fn size_class(bytes: usize) -> Option<usize> {
-    let step = 1usize << bytes.ilog2().saturating_sub(4);
-    bytes.max(64).checked_next_multiple_of(step)
-}
-
 impl Pool {
     pub fn new(device: Rc<dyn Device>, limits: Limits, faults: Faults) -> Rc<Self> {
         Rc::new(Self { device, faults, limits, state: RefCell::default() })
@@ -49,9 +36,7 @@ impl Pool {
         }
         let bytes = size_class(bytes).ok_or(Error::OutOfMemory { bytes })?;
         let state = &mut *self.state.borrow_mut();
-        let fits = |block: &Block| block.bytes == bytes;
-        let newest = state.free.pop_back_if(|block| fits(block));
-        let block = match newest.or_else(|| state.free.remove(state.free.iter().rposition(fits)?)) {
+        let block = match state.free.take_newest(bytes) {
             Some(block) => {
                 state.bytes_pooled -= bytes;
                 block
@@ -83,7 +68,7 @@ impl Pool {
         state.buffers_in_use -= 1;
         state.bytes_in_use -= block.bytes;
         state.bytes_pooled += block.bytes;
-        state.free.push_back(block);
+        state.free.add(block);
         if !self.faults.has(Fault::UnboundedPool) {
             self.trim(state, self.limits.pool_buffers, self.limits.pool_bytes);
         }
@@ -91,7 +76,7 @@ impl Pool {
 
     fn trim(&self, state: &mut State, most_buffers: usize, most_bytes: usize) {
         while (state.free.len() > most_buffers || state.bytes_pooled > most_bytes)
-            && let Some(block) = state.free.pop_front()
+            && let Some(block) = state.free.take_oldest()
         {
             state.bytes_pooled -= block.bytes;
             // SAFETY: the block came from this device, and no buffer refers to a pooled block.
@@ -115,7 +100,7 @@ impl Pool {
     }
 
     pub fn fingerprint(&self, hasher: &mut impl Hasher) {
-        self.state.borrow().free.iter().for_each(|block| block.bytes.hash(hasher));
+        self.state.borrow().free.sizes().for_each(|bytes| bytes.hash(hasher));
     }
 }
 

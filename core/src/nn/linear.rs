@@ -1,4 +1,4 @@
-use super::{Init, Module, Parameter, between_layers, weight_and_bias};
+use super::{Activation, Init, Module, Parameter, between_layers, weight_and_bias};
 use crate::{Mesh, Placement, Result, Tensor};
 
 #[derive(Clone, Copy)]
@@ -79,6 +79,21 @@ impl Linear {
         match self.parallel {
             Some(Parallel::Colwise(axis)) => input.redistribute_axis(axis, Placement::Replicate),
             _ => Ok(input.clone()),
+        }
+    }
+
+    /// `activation` of this layer's result. Those whose backward reads their input add the bias themselves.
+    pub(super) fn activated(&self, input: &Tensor, activation: Activation) -> Result<Tensor> {
+        let fuses = matches!(activation, Activation::Gelu(_) | Activation::Silu);
+        if !fuses || matches!(self.parallel, Some(Parallel::Rowwise(_))) {
+            return activation.forward(&self.forward(input)?);
+        }
+        let weight = self.weight.tensor(input)?;
+        let bias = self.bias.as_ref().map(|bias| bias.tensor(input)).transpose()?;
+        let product = self.gather(input)?.linear_before_bias(&weight, bias.as_ref())?.resolved()?;
+        match activation {
+            Activation::Gelu(form) => product.biased_gelu(bias.as_ref(), form),
+            _ => product.biased_silu(bias.as_ref()),
         }
     }
 }

@@ -127,7 +127,7 @@ impl Module for TransformerBlock {
     fn forward(&self, input: &Tensor) -> Result<Tensor> {
         let input = &self.norm1.scatter(input)?;
         let mixed = input.add(&self.attention.forward(&self.norm1.forward(input)?)?)?;
-        let hidden = self.activation.forward(&self.up.forward(&self.norm2.forward(&mixed)?)?)?;
+        let hidden = self.up.activated(&self.norm2.forward(&mixed)?, self.activation)?;
         mixed.add(&self.down.forward(&hidden)?)
     }
 

@@ -3,6 +3,7 @@
 
 mod binary;
 mod elementwise;
+mod fused;
 mod in_place;
 mod lookup;
 mod neural;

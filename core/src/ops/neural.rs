@@ -1,5 +1,7 @@
-//! Normalizations, attention and losses, all composed of other ops.
+//! Normalizations, attention and losses. Each is [fused](super::fused) where the dimensions that it
+//! reduces are whole on the rank, and otherwise composed of other ops, which communicate only totals.
 
+use super::fused::{self, Fused};
 use super::reduce::Over;
 use crate::device::kernel::Fold;
 use crate::fault::Fault;
@@ -53,6 +55,11 @@ impl Tensor {
     /// `exp(self)`, scaled to sum to 1 along `dim`.
     pub fn softmax(&self, dim: isize) -> Result<Self> {
         let over = Over::new("softmax", self, &[dim], true)?;
+        if let [dim] = over.dims[..]
+            && self.can_fuse(&[dim])
+        {
+            return fused::Softmax { dim, is_log: false }.of(&[self]);
+        }
         self.in_f32("softmax", |logits| {
             logits.unless_empty(|logits| {
                 let powers = logits.shifted(&over)?.exp()?;
@@ -64,6 +71,11 @@ impl Tensor {
     /// The logarithm of [`Tensor::softmax`].
     pub fn log_softmax(&self, dim: isize) -> Result<Self> {
         let over = Over::new("log_softmax", self, &[dim], true)?;
+        if let [dim] = over.dims[..]
+            && self.can_fuse(&[dim])
+        {
+            return fused::Softmax { dim, is_log: true }.of(&[self]);
+        }
         self.in_f32("log_softmax", |logits| {
             logits.unless_empty(|logits| {
                 let shifted = logits.shifted(&over)?;
@@ -91,9 +103,21 @@ impl Tensor {
         }
         let dims: Vec<isize> = (-(shape.len() as isize)..0).collect();
         let over = Over::new("layer_norm", self, &dims, true)?;
+        if self.can_fuse(&over.dims) {
+            let widened = |own: Option<&Self>| own.map(|own| own.to(DType::F32)).transpose();
+            let (weight, bias) = (widened(weight)?, widened(bias)?);
+            let (dims, has_weight, eps) = (shape.len(), weight.is_some(), eps as f32);
+            let inputs: Vec<_> = [self].into_iter().chain(&weight).chain(&bias).collect();
+            return fused::LayerNorm { dims, has_weight, eps }.of(&inputs);
+        }
         self.in_f32("layer_norm", |input| {
             let mut output = input.resolved()?.unless_empty(|input| {
                 let centred = input.sub(&over.mean(input)?)?;
+                if input.rank().0.faults.has(Fault::LocalVariance) && centred.spec().is_some() {
+                    let own = centred.to_local()?;
+                    let variance = own.mul(&own)?.mean(&dims, true)?;
+                    return centred.with_local(&own.div(&variance.add(eps)?.sqrt()?)?);
+                }
                 let deviation = over.mean(&centred.mul(&centred)?)?.add(eps)?.sqrt()?;
                 centred.div(&deviation)
             })?;
@@ -124,6 +148,18 @@ impl Tensor {
             [self, keys, values].iter().find(|own| own.ndim() < 2 || own.dtype() != self.dtype())
         {
             return Err(misfit.refuse("attention", "all three need two dimensions and one dtype"));
+        }
+        let (time, width) = (self.ndim() - 2, self.ndim() - 1);
+        // The composed form broadcasts, and names the sizes that do not fit.
+        let fits = self.shape()[..time] == keys.shape()[..keys.ndim() - 2]
+            && keys.shape()[width] == self.shape()[width]
+            && keys.shape()[..width] == values.shape()[..values.ndim() - 1];
+        if fits
+            && self.can_fuse(&[width])
+            && keys.can_fuse(&[time, width])
+            && values.can_fuse(&[time])
+        {
+            return fused::Attention { causal, scale: scale as f32 }.of(&[self, keys, values]);
         }
         self.in_f32("attention", |queries| {
             let scores = queries.matmul(&keys.to(DType::F32)?.transpose(-1, -2)?)?;
@@ -161,29 +197,35 @@ impl Tensor {
             ),
             None => (self, target),
         };
-        let is_faulty =
-            options.parallel_axis.is_some() && self.rank().0.faults.has(Fault::LocalLogSoftmax);
-        logits.in_f32("cross_entropy", |logits| {
-            let is_ignored = target.eq(options.ignore_index)?;
-            let target = Self::select(&is_ignored, 0, target)?.resolved()?;
-            // This lookup also checks that the targets are in range.
-            let weights = target.embedding(&class_weights.unsqueeze(-1)?)?.squeeze(Some(&[-1]))?;
-            let weights = Self::select(&is_ignored, 0, &weights)?;
-            let is_target = target.unsqueeze(dim as isize)?.eq(&logits.positions(dim)?)?;
-            let likelihoods = if is_faulty {
-                logits.with_local(&logits.to_local()?.log_softmax(dim as isize)?)?
-            } else {
-                logits.log_softmax(dim as isize)?
-            };
-            let picked = Self::select(&is_target, &likelihoods, 0)?;
-            let losses = picked.sum(&[dim as isize], false)?.mul(&weights)?.neg()?;
-            let losses = Self::select(&is_ignored, 0, &losses)?;
-            match options.reduction {
-                Reduction::Mean => losses.sum_all()?.div(&weights.sum_all()?.resolved()?),
-                Reduction::Sum => losses.sum_all(),
-                Reduction::None => Ok(losses),
-            }
-        })
+        logits.check_float("cross_entropy")?;
+        let is_ignored = target.eq(options.ignore_index)?;
+        let target = Self::select(&is_ignored, 0, target)?.resolved()?;
+        // This lookup also checks that the targets are in range.
+        let weights = target.embedding(&class_weights.unsqueeze(-1)?)?.squeeze(Some(&[-1]))?;
+        let weights = Self::select(&is_ignored, 0, &weights)?;
+        let losses = if logits.can_fuse(&[dim]) {
+            fused::CrossEntropy { dim }.of(&[logits, &target])?
+        } else {
+            logits.to(DType::F32)?.composed_losses(&target, dim, options.parallel_axis.is_some())?
+        };
+        let losses = Self::select(&is_ignored, 0, &losses.mul(&weights)?)?;
+        let loss = match options.reduction {
+            Reduction::Mean => losses.sum_all()?.div(&weights.sum_all()?.resolved()?)?,
+            Reduction::Sum => losses.sum_all()?,
+            Reduction::None => losses,
+        };
+        loss.to(self.dtype())
+    }
+
+    /// Minus the `log_softmax` along `dim` of these logits, at each `target`.
+    fn composed_losses(&self, target: &Self, dim: usize, is_parallel: bool) -> Result<Self> {
+        let is_target = target.unsqueeze(dim as isize)?.eq(&self.positions(dim)?)?;
+        let likelihoods = if is_parallel && self.rank().0.faults.has(Fault::LocalLogSoftmax) {
+            self.with_local(&self.to_local()?.log_softmax(dim as isize)?)?
+        } else {
+            self.log_softmax(dim as isize)?
+        };
+        Self::select(&is_target, &likelihoods, 0)?.sum(&[dim as isize], false)?.neg()
     }
 
     /// The squared difference from `target`.

@@ -120,15 +120,18 @@ impl Tensor {
 
     /// `self · weightᵀ + bias`.
     pub fn linear(&self, weight: &Self, bias: Option<&Self>) -> Result<Self> {
+        let product = self.linear_before_bias(weight, bias)?;
+        bias.map_or(Ok(product.clone()), |bias| product.add(bias))
+    }
+
+    /// `self · weightᵀ`, if `bias` can be added to it.
+    pub(crate) fn linear_before_bias(&self, weight: &Self, bias: Option<&Self>) -> Result<Self> {
         let product = Product::Transposed.of(self, weight)?;
         match bias {
-            None => Ok(product),
-            Some(bias) if bias.shape() == &weight.shape()[..1] && bias.dtype() == self.dtype() => {
-                product.add(bias)
-            }
-            Some(bias) => {
+            Some(bias) if bias.shape() != &weight.shape()[..1] || bias.dtype() != self.dtype() => {
                 Err(bias.refuse("linear", format_args!("the bias does not fit {weight:?}")))
             }
+            _ => Ok(product),
         }
     }
 }

@@ -35,11 +35,21 @@ impl Tensor {
         Ok(output.record([&input], Keep::Output, move |at| gradient(at.grad, at.output())))
     }
 
-    /// Applies an `op` whose derivative is the kernel `slope`.
-    fn with_slope(&self, name: &'static str, op: MapOp, slope: MapOp) -> Result<Self> {
-        let output = self.mapped(name, op)?;
-        Ok(output
-            .record([self], Keep::Inputs, move |at| at.grad.mul(&at.input(0).mapped(name, slope)?)))
+    /// The activation `op` of `self + bias`, in one pass each way. `slope` is its derivative.
+    fn activated(
+        &self,
+        name: &'static str,
+        [op, slope]: [MapOp; 2],
+        bias: Option<&Self>,
+    ) -> Result<Self> {
+        self.check_float(name)?;
+        // Adding minus zero changes no number.
+        let (dtype, inputs) = (self.dtype(), [self.into(), bias.map_or((-0.0).into(), Into::into)]);
+        Ok(map(name, op, &inputs, dtype)?.record_jointly(inputs, move |at| {
+            let gradient =
+                map(name, slope, &[at.operand(0), at.operand(1), at.grad.into()], dtype)?;
+            Ok([Some(gradient.clone()), Some(gradient)].into())
+        }))
     }
 
     /// `-self`.
@@ -49,7 +59,9 @@ impl Tensor {
 
     /// The absolute value, with gradient 0 at 0.
     pub fn abs(&self) -> Result<Self> {
-        self.with_slope("abs", MapOp::Abs, MapOp::Sign)
+        Ok(self.mapped("abs", MapOp::Abs)?.record([self], Keep::Inputs, |at| {
+            at.grad.mul(&at.input(0).mapped("abs", MapOp::Sign)?)
+        }))
     }
 
     /// `max(self, 0)`, with gradient 0 at 0.
@@ -60,17 +72,23 @@ impl Tensor {
 
     /// `self` times the normal distribution function of `self`.
     pub fn gelu(&self, form: Gelu) -> Result<Self> {
-        self.check_float("gelu")?;
+        self.biased_gelu(None, form)
+    }
+
+    pub(crate) fn biased_gelu(&self, bias: Option<&Self>, form: Gelu) -> Result<Self> {
         match form {
-            Gelu::Erf => self.with_slope("gelu", MapOp::Gelu, MapOp::GeluSlope),
-            Gelu::Tanh => self.with_slope("gelu", MapOp::GeluTanh, MapOp::GeluTanhSlope),
+            Gelu::Erf => self.activated("gelu", [MapOp::Gelu, MapOp::GeluSlope], bias),
+            Gelu::Tanh => self.activated("gelu", [MapOp::GeluTanh, MapOp::GeluTanhSlope], bias),
         }
     }
 
     /// `self * sigmoid(self)`.
     pub fn silu(&self) -> Result<Self> {
-        self.check_float("silu")?;
-        self.with_slope("silu", MapOp::Silu, MapOp::SiluSlope)
+        self.biased_silu(None)
+    }
+
+    pub(crate) fn biased_silu(&self, bias: Option<&Self>) -> Result<Self> {
+        self.activated("silu", [MapOp::Silu, MapOp::SiluSlope], bias)
     }
 
     /// The hyperbolic tangent.

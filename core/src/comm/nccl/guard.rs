@@ -39,6 +39,14 @@ impl Device for Nccl {
         unsafe { self.device.launch(stream, kernel) }
     }
 
+    fn scratch_bytes(&self, kernel: &Kernel<'_>) -> usize {
+        self.device.scratch_bytes(kernel)
+    }
+
+    fn scores_per_tile(&self) -> usize {
+        self.device.scores_per_tile()
+    }
+
     fn events(&self) -> usize {
         self.device.events()
     }

@@ -35,7 +35,20 @@ macro_rules! stored {
 stored!(f32: |x| x, |x| x as i64, |x| x, |x| x as f32);
 stored!(i64: |x| x as f32, |x| x, |x| x as i64, |x| x);
 stored!(u8: f32::from, i64::from, |x| u8::from(x != 0.0), |x| u8::from(x != 0));
-stored!(bf16: bf16::to_f32, |x| bf16::to_f32(x) as i64, bf16::from_f32, |x| bf16::from_f32(x as f32));
+stored!(bf16: widen, |x| widen(x) as i64, narrow, |x| narrow(x as f32));
+
+// `half`'s own two conversions branch, which keeps loops from being vectorized well.
+#[inline(always)]
+fn widen(x: bf16) -> f32 {
+    f32::from_bits(u32::from(x.to_bits()) << 16)
+}
+
+#[inline(always)]
+fn narrow(x: f32) -> bf16 {
+    let bits = x.to_bits();
+    let nearest_even = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
+    bf16::from_bits((if x.is_nan() { bits | 0x40_0000 } else { nearest_even } >> 16) as u16)
+}
 
 /// Evaluates `$body` with `$T` as the stored type of `$dtype`.
 macro_rules! with_stored {

@@ -3,6 +3,8 @@
 
 use std::mem::MaybeUninit;
 
+use pulp::Simd;
+
 use super::elements::{Stored, with_stored};
 use super::{math, pointer};
 use crate::device::MAX_DIMS;
@@ -18,7 +20,12 @@ trait Computed: Copy {
     fn load(stored: impl Stored) -> Self;
     fn store<T: Stored>(self) -> T;
     fn from_number(number: Scalar) -> Self;
-    fn apply(op: MapOp, out: &mut [MaybeUninit<Self>], inputs: [&[Self]; 3], faults: Faults);
+    fn apply<S: Simd>(
+        op: MapOp,
+        out: &mut [MaybeUninit<Self>],
+        inputs: [&[Self]; 3],
+        faults: Faults,
+    );
 }
 
 /// Writes `$value` to each element of `$out`, with the names bound to the elements of the inputs.
@@ -58,7 +65,12 @@ impl Computed for f32 {
     }
 
     #[inline(always)]
-    fn apply(op: MapOp, out: &mut [MaybeUninit<Self>], [a, b, c]: [&[Self]; 3], faults: Faults) {
+    fn apply<S: Simd>(
+        op: MapOp,
+        out: &mut [MaybeUninit<Self>],
+        [a, b, c]: [&[Self]; 3],
+        faults: Faults,
+    ) {
         match op {
             MapOp::Copy => each!(out, a => a),
             MapOp::Neg => each!(out, a => -a),
@@ -74,18 +86,18 @@ impl Computed for f32 {
             MapOp::Equal => each!(out, a, b => f32::from(a == b)),
             MapOp::Select => each!(out, a, b, c => if a != 0.0 { b } else { c }),
             MapOp::Div => each!(out, a, b => a / b),
-            MapOp::Exp => each!(out, a => a.exp()),
+            MapOp::Exp => each!(out, a => math::exp::<S>(a)),
             MapOp::Log => each!(out, a => a.ln()),
             MapOp::Sqrt => each!(out, a => a.sqrt()),
             MapOp::Tanh if faults.has(Fault::KernelError) => each!(out, a => a.tanh() * 1.001),
             MapOp::Tanh => each!(out, a => a.tanh()),
-            MapOp::Sigmoid => each!(out, a => math::sigmoid(a)),
-            MapOp::Silu => each!(out, a => a * math::sigmoid(a)),
-            MapOp::Gelu => each!(out, a => math::gelu(a)),
-            MapOp::GeluTanh => each!(out, a => math::gelu_tanh(a)),
-            MapOp::SiluSlope => each!(out, a => math::silu_slope(a)),
-            MapOp::GeluSlope => each!(out, a => math::gelu_slope(a)),
-            MapOp::GeluTanhSlope => each!(out, a => math::gelu_tanh_slope(a)),
+            MapOp::Sigmoid => each!(out, a => math::sigmoid::<S>(a)),
+            MapOp::Silu => each!(out, a, b => math::silu::<S>(a + b)),
+            MapOp::Gelu => each!(out, a, b => math::gelu::<S>(a + b)),
+            MapOp::GeluTanh => each!(out, a, b => math::gelu_tanh::<S>(a + b)),
+            MapOp::SiluSlope => each!(out, a, b, c => c * math::silu_slope::<S>(a + b)),
+            MapOp::GeluSlope => each!(out, a, b, c => c * math::gelu_slope::<S>(a + b)),
+            MapOp::GeluTanhSlope => each!(out, a, b, c => c * math::gelu_tanh_slope::<S>(a + b)),
         }
     }
 }
@@ -108,7 +120,12 @@ impl Computed for i64 {
     }
 
     #[inline(always)]
-    fn apply(op: MapOp, out: &mut [MaybeUninit<Self>], [a, b, c]: [&[Self]; 3], _: Faults) {
+    fn apply<S: Simd>(
+        op: MapOp,
+        out: &mut [MaybeUninit<Self>],
+        [a, b, c]: [&[Self]; 3],
+        _: Faults,
+    ) {
         match op {
             MapOp::Copy => each!(out, a => a),
             MapOp::Neg => each!(out, a => a.wrapping_neg()),
@@ -195,7 +212,7 @@ fn advance(index: &mut [usize], shape: &[usize], mut step: usize) -> bool {
 /// # Safety
 /// As for [`Device::launch`](crate::device::Device::launch).
 #[inline(always)]
-unsafe fn run_as<C: Computed>(map: &Map<'_>, faults: Faults) {
+unsafe fn run_as<C: Computed, S: Simd>(map: &Map<'_>, faults: Faults) {
     let mut blocks = [[MaybeUninit::<C>::uninit(); BLOCK]; 3];
     let mut result = [MaybeUninit::<C>::uninit(); BLOCK];
     let last = map.shape.len() - 1;
@@ -226,7 +243,7 @@ unsafe fn run_as<C: Computed>(map: &Map<'_>, faults: Faults) {
             }
             let is_direct = out.is_slice_of::<C>();
             let to = if is_direct { out.first.cast() } else { result.as_mut_ptr() };
-            C::apply(map.op, std::slice::from_raw_parts_mut(to, len), inputs, faults);
+            C::apply::<S>(map.op, std::slice::from_raw_parts_mut(to, len), inputs, faults);
             if !is_direct {
                 out.store(result[..len].assume_init_ref());
             }
@@ -262,9 +279,9 @@ impl pulp::WithSimd for Floats<'_> {
     type Output = ();
 
     #[inline(always)]
-    fn with_simd<S: pulp::Simd>(self, _: S) {
+    fn with_simd<S: Simd>(self, _: S) {
         // SAFETY: the maker's promise.
-        unsafe { run_as::<f32>(self.0, self.1) }
+        unsafe { run_as::<f32, S>(self.0, self.1) }
     }
 }
 
@@ -290,5 +307,5 @@ pub(super) unsafe fn run(arch: pulp::Arch, map: &Map<'_>, faults: Faults) {
 #[inline(never)]
 unsafe fn run_integers(map: &Map<'_>, faults: Faults) {
     // SAFETY: the caller's promise.
-    unsafe { run_as::<i64>(map, faults) }
+    unsafe { run_as::<i64, pulp::Scalar>(map, faults) }
 }

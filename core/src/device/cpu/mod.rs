@@ -7,6 +7,7 @@ mod map;
 mod math;
 mod matmul;
 mod reduce;
+mod rows;
 mod table;
 
 use std::alloc::Layout;
@@ -97,6 +98,7 @@ impl Device for Cpu {
                 Kernel::Reduce(fold, lanes) => reduce::fold(self.arch, *fold, lanes, self.faults),
                 Kernel::Cumsum(lanes) => reduce::cumsum(lanes),
                 Kernel::Matmul(product) => matmul::run(self.arch, product, self.faults),
+                Kernel::Rows(rows) => rows::run(self.arch, rows, self.faults),
                 Kernel::Lookup(table) => table::lookup(table, flag),
                 Kernel::ScatterAdd(table) => table::scatter_add(table, flag),
                 Kernel::Generate(generate) => generate::run(generate),
@@ -104,6 +106,19 @@ impl Device for Cpu {
             }
         }
         Ok(())
+    }
+
+    fn scratch_bytes(&self, kernel: &Kernel<'_>) -> usize {
+        match kernel {
+            Kernel::Matmul(product) => matmul::scratch_bytes(product),
+            Kernel::Rows(rows) => rows::scratch_bytes(rows),
+            _ => 0,
+        }
+    }
+
+    fn scores_per_tile(&self) -> usize {
+        // With their gradients, they stay in the second cache.
+        1 << 16
     }
 
     fn record(&self, _: Stream) -> Result<Event> {

@@ -83,6 +83,10 @@ pub(super) fn inside_mut<T: Any>(event: &mut Event) -> &mut T {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Gemm {
     pub dtype: DType,
+    /// That of `c`: `dtype` or `f32`.
+    pub out_dtype: DType,
+    /// Whether `beta` is 1, so that the product is added to `c`.
+    pub accumulates: bool,
     pub allow_tf32: bool,
     pub m: i32,
     pub n: i32,
@@ -139,6 +143,8 @@ entries! {
     Lookup16 = c"lookup_16",
     ScatterAdd = c"scatter_add",
     Generate = c"generate",
+    RowsForward = c"rows_forward",
+    RowsBackward = c"rows_backward",
     MatmulI64 = c"matmul_i64",
     AdamWAdvance = c"adamw_advance",
     AdamWUpdate = c"adamw_update",

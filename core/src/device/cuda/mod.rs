@@ -142,6 +142,15 @@ impl Device for Cuda {
         Ok(())
     }
 
+    fn scratch_bytes(&self, _: &Kernel<'_>) -> usize {
+        0
+    }
+
+    fn scores_per_tile(&self) -> usize {
+        // 64 MiB, which is work enough for a launch to fill the card.
+        1 << 24
+    }
+
     fn record(&self, stream: Stream) -> Result<Event> {
         self.driver.record(stream)
     }

@@ -52,6 +52,28 @@ pub(super) struct LanesParams {
     pub is_second_stage: i32,
 }
 
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct RowsParams {
+    pub input: u64,
+    pub gradient: u64,
+    pub out: u64,
+    pub aside: u64,
+    pub weight: u64,
+    pub bias: u64,
+    pub targets: u64,
+    pub count: usize,
+    pub len: usize,
+    pub first_query: usize,
+    pub queries: usize,
+    pub scale: f32,
+    pub eps: f32,
+    pub team: i32,
+    pub dtype: i32,
+    pub out_dtype: i32,
+    pub op: i32,
+}
+
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct TableParams {

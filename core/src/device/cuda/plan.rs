@@ -5,11 +5,11 @@ use bytemuck::{Pod, Zeroable};
 use super::driver::{Driver, Entry, Gemm, GemmMatrices};
 use super::params::{
     self, ADAMW_CHUNK, ADAMW_ITEMS, AdamWParams, GenerateParams, LanesParams, MapParams,
-    MatmulParams, Operand, THREADS, TOTAL_BYTES, TableParams,
+    MatmulParams, Operand, RowsParams, THREADS, TOTAL_BYTES, TableParams,
 };
 use crate::device::kernel::{
-    AdamWItem, AdamWSettings, Fold, Generate, Kernel, Lanes, Map, Matmul, Matrices, Pattern,
-    Source, Table, View,
+    AdamWItem, AdamWSettings, Causal, Fold, Generate, Kernel, Lanes, Map, Matmul, Matrices,
+    Pattern, RowOp, Rows, Source, Table, View,
 };
 use crate::device::{Address, MAX_DIMS, Stream};
 use crate::{DType, Error, Result};
@@ -59,6 +59,7 @@ impl Planner<'_> {
             Kernel::Cumsum(lanes) => self.cumsum(lanes),
             Kernel::Matmul(product) if product.dtype.is_float() => self.gemm(product),
             Kernel::Matmul(product) => self.integer_matmul(product),
+            Kernel::Rows(rows) => self.rows(rows),
             Kernel::Lookup(table) => self.lookup(table),
             Kernel::ScatterAdd(table) => self.scatter_add(table),
             Kernel::Generate(generate) => self.generate(generate),
@@ -182,16 +183,16 @@ impl Planner<'_> {
     /// A row-major matrix is its own transpose in column-major order, so this asks for
     /// `out' = rhs' · lhs'`.
     fn gemm(&self, product: &Matmul) -> Result<()> {
-        let Matmul { dtype, batch, m, n, k, .. } = *product;
+        let Matmul { dtype, batch, m, n, k, out_dtype, accumulates, .. } = *product;
         let int = |size: usize| {
             i32::try_from(size).map_err(|_| {
                 Error::invalid("matmul", format!("a size or stride of {size} is beyond cuBLAS"))
             })
         };
-        let out =
-            Matrices { address: product.out, batch_stride: m * n, leading: n, transposed: false };
+        let (address, batch_stride) = (product.out, product.out_stride);
+        let out = Matrices { address, batch_stride, leading: n, transposed: false };
         for first in (0..batch).step_by(MOST_MATRICES) {
-            let from_first = |of: &Matrices| -> Result<GemmMatrices> {
+            let from_first = |of: &Matrices, dtype: DType| -> Result<GemmMatrices> {
                 Ok(GemmMatrices {
                     address: of.address.offset(first * of.batch_stride * dtype.size_bytes()),
                     transposed: of.transposed,
@@ -201,14 +202,16 @@ impl Planner<'_> {
             };
             let gemm = Gemm {
                 dtype,
+                out_dtype,
+                accumulates,
                 allow_tf32: self.allow_tf32 && dtype == DType::F32,
                 m: int(n)?,
                 n: int(m)?,
                 k: int(k)?,
                 batch: int(MOST_MATRICES.min(batch - first))?,
-                a: from_first(&product.rhs)?,
-                b: from_first(&product.lhs)?,
-                c: from_first(&out)?,
+                a: from_first(&product.rhs, dtype)?,
+                b: from_first(&product.lhs, dtype)?,
+                c: from_first(&out, out_dtype)?,
             };
             // SAFETY: these are matrices of the product given to `queue`.
             unsafe { self.driver.gemm(&gemm)? };
@@ -218,6 +221,7 @@ impl Planner<'_> {
 
     fn integer_matmul(&self, product: &Matmul) -> Result<()> {
         let Matmul { batch, m, n, k, .. } = *product;
+        assert_eq!(product.out_stride, m * n, "only attention writes part of a batch");
         let [lhs, rhs] = [product.lhs, product.rhs].map(|of| {
             let Matrices { address, batch_stride, leading, transposed } = of;
             let (row_stride, column_stride) = if transposed { (1, leading) } else { (leading, 1) };
@@ -225,6 +229,39 @@ impl Planner<'_> {
         });
         let params = MatmulParams { lhs, rhs, out: product.out.0, batch, m, n, k };
         self.launch(Entry::MatmulI64, (batch * m * n).div_ceil(THREADS), &params)
+    }
+
+    fn rows(&self, rows: &Rows) -> Result<()> {
+        let or_null = |address: Option<Address>| address.unwrap_or_default().0;
+        let team = rows.len.div_ceil(LEAST_ACCESSES).next_power_of_two().min(THREADS);
+        let base = RowsParams {
+            input: rows.input.0,
+            gradient: or_null(rows.gradient),
+            out: rows.out.0,
+            aside: or_null(rows.aside),
+            count: rows.count,
+            len: rows.len,
+            first_query: rows.len,
+            queries: 1,
+            scale: 1.0,
+            team: team as i32,
+            dtype: rows.dtype as i32,
+            out_dtype: rows.out_dtype as i32,
+            ..RowsParams::default()
+        };
+        let params = match rows.op {
+            RowOp::Softmax { scale, causal: None } => RowsParams { scale, ..base },
+            RowOp::Softmax { scale, causal: Some(Causal { first, queries }) } => {
+                RowsParams { scale, first_query: first, queries, ..base }
+            }
+            RowOp::LogSoftmax => RowsParams { op: 1, ..base },
+            RowOp::LayerNorm { eps, weight, bias } => {
+                RowsParams { op: 2, eps, weight: or_null(weight), bias: or_null(bias), ..base }
+            }
+            RowOp::CrossEntropy { targets } => RowsParams { op: 3, targets: targets.0, ..base },
+        };
+        let entry = if rows.gradient.is_some() { Entry::RowsBackward } else { Entry::RowsForward };
+        self.launch(entry, rows.count.div_ceil(THREADS / team), &params)
     }
 
     fn table(&self, of: &Table, width: usize) -> TableParams {

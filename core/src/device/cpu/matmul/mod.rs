@@ -1,16 +1,25 @@
-//! Matrix products. `bf16` is multiplied as `f32`, and integers by plain loops.
+//! Matrix products. They allocate nothing: panels lie in the launch's scratch.
 
+mod block;
+mod engine;
 mod float;
+mod narrow;
+#[cfg(test)]
+mod tests;
 mod tiles;
 
 use half::bf16;
-use half::slice::HalfFloatSliceExt;
 
+use super::elements::Stored;
 use super::{slice, slice_mut};
 use crate::DType;
 use crate::device::kernel::{Matmul, Matrices};
 use crate::fault::Faults;
-use float::Product;
+use engine::Engine;
+use float::{Method, Product};
+
+/// Up to this many multiplications, plain loops are done before panels are set up.
+const TINY: usize = 1 << 12;
 
 /// Element `[row, column]` is `data[row * strides[0] + column * strides[1]]`. One stride is 1.
 #[derive(Clone, Copy)]
@@ -33,10 +42,6 @@ impl<'a, T: Copy> Matrix<'a, T> {
         let data =
             unsafe { slice(first, (rows - 1) * strides[0] + (columns - 1) * strides[1] + 1) };
         Self { data, rows, columns, strides }
-    }
-
-    fn over<U>(self, data: &[U]) -> Matrix<'_, U> {
-        Matrix { data, rows: self.rows, columns: self.columns, strides: self.strides }
     }
 
     #[inline(always)]
@@ -62,27 +67,77 @@ impl<'a, T: Copy> Matrix<'a, T> {
     }
 }
 
+fn by_elements<T: Stored, O: Stored>(
+    out: &mut [O],
+    lhs: Matrix<'_, T>,
+    rhs: Matrix<'_, T>,
+    accumulates: bool,
+) {
+    for (row, out) in out.chunks_mut(rhs.columns).enumerate() {
+        for (column, out) in out.iter_mut().enumerate() {
+            let term = |at| lhs.at(row, at).to_f32() * rhs.at(at, column).to_f32();
+            let sum: f32 = (0..lhs.columns).map(term).sum();
+            *out = O::from_f32(if accumulates { out.to_f32() + sum } else { sum });
+        }
+    }
+}
+
+fn method(&Matmul { m, k, n, dtype, lhs, rhs, .. }: &Matmul) -> Method {
+    match dtype {
+        DType::F32 => {
+            Method::choose([m, k, n], [lhs, rhs].map(|of| !of.transposed || of.leading == 1))
+        }
+        DType::BF16 if (m * n).saturating_mul(k) > TINY => Method::Tiles,
+        _ => Method::Elements,
+    }
+}
+
+pub(super) fn scratch_bytes(product: &Matmul) -> usize {
+    match (method(product), product.dtype) {
+        (Method::Tiles, DType::F32) => tiles::scratch_len(product.k, product.n) * size_of::<f32>(),
+        (Method::Tiles, _) => narrow::scratch_len(product.k, product.n) * size_of::<narrow::Step>(),
+        _ => 0,
+    }
+}
+
 /// # Safety
 /// As for [`Device::launch`](crate::device::Device::launch).
 pub(super) unsafe fn run(arch: pulp::Arch, product: &Matmul, faults: Faults) {
-    let Matmul { m, n, k, dtype, ref lhs, ref rhs, .. } = *product;
+    // SAFETY: the caller's promise.
+    unsafe { run_on((arch, Engine::best), product, faults) }
+}
+
+/// # Safety
+/// As for [`run`].
+unsafe fn run_on(
+    (arch, engine): (pulp::Arch, impl Fn() -> Engine),
+    product: &Matmul,
+    faults: Faults,
+) {
+    let Matmul { m, n, k, dtype, out_dtype, accumulates, ref lhs, ref rhs, .. } = *product;
+    let method = method(product);
+    // SAFETY: the caller promises a scratch of this size, which nothing else uses.
+    let scratch = unsafe { slice_mut::<u8>(product.scratch, scratch_bytes(product)) };
     for index in 0..product.batch {
-        let out = product.out.offset(index * m * n * dtype.size_bytes());
-        // SAFETY: the caller promises matrices of `dtype`, and an output apart from both.
+        let out = product.out.offset(index * product.out_stride * out_dtype.size_bytes());
+        // SAFETY: the caller promises matrices of these dtypes, and an output apart from both factors.
         unsafe {
             match dtype {
                 DType::F32 => {
                     let (lhs, rhs) = (Matrix::of(lhs, index, m, k), Matrix::of(rhs, index, k, n));
-                    Product { out: slice_mut(out, m * n), lhs, rhs }.run(arch, faults);
+                    let product = Product { out: slice_mut(out, m * n), lhs, rhs, accumulates };
+                    product.run(arch, &method, scratch, faults);
                 }
                 DType::BF16 => {
                     let (lhs, rhs) = (Matrix::of(lhs, index, m, k), Matrix::of(rhs, index, k, n));
-                    let [a, b] =
-                        [lhs, rhs].map(|matrix: Matrix<'_, bf16>| matrix.data.to_f32_vec());
-                    let mut wide = vec![0.0; m * n];
-                    Product { out: &mut wide, lhs: lhs.over(&a), rhs: rhs.over(&b) }
-                        .run(arch, faults);
-                    slice_mut::<bf16>(out, m * n).convert_from_f32_slice(&wide);
+                    let engine = (method == Method::Tiles).then(&engine);
+                    let scratch = &mut *scratch;
+                    let product =
+                        narrow::Product { lhs, rhs, accumulates, arch, engine, scratch, faults };
+                    match out_dtype {
+                        DType::F32 => product.write(slice_mut::<f32>(out, m * n)),
+                        _ => product.write(slice_mut::<bf16>(out, m * n)),
+                    }
                 }
                 DType::I64 => {
                     let (lhs, rhs) = (Matrix::of(lhs, index, m, k), Matrix::of(rhs, index, k, n));

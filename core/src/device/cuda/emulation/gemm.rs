@@ -19,21 +19,21 @@ impl Batch {
     /// `rows` and `columns` are those after any transposition.
     fn admit(
         (of, rows, columns): (GemmMatrices, i32, i32),
-        gemm: &Gemm,
+        (gemm, dtype): (&Gemm, DType),
         mut touch: impl FnMut(Address, usize) -> Checked<()>,
     ) -> Checked<Self> {
         let (rows, columns) = if of.transposed { (columns, rows) } else { (rows, columns) };
         if of.leading < rows {
             return Err(format!("a leading dimension of {} is below {rows} rows", of.leading));
         }
-        let size_bytes = gemm.dtype.size_bytes();
+        let size_bytes = dtype.size_bytes();
         if of.batch_stride < 0 || !of.address.0.is_multiple_of(size_bytes as u64) {
             return Err(format!("{of:?} is misaligned or runs backwards"));
         }
         let last_column = i64::from(columns - 1) * i64::from(of.leading);
         let span = i64::from(gemm.batch - 1) * of.batch_stride + last_column + i64::from(rows);
         touch(of.address, span as usize * size_bytes)?;
-        Ok(Self { of, dtype: gemm.dtype })
+        Ok(Self { of, dtype })
     }
 
     fn address(&self, matrix: i32, row: i32, column: i32) -> Address {
@@ -75,11 +75,14 @@ pub(super) fn run(gemm: &Gemm, memory: &mut Memory, clock: &Clock) -> Checked<()
     if m.min(n).min(k).min(batch) < 1 || !gemm.dtype.is_float() || gemm.c.transposed {
         return Err(format!("{gemm:?} is empty or not supported"));
     }
+    if ![gemm.dtype, DType::F32].contains(&gemm.out_dtype) {
+        return Err(format!("a product of {} cannot be {}", gemm.dtype, gemm.out_dtype));
+    }
     if batch > 1 && gemm.c.batch_stride < i64::from(gemm.c.leading) * i64::from(n) {
         return Err("the outputs of a batch overlap".into());
     }
     let mut written = 0..0;
-    let c = Batch::admit((gemm.c, m, n), gemm, |address, bytes| {
+    let c = Batch::admit((gemm.c, m, n), (gemm, gemm.out_dtype), |address, bytes| {
         written = address.0..address.0 + bytes as u64;
         memory.touch((address, bytes), Access::Write, clock).map(drop)
     })?;
@@ -89,8 +92,8 @@ pub(super) fn run(gemm: &Gemm, memory: &mut Memory, clock: &Clock) -> Checked<()
         }
         memory.touch((address, bytes), Access::Read, clock).map(drop)
     };
-    let a = Batch::admit((gemm.a, m, k), gemm, &mut read)?;
-    let b = Batch::admit((gemm.b, k, n), gemm, &mut read)?;
+    let a = Batch::admit((gemm.a, m, k), (gemm, gemm.dtype), &mut read)?;
+    let b = Batch::admit((gemm.b, k, n), (gemm, gemm.dtype), &mut read)?;
     // TF32 keeps 10 of the 23 bits of each factor's fraction.
     let mask = if gemm.allow_tf32 { !0x1fff } else { !0 };
     let factor = |value: f32| f32::from_bits(value.to_bits() & mask);
@@ -99,7 +102,9 @@ pub(super) fn run(gemm: &Gemm, memory: &mut Memory, clock: &Clock) -> Checked<()
             // SAFETY: every index is below the size that was admitted for it.
             unsafe {
                 let term = |i| factor(a.get(matrix, row, i)) * factor(b.get(matrix, i, column));
-                c.set(matrix, row, column, (0..k).map(term).fold(0.0, |sum, term| sum + term));
+                let sum = (0..k).map(term).fold(0.0, |sum, term| sum + term);
+                let earlier = if gemm.accumulates { c.get(matrix, row, column) } else { 0.0 };
+                c.set(matrix, row, column, earlier + sum);
             }
         }
     }

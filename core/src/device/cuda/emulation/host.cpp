@@ -95,4 +95,5 @@ extern "C" const HostKernel* shardcheck_host_kernel(const char* name) {
 #include "../kernels/lanes.cu"
 #include "../kernels/map.cu"
 #include "../kernels/matmul.cu"
+#include "../kernels/rows.cu"
 #include "../kernels/table.cu"

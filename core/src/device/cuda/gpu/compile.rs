@@ -20,6 +20,7 @@ const SOURCE: &str = sources!(
     "elements.cuh",
     "map.cu",
     "lanes.cu",
+    "rows.cu",
     "table.cu",
     "generate.cu",
     "matmul.cu",

@@ -222,16 +222,17 @@ impl Driver for GpuDriver {
             true => cublasOperation_t::CUBLAS_OP_T,
             false => cublasOperation_t::CUBLAS_OP_N,
         });
-        let dtype = match gemm.dtype {
+        let [dtype, out_dtype] = [gemm.dtype, gemm.out_dtype].map(|dtype| match dtype {
             DType::BF16 => blas::cudaDataType::CUDA_R_16BF,
             _ => blas::cudaDataType::CUDA_R_32F,
-        };
+        });
         let compute = match gemm.allow_tf32 {
             true => cublasComputeType_t::CUBLAS_COMPUTE_32F_FAST_TF32,
             false => cublasComputeType_t::CUBLAS_COMPUTE_32F,
         };
         // The factors have the type computed in. With a zero `beta`, `c` is not read.
-        let (alpha, beta) = (ptr::from_ref(&1f32).cast(), ptr::from_ref(&0f32).cast());
+        let factors = [1.0, f32::from(gemm.accumulates)];
+        let [alpha, beta] = factors.each_ref().map(|factor| ptr::from_ref(factor).cast());
         let at = |of: GemmMatrices| of.address.0 as *mut c_void;
         let (handle, algorithm) = (self.queues.blas, blas::cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT);
         // SAFETY: the caller's promise.
@@ -242,7 +243,7 @@ impl Driver for GpuDriver {
                     handle, op_a, op_b, m, n, k,
                     alpha, at(a), dtype, a.leading,
                     at(b), dtype, b.leading,
-                    beta, at(c), dtype, c.leading,
+                    beta, at(c), out_dtype, c.leading,
                     compute, algorithm,
                 )
             } else {
@@ -250,7 +251,7 @@ impl Driver for GpuDriver {
                     handle, op_a, op_b, m, n, k,
                     alpha, at(a), dtype, a.leading, a.batch_stride,
                     at(b), dtype, b.leading, b.batch_stride,
-                    beta, at(c), dtype, c.leading, c.batch_stride,
+                    beta, at(c), out_dtype, c.leading, c.batch_stride,
                     batch, compute, algorithm,
                 )
             }

@@ -97,12 +97,12 @@ template <class C, int N> DEVICE void apply(MapOp op, Pack<C, N>& x, Pack<C, N> 
             OP(Sqrt, sqrtf(a))
             OP(Tanh, tanhf(a))
             OP(Sigmoid, sigmoid(a))
-            OP(Silu, a * sigmoid(a))
-            OP(Gelu, a * normal_cdf(a))
-            OP(GeluTanh, a * tanh_gate(a))
-            OP(SiluSlope, silu_slope(a))
-            OP(GeluSlope, gelu_slope(a))
-            OP(GeluTanhSlope, gelu_tanh_slope(a))
+            OP(Silu, (a + b) * sigmoid(a + b))
+            OP(Gelu, (a + b) * normal_cdf(a + b))
+            OP(GeluTanh, (a + b) * tanh_gate(a + b))
+            OP(SiluSlope, c * silu_slope(a + b))
+            OP(GeluSlope, c * gelu_slope(a + b))
+            OP(GeluTanhSlope, c * gelu_tanh_slope(a + b))
             default: break;
         }
     }

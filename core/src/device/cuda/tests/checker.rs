@@ -76,7 +76,19 @@ fn arguments_that_cublas_refuses_are_reported() {
             GemmMatrices { address, transposed: false, leading, batch_stride: 0 }
         });
         let (dtype, allow_tf32) = (DType::F32, false);
-        let mut gemm = Gemm { dtype, allow_tf32, m: 2, n: 3, k: 4, batch: 1, a, b, c };
+        let mut gemm = Gemm {
+            dtype,
+            out_dtype: dtype,
+            accumulates: false,
+            allow_tf32,
+            m: 2,
+            n: 3,
+            k: 4,
+            batch: 1,
+            a,
+            b,
+            c,
+        };
         change(&mut gemm);
         // SAFETY: the emulation checks the matrices.
         unsafe { cuda.driver.gemm(&gemm) }

@@ -84,6 +84,14 @@ impl Device for Impatient {
         unsafe { self.0.launch(stream, kernel) }
     }
 
+    fn scratch_bytes(&self, kernel: &Kernel<'_>) -> usize {
+        self.0.scratch_bytes(kernel)
+    }
+
+    fn scores_per_tile(&self) -> usize {
+        self.0.scores_per_tile()
+    }
+
     fn events(&self) -> usize {
         self.0.events()
     }

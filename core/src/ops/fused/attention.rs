@@ -1,0 +1,52 @@
+use std::hash::{Hash, Hasher};
+
+use super::{Few, Fused};
+use crate::Result;
+use crate::device::{self, Array};
+use crate::dispatch::rule::{Function, Linear, Primitive, Rule, Site, labels};
+use crate::layout::Form;
+
+/// Takes queries, keys and values that fit each other. Batches and queries may be sharded.
+pub(crate) struct Attention {
+    pub causal: bool,
+    pub scale: f32,
+}
+
+impl Hash for Attention {
+    fn hash<H: Hasher>(&self, _: &mut H) {}
+}
+
+impl Primitive for Attention {
+    fn name(&self) -> &'static str {
+        "attention"
+    }
+
+    fn rule(&self, inputs: &[&Form]) -> Result<Rule, String> {
+        let width = inputs[0].shape().len() - 1;
+        let shape = [&inputs[0].shape()[..width], &inputs[2].shape()[width..]].concat();
+        let whole = || labels(width - 1).chain([None, None]);
+        let rule = Rule::new(&shape, inputs[0].dtype(), Linear::No).input(labels(width + 1));
+        Ok(rule.input(whole()).input(whole()).whole(width))
+    }
+}
+
+impl Attention {
+    fn local<'a>(&self, site: &Site<'a>) -> (device::Attention, [&'a Array; 3]) {
+        let first_query = self.causal.then(|| site.output.offsets[site.output.shape.len() - 2]);
+        (device::Attention { scale: self.scale, first_query }, [0, 1, 2].map(|at| site.inputs[at]))
+    }
+}
+
+impl Function for Attention {
+    fn run(&self, site: &Site<'_>) -> Result<Array> {
+        let (attention, inputs) = self.local(site);
+        attention.forward(inputs)
+    }
+}
+
+impl Fused for Attention {
+    fn backward(&self, site: &Site<'_>, gradient: &Array) -> Result<Few<Array>> {
+        let (attention, inputs) = self.local(site);
+        Ok(attention.backward(inputs, gradient)?.into())
+    }
+}
