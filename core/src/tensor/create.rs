@@ -144,6 +144,10 @@ impl Tensor {
     pub(crate) fn positions(&self, dim: usize) -> Result<Self> {
         let mut shape = Region::whole(&self.shape()[dim..]).shape;
         shape[1..].fill(1);
+        // A mask over an empty tensor must cost nothing, however long its other dimensions are.
+        if self.shape().contains(&0) {
+            shape = Region::whole(self.shape()).shape;
+        }
         let positions = Array::empty(&self.rank().0.pool, &shape, DType::I64)?;
         positions.generate(Pattern::Position, &shape, &Region::whole(&shape).offsets)?;
         Ok(self.beside(positions))

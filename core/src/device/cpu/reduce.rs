@@ -97,8 +97,7 @@ pub(super) unsafe fn fold(arch: pulp::Arch, fold: Fold, lanes: &Lanes, faults: F
                     let whole = Lanes { len: lanes.len / WIDTH * WIDTH, ..*lanes };
                     fold_floats(fold, (data.0, data.1, &whole));
                 }
-                DType::F32 => arch.dispatch(#[inline(always)] || fold_floats(fold, data)),
-                DType::BF16 => fold_floats(fold, data),
+                DType::F32 | DType::BF16 => arch.dispatch(#[inline(always)] || fold_floats(fold, data)),
                 DType::I64 | DType::Bool => fold_integers(fold, data),
             }
         });

@@ -64,28 +64,50 @@ impl Product<'_> {
 struct ByRows<'a>(Product<'a>);
 
 impl ByRows<'_> {
-    /// Takes in the `N` rows from `first`.
+    /// Takes the `N` rows from `first` into the `R` rows of the result from `row`.
     #[inline(always)]
-    fn add<S: Simd, const N: usize>(&mut self, simd: S, first: usize) {
+    fn add<S: Simd, const N: usize, const R: usize>(&mut self, simd: S, first: usize, row: usize) {
         let Product { out, lhs, rhs, accumulates } = &mut self.0;
         let overwrites = first == 0 && !*accumulates;
+        let whole = rhs.columns / S::F32_LANES;
         let terms: [_; N] = from_fn(|at| S::as_simd_f32s(rhs.row(first + at)));
-        for (row, out) in out.chunks_mut(rhs.columns).enumerate() {
-            let weights: [f32; N] = from_fn(|at| lhs.at(row, first + at));
-            let (vectors, tail) = S::as_mut_simd_f32s(out);
-            let bodies: [_; N] = from_fn(|at| &terms[at].0[..vectors.len()]);
-            for (column, out) in vectors.iter_mut().enumerate() {
-                let mut sum = if overwrites { simd.splat_f32s(0.0) } else { *out };
-                for (&weight, term) in weights.iter().zip(bodies) {
-                    sum = simd.mul_add_e_f32s(simd.splat_f32s(weight), term[column], sum);
+        let bodies: [_; N] = from_fn(|at| &terms[at].0[..whole]);
+        let weights: [[f32; N]; R] = from_fn(|r| from_fn(|at| lhs.at(row + r, first + at)));
+        let mut rest = &mut out[row * rhs.columns..];
+        let mut outs: [_; R] = from_fn(|_| {
+            let own;
+            (own, rest) = std::mem::take(&mut rest).split_at_mut(rhs.columns);
+            let (vectors, tail) = S::as_mut_simd_f32s(own);
+            (&mut vectors[..whole], tail)
+        });
+        for column in 0..whole {
+            let terms: [_; N] = from_fn(|at| bodies[at][column]);
+            for ((out, _), weights) in outs.iter_mut().zip(&weights) {
+                let mut sum = if overwrites { simd.splat_f32s(0.0) } else { out[column] };
+                for (&weight, term) in weights.iter().zip(terms) {
+                    sum = simd.mul_add_e_f32s(simd.splat_f32s(weight), term, sum);
                 }
-                *out = sum;
+                out[column] = sum;
             }
+        }
+        for ((_, tail), weights) in outs.iter_mut().zip(&weights) {
             for (column, out) in tail.iter_mut().enumerate() {
                 let each =
                     weights.iter().zip(&terms).map(|(weight, (_, term))| weight * term[column]);
                 *out = each.fold(if overwrites { 0.0 } else { *out }, |sum, term| sum + term);
             }
+        }
+    }
+
+    /// Rows of the result go in pairs, which share the loads of the right factor.
+    #[inline(always)]
+    fn add_to_all<S: Simd, const N: usize>(&mut self, simd: S, first: usize) {
+        let rows = self.0.lhs.rows;
+        for pair in 0..rows / 2 {
+            self.add::<S, N, 2>(simd, first, 2 * pair);
+        }
+        if rows % 2 == 1 {
+            self.add::<S, N, 1>(simd, first, rows - 1);
         }
     }
 }
@@ -97,10 +119,10 @@ impl WithSimd for ByRows<'_> {
     fn with_simd<S: Simd>(mut self, simd: S) {
         let depth = self.0.lhs.columns;
         for group in 0..depth / 4 {
-            self.add::<S, 4>(simd, 4 * group);
+            self.add_to_all::<S, 4>(simd, 4 * group);
         }
         for first in depth / 4 * 4..depth {
-            self.add::<S, 1>(simd, first);
+            self.add_to_all::<S, 1>(simd, first);
         }
     }
 }
