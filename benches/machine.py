@@ -12,7 +12,8 @@ from typing import NoReturn
 
 ROOT = Path(__file__).resolve().parent.parent
 COULD_NOT_MEASURE = 3
-TARGETS = "--bin=shardcheck --bench=add --bench=programs --example=distilgpt2 --test=allocations"
+TARGETS = """--bin=shardcheck --bench=add --bench=programs --example=distilgpt2
+    --example=transformer_step --test=allocations"""
 
 
 def give_up(command: Sequence[str], reason: object) -> NoReturn:
@@ -28,9 +29,17 @@ def output(*command: str) -> str:
         give_up(command, error)
 
 
-def describe_machine() -> str:
+def cpu_info() -> str:
     info = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+    return info.read_text() if info.exists() else ""
+
+
+def has_bfloat16_products() -> bool:
+    return re.search(r"\b(amx_bf16|avx512_bf16)\b", cpu_info()) is not None
+
+
+def describe_machine() -> str:
+    model = re.search(r"model name\s*: (.*)", cpu_info())
     return f"{model[1] if model else 'An unknown processor'}, {os.cpu_count()} cores"
 
 
@@ -45,4 +54,5 @@ class Build:
         self.add: str = paths["add"]
         self.programs: str = paths["programs"]
         self.distilgpt2: str = paths["distilgpt2"]
+        self.transformer_step: str = paths["transformer_step"]
         self.allocations: str = paths["allocations"]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from steps import distilgpt2_step, linear_step, median_ms
+from steps import distilgpt2_step, gpt_step, linear_step, median_ms
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
@@ -23,6 +23,13 @@ def deep(mesh: DeviceMesh, *, is_sharded: bool = True) -> float:
 
 def wide(mesh: DeviceMesh) -> float:
     return median_ms("cpu", 25, linear_step(mesh, layers=8, width=1024, batch=256, loss=torch.mean))
+
+
+def transformer(mesh: DeviceMesh, param_dtype: torch.dtype | None) -> float:
+    step = gpt_step(
+        mesh, vocabulary=4096, heads=4, blocks=4, batch=2, length=512, param_dtype=param_dtype
+    )
+    return median_ms("cpu", 12, step)
 
 
 def distilgpt2(mesh: DeviceMesh) -> float:
@@ -44,6 +51,8 @@ WORK: dict[str, Callable[[DeviceMesh], float]] = {
     "deep": deep,
     "deep-unsharded": lambda mesh: deep(mesh, is_sharded=False),
     "wide": wide,
+    "transformer-f32": lambda mesh: transformer(mesh, None),
+    "transformer-bf16": lambda mesh: transformer(mesh, torch.bfloat16),
     "distilgpt2": distilgpt2,
     "add": add,
 }

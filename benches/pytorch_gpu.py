@@ -5,7 +5,7 @@ import json
 
 import torch
 import torch.distributed as dist
-from steps import linear_step, median_ms
+from steps import gpt_step, linear_step, median_ms
 from torch.distributed.device_mesh import init_device_mesh
 
 
@@ -25,6 +25,16 @@ def main() -> None:
     wide_step = linear_step(
         mesh, layers=7, width=wide, batch=3072, param_dtype=torch.bfloat16, loss=torch.mean
     )
+    blocks, length = (12, 1024) if device == "cuda" else (1, 2)
+    gpt2_step = gpt_step(
+        mesh,
+        vocabulary=50257,
+        heads=12,
+        blocks=blocks,
+        batch=4,
+        length=length,
+        param_dtype=torch.bfloat16,
+    )
     source = torch.ones(64 << 20, device=device)
     target = torch.empty_like(source)
     copies = 20 if device == "cuda" else 1
@@ -33,6 +43,7 @@ def main() -> None:
         "version": torch.__version__,
         "fsdp_adamw_ms": median_ms(device, 100, deep_step),
         "wide_bf16_ms": median_ms(device, 50, wide_step),
+        "gpt2_bf16_ms": median_ms(device, 25, gpt2_step),
         "copy_gb_per_s": copies * 2 * source.nbytes / copies_ms / 1e6,
     }
     print(json.dumps(figures))

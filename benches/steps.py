@@ -57,9 +57,9 @@ def linear_step(
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
+    def __init__(self, width: int, heads: int, gelu: str = "tanh") -> None:
         super().__init__()
-        self.heads = heads
+        self.heads, self.gelu = heads, gelu
         self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
         self.project, self.output = nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
@@ -70,7 +70,40 @@ class Block(nn.Module):
             *heads.permute(2, 0, 3, 1, 4), is_causal=True
         )
         x = x + self.output(mixed.transpose(1, 2).flatten(2))
-        return x + self.down(functional.gelu(self.up(self.norm2(x)), approximate="tanh"))
+        return x + self.down(functional.gelu(self.up(self.norm2(x)), approximate=self.gelu))
+
+
+def gpt_step(
+    mesh: DeviceMesh,
+    *,
+    vocabulary: int,
+    heads: int,
+    blocks: int,
+    batch: int,
+    length: int,
+    param_dtype: torch.dtype | None,
+) -> Callable[[], None]:
+    """The step of transformer-f32.shard and of the transformer_step example."""
+    width = 64 * heads
+    with torch.device(mesh.device_type):
+        net = nn.Sequential(
+            nn.Embedding(vocabulary, width),
+            *(Block(width, heads, gelu="none") for _ in range(blocks)),
+            nn.LayerNorm(width),
+            nn.Linear(width, vocabulary),
+        )
+        tokens, targets = torch.randint(vocabulary, (2, batch, length))
+    policy = MixedPrecisionPolicy(param_dtype=param_dtype, reduce_dtype=torch.float32)
+    for module in [*net, net]:
+        fully_shard(module, mesh=mesh, mp_policy=policy)
+    optimizer = torch.optim.AdamW(net.parameters(), lr=1e-4, fused=True)
+
+    def step() -> None:
+        functional.cross_entropy(net(tokens).flatten(0, 1), targets.flatten()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
 
 
 class DistilGpt2(nn.Module):

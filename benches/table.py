@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
-from machine import ROOT, Build, describe_machine, output
+from machine import ROOT, Build, describe_machine, has_bfloat16_products, output
 from scaling import print_scaling
 
 PROGRAMS = 100
@@ -25,7 +25,7 @@ class Row(NamedTuple):
     work: str
     ours: Callable[[], float]
     theirs: Callable[[], float]
-    target_ratio: float
+    target_ratio: float | None
 
 
 class Sides:
@@ -36,6 +36,9 @@ class Sides:
     def bench(self, program: str) -> float:
         report = json.loads(output(self.build.shardcheck, "bench", program, "--json"))
         return float(report["step_ms"])
+
+    def over_mpi(self, program: str) -> float:
+        return float(json.loads(output("ci/mpi", "bench", program))["step_ms"])
 
     def pytorch(self, work: str, ranks: int = 1) -> float:
         return float(output(self.python, "benches/pytorch_cpu.py", work, f"--ranks={ranks}"))
@@ -70,10 +73,17 @@ class Sides:
             ),
             Row(
                 "deep-2",
-                "`fsdp-adamw` step, 2 ranks",
+                "`fsdp-adamw` step, 2 threads",
                 lambda: self.bench("benches/fsdp-adamw-2.shard"),
                 lambda: self.pytorch("deep", ranks=2),
                 30,
+            ),
+            Row(
+                "mpi",
+                "`fsdp-adamw` step, 2 processes over MPI",
+                lambda: self.over_mpi("benches/fsdp-adamw-2.shard"),
+                lambda: self.pytorch("deep", ranks=2),
+                10,
             ),
             Row(
                 "wide",
@@ -81,6 +91,20 @@ class Sides:
                 lambda: self.bench("benches/wide.shard"),
                 lambda: self.pytorch("wide"),
                 1.2,
+            ),
+            Row(
+                "transformer-f32",
+                "Transformer step, float32",
+                lambda: self.bench("benches/transformer-f32.shard"),
+                lambda: self.pytorch("transformer-f32"),
+                1.4,
+            ),
+            Row(
+                "transformer-bf16",
+                "Transformer step, bfloat16",
+                lambda: self.bench("benches/transformer-bf16.shard"),
+                lambda: self.pytorch("transformer-bf16"),
+                1.1 if has_bfloat16_products() else None,
             ),
             Row(
                 "distilgpt2",
@@ -118,8 +142,29 @@ def print_row(row: Row, rounds: int) -> None:
     ours, theirs = (statistics.median(side) for side in zip(*pairs))
     ratio = theirs / ours
     cells = [row.work, duration(ours), duration(theirs), f"{ratio:.{2 if ratio < 10 else 0}f}"]
-    verdict = "met" if ratio >= row.target_ratio else "**missed**"
-    print(f"| {' | '.join(cells)} | {row.target_ratio:g}, {verdict} |", flush=True)
+    if row.target_ratio is None:
+        cells.append("none on this processor")
+    else:
+        cells.append(f"{row.target_ratio:g}, {verdict(ratio >= row.target_ratio)}")
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def verdict(is_met: bool) -> str:
+    return "met" if is_met else "**missed**"
+
+
+def print_peak_memory(build: Build) -> None:
+    def peak_mib(length: int) -> float:
+        flags = f"--vocabulary=4096 --heads=4 --blocks=4 --batch=2 --steps=2 --time={length}"
+        report = json.loads(output(build.transformer_step, *flags.split()))
+        return float(report["peak_bytes"] / 2**20)
+
+    short, long = peak_mib(512), peak_mib(4096)
+    print(
+        f"\nThe transformer's peak: {short:.0f} MiB at a sequence of 512 and {long:.0f} at 4,096, "
+        f"{long / short:.1f} times; at most 9, {verdict(long <= 9 * short)}",
+        flush=True,
+    )
 
 
 def print_search_rate(build: Build, rounds: int) -> None:
@@ -144,7 +189,8 @@ def main() -> None:
     os.chdir(ROOT)
     version = output(python, "-c", "import torch; print(torch.__version__)").strip()
     sides = Sides(python)
-    keys = [*(row.key for row in sides.rows()), "search", "allocations", "scaling"]
+    keys = [*(row.key for row in sides.rows()), "memory", "products"]
+    keys += ["search", "allocations", "scaling"]
     chosen = arguments.only or keys
     if not set(chosen) <= set(keys):
         parser.error(f"--only takes: {' '.join(keys)}")
@@ -154,6 +200,11 @@ def main() -> None:
     for row in sides.rows():
         if row.key in chosen:
             print_row(row, arguments.rounds)
+    if "memory" in chosen:
+        print_peak_memory(sides.build)
+    if "products" in chosen:
+        crate = ["--manifest-path=benches/products/Cargo.toml", "--target-dir=target"]
+        print("", output("cargo", "run", "--release", "--locked", *crate), sep="\n", flush=True)
     if "search" in chosen:
         print_search_rate(sides.build, arguments.rounds)
     if "allocations" in chosen:

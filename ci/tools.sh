@@ -43,6 +43,19 @@ core_tests() {
         grep -o '"executable":"[^"]*/shardcheck_core-[^"]*"' | cut -d'"' -f4
 }
 
+install_mpi() { conda_environment mpi 'openmpi=5' libclang; }
+
+# Lets cargo build the feature `mpi`, and puts mpirun on the path. MPICC names an MPI of your own.
+use_mpi() {
+    [[ -z ${MPICC:-} ]] || return 0
+    install_mpi
+    export MPICC=$tools/mpi/bin/mpicc OMPI_CC=cc LIBCLANG_PATH=$tools/mpi/lib
+    export PATH=$tools/mpi/bin:$PATH LD_LIBRARY_PATH=$tools/mpi/lib
+    # This libclang comes without the compiler's own headers.
+    BINDGEN_EXTRA_CLANG_ARGS=-I$(cc -print-file-name=include)
+    export BINDGEN_EXTRA_CLANG_ARGS
+}
+
 # Sets PYTHON, SHARDCHECK and `torchrun` for two ranks, unless the caller has named the first two.
 use_trainers() {
     if [[ -z ${PYTHON:-} ]]; then

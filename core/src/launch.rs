@@ -155,9 +155,10 @@ impl Launcher {
         results.unwrap_or_else(|error| vec![Err(error)])
     }
 
-    /// Runs `body` as this process's rank, on a GPU of its own, with NCCL between the ranks. It
-    /// returns once the GPU is idle, and succeeds on every rank or on none. After a failure it may be
-    /// called again, unless a process was lost. See [`Process`] for an example.
+    /// Runs `body` as this process's rank, on a GPU of its own with NCCL between the ranks, or on the
+    /// CPU with MPI, which needs the cargo feature `mpi`. It returns once the device is idle, and
+    /// succeeds on every rank or on none. After a failure it may be called again, unless a process was
+    /// lost. See [`Process`] for an example.
     pub fn run_process<T>(
         &self,
         process: &mut Process,
@@ -166,21 +167,19 @@ impl Launcher {
         process.attend(|process| {
             let (size, job_size) = (self.world_size, process.world_size());
             ensure!(size == job_size, "launch", "the job has {job_size} ranks, not {size}");
+            let body = |device, communicator| {
+                let run = || body(Rank::new(device, communicator, self.limits, self.faults));
+                let result = catch_unwind(AssertUnwindSafe(run));
+                result.unwrap_or_else(|panic| Err(panicked(process.rank(), &*panic)))
+            };
             let backend = match self.device {
-                DeviceKind::Cpu => {
-                    return Err(Error::invalid("launch", "a process per rank needs GPUs"));
-                }
+                DeviceKind::Cpu => return process.over_mpi(self.faults, body),
                 // Slurm may show each task only its own card.
                 DeviceKind::Cuda => Backend::Gpu { ordinal: process.local_rank() % gpu_count()? },
                 #[cfg(feature = "cuda-emulation")]
                 DeviceKind::EmulatedCuda => Backend::Emulation,
             };
-            let device = Cuda::open(backend, self.allow_tf32, self.faults)?;
-            process.communicate(device, self.faults, |device, communicator| {
-                let run = || body(Rank::new(device, communicator, self.limits, self.faults));
-                let result = catch_unwind(AssertUnwindSafe(run));
-                result.unwrap_or_else(|panic| Err(panicked(process.rank(), &*panic)))
-            })
+            process.over_nccl(Cuda::open(backend, self.allow_tf32, self.faults)?, self.faults, body)
         })
     }
 

@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::Value;
 use shardcheck_core::Placement::Shard;
-use shardcheck_core::nn::{Linear, Module, Sequential};
+use shardcheck_core::nn::{Linear, Module, Sequential, TransformerBlock};
 use shardcheck_core::optim::{AdamW, Optimizer};
 use shardcheck_core::{DType, FsdpOptions, Result, fully_shard, launch};
 
@@ -43,16 +43,20 @@ fn profile(work: impl FnOnce() -> Result<()>) -> Result<Allocations> {
     Ok(allocations)
 }
 
-#[test]
-fn a_warm_step_allocates_neither_tensor_data_nor_specs() {
+/// What the third step allocates, of a net of `depth` layers that are each an FSDP group.
+fn warm_step<M: Module + 'static>(
+    (depth, layer): (usize, fn() -> M),
+    batch: &[usize],
+    options: &FsdpOptions,
+) -> Allocations {
     let mut results = launch(1, |rank| {
         let mesh = rank.mesh([("dp", 1)])?;
-        let layer = |_| fully_shard(Linear::new(256, 256), &mesh, FsdpOptions::default());
-        let layers: Sequential = (0..40).map(layer).collect::<Result<_>>()?;
-        let net = fully_shard(layers, &mesh, FsdpOptions::default())?;
+        let layer = |_| fully_shard(layer(), &mesh, options.clone());
+        let layers: Sequential = (0..depth).map(layer).collect::<Result<_>>()?;
+        let net = fully_shard(layers, &mesh, options.clone())?;
         let mut optimizer = AdamW::new(net.parameters(), 1e-4);
         let mut step = || {
-            let batch = mesh.randn(&[4, 256], DType::F32, 0, &[Shard(0)])?;
+            let batch = mesh.randn(batch, DType::F32, 0, &[Shard(0)])?;
             net.forward(&batch)?.sum_all()?.backward()?;
             optimizer.step()?;
             optimizer.zero_grad();
@@ -64,7 +68,18 @@ fn a_warm_step_allocates_neither_tensor_data_nor_specs() {
     })
     .unwrap();
     let (cold, warm) = results.remove(0);
-    println!("warm step: {warm:?}");
     assert!(cold.tensor_data > 0 && cold.specs > 0, "the stacks were not told apart: {cold:?}");
-    assert_eq!((warm.tensor_data, warm.specs), (0, 0));
+    warm
+}
+
+#[test]
+fn a_warm_step_allocates_neither_tensor_data_nor_specs() {
+    let deep = warm_step((40, || Linear::new(256, 256)), &[4, 256], &FsdpOptions::default());
+    println!("warm step: {deep:?}");
+    // Its products and fused kernels take their scratch memory from the pool.
+    let narrow = FsdpOptions::default().param_dtype(DType::BF16);
+    let transformer = warm_step((2, || TransformerBlock::new(64, 2, 256)), &[2, 100, 64], &narrow);
+    for warm in [deep, transformer] {
+        assert_eq!((warm.tensor_data, warm.specs), (0, 0), "{warm:?}");
+    }
 }

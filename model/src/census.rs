@@ -225,7 +225,11 @@ pub(crate) fn of_pass(
             }
             _ => (SIMPLE, width),
         };
-        let graph = Holding::primitives(count, rows * width.max(widest) * FLOAT32_BYTES);
+        // A norm saves its weights in float32, which are as large as a row even if there is none.
+        let has_norm =
+            matches!(net.layers[layer], Layer::LayerNorm { .. } | Layer::TransformerBlock { .. });
+        let elements = (rows * width.max(widest)).max(if has_norm { width } else { 0 });
+        let graph = Holding::primitives(count, elements * FLOAT32_BYTES);
         total = total
             + if net.recomputed.binary_search(&layer).is_ok() {
                 // One node holds the input and each parameter, and has an edge to each.

@@ -32,7 +32,8 @@ pub struct Options {
     pub extras: Extras,
     /// Ends the work early, as unchecked.
     pub interrupt: Interrupt,
-    /// Processes to use as the ranks of a GPU target. Without them all ranks are in this process.
+    /// Processes to use as the ranks. [`TargetKind::Mpi`] needs them; without them, a GPU target has
+    /// all its ranks in this process.
     pub job: Option<Job>,
     /// The PyTorch that [`TargetKind::Torch`] means.
     pub torch: Torch,
@@ -45,7 +46,13 @@ impl Options {
         match self.target {
             TargetKind::Torch => Arc::new(TorchTarget::new(self.torch.clone())),
             kind => {
-                Arc::new(Native { device: kind.device(), fault: self.fault, job: self.job.clone() })
+                let (fault, job) = (self.fault, self.job.clone());
+                Arc::new(Native {
+                    device: kind.device(),
+                    fault,
+                    job,
+                    is_mpi: kind == TargetKind::Mpi,
+                })
             }
         }
     }
@@ -91,6 +98,8 @@ pub enum TargetKind {
     /// shardcheck-core's CUDA kernels, run on the host
     #[cfg(feature = "cuda-emulation")]
     CudaEmulation,
+    /// shardcheck-core on the CPU, in the processes of mpirun
+    Mpi,
 }
 
 impl TargetKind {
@@ -102,6 +111,7 @@ impl TargetKind {
             Self::Torch => "torch",
             #[cfg(feature = "cuda-emulation")]
             Self::CudaEmulation => "cuda-emulation",
+            Self::Mpi => "mpi",
         }
     }
 
@@ -113,7 +123,7 @@ impl TargetKind {
 
     fn device(self) -> DeviceKind {
         match self {
-            Self::Native | Self::Torch => DeviceKind::Cpu,
+            Self::Native | Self::Torch | Self::Mpi => DeviceKind::Cpu,
             Self::Cuda => DeviceKind::Cuda,
             #[cfg(feature = "cuda-emulation")]
             Self::CudaEmulation => DeviceKind::EmulatedCuda,

@@ -239,6 +239,9 @@ fn command(replay: Replay, path: &str, seed: u64, options: &Options, is_plain: b
     if options.target != TargetKind::default() {
         command += &format!(" --target {}", options.target.name());
     }
+    if let Some(job) = options.job.as_ref().filter(|_| options.target == TargetKind::Mpi) {
+        command = format!("mpirun -np {} {command}", job.world_size());
+    }
     if options.target == TargetKind::Torch {
         let torch = &options.torch;
         command += &flags(torch);

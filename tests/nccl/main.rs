@@ -2,8 +2,12 @@
 //! NCCL take part.
 
 mod arrival;
+#[path = "../transport/collectives.rs"]
 mod collectives;
-mod failures;
 mod job;
 mod launchers;
+mod losses;
+#[path = "../transport/mistakes.rs"]
+mod mistakes;
+mod threads;
 mod verifier;

@@ -37,7 +37,7 @@ struct Arguments {
     /// [default: dp over a launcher's processes, or dp=1]
     #[arg(long, value_delimiter = ',', value_parser = parse_axis)]
     mesh: Vec<(String, usize)>,
-    /// Where to train. Under torchrun, srun or mpirun each process takes a GPU
+    /// Where to train. Under a launcher each process is a rank: on a GPU, or on the CPU over MPI
     #[arg(long, value_enum, default_value_t = Device::Cpu)]
     device: Device,
     /// Save to this folder after the steps

@@ -5,13 +5,14 @@ use std::cell::{Cell, RefCell};
 use std::fmt;
 use std::sync::Arc;
 
+use super::combine::combine;
 use super::monitor::Waiter;
 use super::rendezvous::{Failure, Purpose, Rendezvous};
-use super::{CollectiveKind, Communicator, ReduceOp, Signature};
+use super::{CollectiveKind, Communicator, Signature};
 use crate::device::kernel::{Kernel, Map, MapOp, Source, View};
 use crate::device::{Address, Device, Event, Stream};
-use crate::fault::{Fault, Faults};
-use crate::{Error, Result, Scalar};
+use crate::fault::Faults;
+use crate::{Error, Result};
 
 #[derive(Clone, PartialEq)]
 enum Meeting {
@@ -123,44 +124,28 @@ impl InProcess {
         if block_len == 0 {
             return Ok(());
         }
-        let block = |base: Address, index: usize| {
-            View::flat(base.offset(index * block_len * dtype.size_bytes()), dtype)
-        };
+        let block =
+            |base: Address, index: usize| base.offset(index * block_len * dtype.size_bytes());
         let own = if signature.send_len() > block_len { peers.position(self.rank) } else { 0 };
-        let sent = |member: usize| Source::View(block(offers[member].buffer, own));
-        let launch = |op, out, inputs: &[Source]| {
-            let map = Kernel::Map(Map { op, shape: &[block_len], out, inputs });
-            // SAFETY: every view is one block of a buffer that the caller vouches for.
-            unsafe { device.launch(stream, &map) }
+        let sent = |member: usize| block(offers[member].buffer, own);
+        let copy = |member, to| {
+            let inputs = &[Source::View(View::flat(sent(member), dtype))];
+            let map =
+                Map { op: MapOp::Copy, shape: &[block_len], out: View::flat(to, dtype), inputs };
+            // SAFETY: each view is one block of a buffer that the caller vouches for.
+            unsafe { device.launch(stream, &Kernel::Map(map)) }
         };
         offers.iter().try_for_each(|offer| device.wait(stream, &offer.event))?;
-        let out = block(receive, 0);
-        let op = match kind {
+        match kind {
             CollectiveKind::AllGather | CollectiveKind::AllToAll => {
-                let copy = |member| launch(MapOp::Copy, block(receive, member), &[sent(member)]);
-                return (0..peers.size).try_for_each(copy);
+                (0..peers.size).try_for_each(|member| copy(member, block(receive, member)))
             }
-            CollectiveKind::Broadcast => return launch(MapOp::Copy, out, &[sent(0)]),
-            CollectiveKind::ReduceScatter(op) | CollectiveKind::AllReduce(op) => op,
-        };
-        // Every member combines in the same order, so replicas get the same bits.
-        let most = if self.faults.has(Fault::LargeGroup) { 16 } else { peers.size };
-        for member in 1..peers.size.min(most) {
-            let total = if member == 1 { sent(0) } else { Source::View(out) };
-            let inputs = [total, sent(member), Source::Number(Scalar::Int(1))];
-            match op {
-                ReduceOp::Sum | ReduceOp::Avg => launch(MapOp::AddScaled, out, &inputs)?,
-                ReduceOp::Max => launch(MapOp::Maximum, out, &inputs[..2])?,
-                ReduceOp::Min => launch(MapOp::Minimum, out, &inputs[..2])?,
-            }
+            CollectiveKind::Broadcast => copy(0, receive),
+            // SAFETY: the result and each part are such blocks too.
+            CollectiveKind::ReduceScatter(op) | CollectiveKind::AllReduce(op) => unsafe {
+                combine((device, stream, self.faults), (signature, op), (receive, block_len), sent)
+            },
         }
-        let forgets = self.faults.has(Fault::MissingGradientDivision)
-            && matches!(kind, CollectiveKind::ReduceScatter(_));
-        if op == ReduceOp::Avg && !forgets {
-            let size = Source::Number(Scalar::Int(peers.size as i64));
-            launch(MapOp::Div, out, &[Source::View(out), size])?;
-        }
-        Ok(())
     }
 }
 

@@ -1,8 +1,11 @@
 //! Collectives behind one trait. Ranks exchange data in no other way.
 
+mod combine;
 mod in_process;
 mod link;
 mod monitor;
+#[cfg(feature = "mpi")]
+mod mpi;
 mod nccl;
 mod process;
 mod rendezvous;

@@ -1,5 +1,6 @@
 //! The ops of [`Tensor`]. A few are primitives, each with a sharding rule, a local computation and a
-//! backward formula. The rest are composed of those, and so are right under any sharding.
+//! backward formula. The rest are composed of those, and so are right under any sharding. Some of
+//! them also have a fused form, for the shardings that leave their rows whole.
 
 mod binary;
 mod elementwise;

@@ -1,6 +1,7 @@
 //! The runtime through its public API. Values and gradients of every op are checked against the
 //! reference model by the verifier's suite; these tests cover what programs cannot say.
 
+mod attention;
 mod checkpoints;
 mod divergence;
 mod memory;

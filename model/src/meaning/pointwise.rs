@@ -47,7 +47,13 @@ impl Var<'_> {
     }
 
     pub(super) fn relu(&self) -> Self {
-        pointwise([self], Exact, |[x]| x.max(ZERO), |_, [x], _| x.compare(ZERO, [0.0, 0.0, 1.0]))
+        let margin = self.tape.machine.margin();
+        let slope = move |_, [x]: [Ball; 1], _| {
+            let slope = x.compare(ZERO, [0.0, 0.0, 1.0]);
+            // A tie that goes the other way uses up its whole radius, as a rounding seldom does.
+            Ball { radius: margin * slope.radius, ..slope }
+        };
+        pointwise([self], Exact, |[x]| x.max(ZERO), slope)
     }
 
     pub(super) fn exp(&self) -> Self {

@@ -59,6 +59,12 @@ impl Machine {
         self.ranks > 1
     }
 
+    /// How much larger than an error its radius must be. Estimates add errors as squares, and need
+    /// room for those that line up.
+    pub fn margin(self) -> f64 {
+        if self.estimates { 3.0 } else { 1.0 }
+    }
+
     /// One rounding. A pending result is rounded part by part, and pays now for the collective that
     /// will add the parts up.
     pub fn rounding(self, dtype: DType, pending: bool) -> Rounding {
@@ -73,7 +79,8 @@ impl Machine {
     fn roundings(self, dtype: DType, pending: bool, count: usize) -> Rounding {
         let parts = if pending && self.is_distributed() { self.ranks } else { 0 };
         // float32's unit leaves room for errors that happen to line up. bfloat16's does not.
-        let bfloat16_units = |count: f64| if self.estimates { 3.0 * count.sqrt() } else { count };
+        let bfloat16_units =
+            |count: f64| if self.estimates { self.margin() * count.sqrt() } else { count };
         let count = (count + parts) as f64;
         let count = if dtype == DType::BFloat16 { bfloat16_units(count) } else { count };
         let narrowed =

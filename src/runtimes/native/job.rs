@@ -1,8 +1,8 @@
-//! `shardcheck-core` as a target whose ranks are the processes of a job, with NCCL between them.
+//! `shardcheck-core` as a target whose ranks are the processes of a job, with NCCL or MPI between them.
 //!
 //! The verifier runs on rank 0 alone, and the other ranks do as it says. For each launch it sends an
 //! [`Order`], then requests until an empty one, and at last all share how they ended. Everything
-//! travels by the runtime's host channel, and so never through NCCL.
+//! travels by the runtime's host channel, and so never through what is under test.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::PathBuf;
@@ -23,8 +23,8 @@ use crate::contract::{
 };
 use crate::heap;
 
-/// The processes that torchrun, srun or mpirun started, as the ranks of a GPU target. Clones refer to
-/// the same job.
+/// The processes that torchrun, srun or mpirun started, as the ranks of a GPU target or of MPI. Clones
+/// refer to the same job.
 ///
 /// Rank 0 puts it in [`Options::job`](crate::Options::job), verifies, and calls [`Job::finish`]. The others call
 /// [`Job::serve`].
@@ -197,7 +197,7 @@ impl Ranks for Leader<'_, '_> {
 }
 
 impl Job {
-    /// Has every rank open its GPU and NCCL, and says why if one cannot.
+    /// Has every rank open its device and its transport, and says why if one cannot.
     pub(super) fn probe(&self, native: &Native) -> Result<(), String> {
         let mesh = &Mesh { axes: vec![Axis { name: "dp".into(), size: self.world_size() }] };
         let exits = self.launch(native, &on_threads(mesh, &Interrupt::default()), &mut |_| {});
@@ -241,10 +241,7 @@ impl Job {
         setup: &Setup<'_>,
         drive: &mut Drive<'_>,
     ) -> Vec<Exit> {
-        self.lead(native, setup, drive).unwrap_or_else(|error| {
-            // Without all its processes the job can check nothing more.
-            let failure = Some(failure(&Error::Unavailable(error.to_string())));
-            vec![Exit { failure, ..Exit::default() }]
-        })
+        // Without all its processes the job can check nothing more.
+        self.lead(native, setup, drive).unwrap_or_else(super::unavailable)
     }
 }

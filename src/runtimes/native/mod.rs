@@ -11,7 +11,7 @@ mod worker;
 
 use std::cell::RefCell;
 
-use shardcheck_core::{DeviceKind, Fault, Launcher, Limits, Scheduler};
+use shardcheck_core::{DeviceKind, Error, Fault, Launcher, Limits, Scheduler};
 
 pub use job::Job;
 pub use worker::quiet_runtime_panics;
@@ -38,6 +38,22 @@ pub struct Native {
     pub fault: Option<Fault>,
     /// Without it, all ranks are in this process.
     pub job: Option<Job>,
+    pub is_mpi: bool,
+}
+
+impl Native {
+    /// Threads must not pass for MPI.
+    fn check_mpi(&self) -> Result<(), &'static str> {
+        if self.is_mpi && !cfg!(feature = "mpi") {
+            Err("this build has no MPI; build it with `--features mpi`")
+        } else if self.is_mpi && self.job.is_none() {
+            Err(
+                "MPI needs two or more processes, as in `mpirun -np 4 shardcheck check --target mpi`",
+            )
+        } else {
+            Ok(())
+        }
+    }
 }
 
 impl Target for Native {
@@ -58,6 +74,9 @@ impl Target for Native {
     }
 
     fn launch(&self, setup: &Setup<'_>, drive: &mut Drive<'_>) -> Vec<Exit> {
+        if let Err(reason) = self.check_mpi() {
+            return unavailable(reason);
+        }
         if let Some(job) = &self.job {
             return job.launch(self, setup, drive);
         }
@@ -75,6 +94,7 @@ impl Target for Native {
     }
 
     fn probe(&self) -> Result<Option<String>, String> {
+        self.check_mpi()?;
         match &self.job {
             Some(job) => job.probe(self)?,
             None => {
@@ -86,6 +106,12 @@ impl Target for Native {
         }
         Ok(None)
     }
+}
+
+/// The end of a launch that could not start.
+fn unavailable(reason: impl ToString) -> Vec<Exit> {
+    let failure = Some(worker::failure(&Error::Unavailable(reason.to_string())));
+    vec![Exit { failure, ..Exit::default() }]
 }
 
 fn launcher(setup: &Setup<'_>, device: DeviceKind, fault: Option<Fault>) -> Launcher {

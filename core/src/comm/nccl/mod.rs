@@ -1,9 +1,5 @@
 //! Collectives among processes, each with a GPU, through NCCL.
-//!
-//! NCCL's collectives carry no tag, so it would mix unrelated ones of equal size. Each is therefore
-//! declared on the host channel too, without waiting, and a host read waits for the verdicts.
 
-mod guard;
 mod library;
 mod team;
 mod teams;
@@ -16,12 +12,11 @@ use std::sync::Arc;
 pub(super) use teams::Teams;
 pub(crate) use teams::VERSION_USED;
 
-use super::process::{Channel, Members};
-use super::{CollectiveKind, Communicator, ReduceOp, Signature};
+use super::process::{Channel, Members, Transport};
+use super::{CollectiveKind, ReduceOp, Signature};
 use crate::device::cuda::Cuda;
 use crate::device::kernel::{Kernel, Map, MapOp, Source, View};
 use crate::device::{Address, Device, Stream};
-use crate::error::ensure;
 use crate::fault::{Fault, Faults};
 use crate::{DType, Result, Scalar};
 use library::{Comm, Library, Pointer, RedOp, Status};
@@ -37,7 +32,7 @@ pub(super) fn prefer_loopback() {
     }
 }
 
-/// A rank's communicator during one run, and the guard of its device.
+/// A rank's transport during one run.
 pub(super) struct Nccl {
     teams: Arc<Teams>,
     device: Cuda,
@@ -45,8 +40,6 @@ pub(super) struct Nccl {
     last: Cell<Option<(Members, Stream)>>,
     /// Whether the user has told NCCL to order the kernels of different communicators.
     orders_itself: bool,
-    has_communicated: Cell<bool>,
-    is_retired: Cell<bool>,
 }
 
 impl Nccl {
@@ -56,26 +49,7 @@ impl Nccl {
         }
         let orders_itself =
             std::env::var_os("NCCL_LAUNCH_ORDER_IMPLICIT").is_some_and(|it| it == "1");
-        let (last, has_communicated, is_retired) = Default::default();
-        Ok(Self { teams, device, faults, last, orders_itself, has_communicated, is_retired })
-    }
-
-    /// Waits until the device is idle and every collective has matched.
-    pub fn drain(&self) -> Result<()> {
-        // SAFETY: nothing is copied. The compute stream has waited for the others' collectives.
-        unsafe { self.download(Address(0), &mut []) }
-    }
-
-    /// Keeps a rank or a tensor that outlives its run from disturbing the next.
-    pub fn retire(&self) {
-        self.is_retired.set(true);
-        self.has_communicated.set(false);
-    }
-
-    fn channel(&self) -> Result<&Channel> {
-        let rank = self.rank();
-        ensure!(!self.is_retired.get(), "collective", "rank {rank} is used outside its launch");
-        Ok(&self.teams.channel)
+        Ok(Self { teams, device, faults, last: Cell::default(), orders_itself })
     }
 
     /// Kernels of two communicators deadlock if GPUs start them in different orders and one cannot
@@ -115,7 +89,7 @@ impl Nccl {
 ///
 /// # Safety
 /// `comm` is live, joins the signature's peers and is not in use. The buffers are as
-/// [`Communicator::run`] requires, and `stream` is their device's.
+/// [`Transport::run`] requires, and `stream` is their device's.
 unsafe fn queue(
     (nccl, comm): (&Library, Comm),
     (signature, op): (&Signature, RedOp),
@@ -163,28 +137,20 @@ unsafe fn queue(
     nccl.check(call, status)
 }
 
-impl Communicator for Nccl {
-    fn rank(&self) -> usize {
-        self.teams.channel.rank
-    }
+impl Transport for Nccl {
+    type Device = Cuda;
 
-    fn world_size(&self) -> usize {
-        self.teams.channel.world_size
+    fn device(&self) -> &Cuda {
+        &self.device
     }
 
     unsafe fn run(
         &self,
-        device: &dyn Device,
+        _: &Channel,
         stream: Stream,
         signature: &Signature,
-        send: Address,
-        receive: Address,
+        [send, receive]: [Address; 2],
     ) -> Result<()> {
-        let channel = self.channel()?;
-        self.has_communicated.set(true);
-        if signature.block_len == 0 {
-            return channel.declare(signature);
-        }
         self.take_turn(signature.peers.into(), stream)?;
         let (op, divisor) = self.reduction(signature);
         let mut call = |raw_stream| {
@@ -202,10 +168,13 @@ impl Communicator for Nccl {
         let inputs = [Source::View(out), Source::Number(Scalar::Int(divisor as i64))];
         let divide = Map { op: MapOp::Div, shape: &[signature.block_len], out, inputs: &inputs };
         // SAFETY: the result of a reduction is one block, which a map may update in place.
-        unsafe { device.launch(stream, &Kernel::Map(divide)) }
+        unsafe { self.device.launch(stream, &Kernel::Map(divide)) }
     }
 
-    fn exchange(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
-        self.channel()?.exchange(bytes)
+    fn watch<T>(&self, wait: impl FnOnce() -> T) -> Result<T> {
+        // If a peer never comes, the watchdog's abort ends the wait.
+        let result = self.teams.waiting(wait);
+        // Only now: a kernel may have ended because this rank or a peer aborted.
+        self.teams.inspect().map(|()| result)
     }
 }

@@ -19,8 +19,6 @@ use crate::{Error, Result};
 pub(crate) static VERSION_USED: OnceLock<Version> = OnceLock::new();
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(50);
-/// NCCL may notice a dead peer before the host channel does, but only the channel can name it.
-const NAMING_DELAY: Duration = Duration::from_secs(1);
 /// How long an abort may take before the process is given up.
 const ABORT_LIMIT: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_micros(100);
@@ -102,7 +100,7 @@ impl Teams {
             self.complete(members, Team::child, status)
         };
         run().map_err(|error| {
-            let error = self.report(error);
+            let error = self.channel.report(error);
             self.abort();
             error
         })
@@ -171,14 +169,6 @@ impl Teams {
         result
     }
 
-    /// Fails the run with `error`, unless the host channel knows its cause; returns whichever it was.
-    fn report(&self, error: Error) -> Error {
-        self.channel.health_after(NAMING_DELAY).err().unwrap_or_else(|| {
-            self.channel.fail(&error);
-            error
-        })
-    }
-
     /// Fails the run if NCCL has met an error. Its kernels then end early, with garbage.
     pub(super) fn inspect(&self) -> Result<()> {
         self.diagnose(&lock(&self.state))
@@ -188,8 +178,7 @@ impl Teams {
         if !state.is_active {
             return Ok(());
         }
-        // Twice the timeout, so that the coordinator, which can name a late rank, comes first.
-        let limit = 2 * self.channel.timeout;
+        let limit = self.channel.transport_timeout();
         let outcome = if state.waiting_since.is_some_and(|since| since.elapsed() > limit) {
             let seconds = limit.as_secs();
             Err(Error::Device(format!("NCCL or the GPU has not finished within {seconds} s")))
@@ -204,7 +193,7 @@ impl Teams {
                 .flatten()
                 .try_for_each(|it| state.status(it).map(drop))
         };
-        outcome.map_err(|error| self.report(error))
+        outcome.map_err(|error| self.channel.report(error))
     }
 
     /// Ends the watchdog's part in a run, so that it cannot fail the next.

@@ -18,6 +18,8 @@ use crate::error::ensure;
 use crate::{Error, Result};
 
 const HEARTBEAT: Duration = Duration::from_millis(200);
+/// A transport may notice a dead peer before the host channel does, but only the channel can name it.
+const NAMING_DELAY: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 struct State {
@@ -41,6 +43,10 @@ impl State {
         self.failure.is_some() || self.loss.is_some()
     }
 
+    fn is_settled(&self) -> bool {
+        !self.has_left || self.loss.is_some()
+    }
+
     fn health(&self) -> Result<()> {
         let failure = self.failure.as_ref().or(self.loss.as_ref());
         failure.map_or(Ok(()), |failure| Err(failure.error()))
@@ -50,7 +56,7 @@ impl State {
 pub(crate) struct Channel {
     pub rank: usize,
     pub world_size: usize,
-    pub timeout: Duration,
+    timeout: Duration,
     socket: TcpStream,
     writer: Mutex<Writer>,
     state: Mutex<State>,
@@ -133,7 +139,7 @@ impl Channel {
     }
 
     /// Disconnects, which ends both threads. The other ranks learn that this one is gone.
-    pub(super) fn close(&self) {
+    pub fn close(&self) {
         _ = self.socket.shutdown(Shutdown::Both);
     }
 
@@ -217,9 +223,31 @@ impl Channel {
         drop(self.wait_until(State::has_failed));
     }
 
+    /// Fails the run with a transport's `error`, unless the channel knows its cause; returns whichever
+    /// it was.
+    pub fn report(&self, error: Error) -> Error {
+        self.health_after(NAMING_DELAY).err().unwrap_or_else(|| {
+            self.fail(&error);
+            error
+        })
+    }
+
+    /// How long a transport may wait. The coordinator, which can name a late rank, comes first.
+    pub fn transport_timeout(&self) -> Duration {
+        2 * self.timeout
+    }
+
+    /// Waits until every rank has left the last run, and says whether they all did.
+    #[cfg(feature = "mpi")]
+    pub fn await_last_run(&self) -> bool {
+        !self.wait_until(State::is_settled).has_left
+    }
+
     /// Waits until every rank has left the last run. Nothing may be announced before that.
     pub(super) fn begin(&self) -> Result<()> {
-        let state = self.wait_until(|state| !state.has_left || state.loss.is_some());
+        let mut state = self.wait_until(State::is_settled);
+        // A run that cannot begin is one that never ends.
+        state.has_left = state.loss.is_some();
         state.loss.as_ref().map_or(Ok(()), |loss| Err(loss.error()))
     }
 

@@ -1,13 +1,14 @@
 //! One process per rank, as torchrun, srun and mpirun start them.
 //!
 //! The processes are joined by a *host channel*: a TCP connection from each to a coordinator in rank
-//! 0's process. It carries no tensors, only what NCCL cannot tell: whether ranks agree on their
-//! collectives, and which rank has failed.
+//! 0's process. It carries no tensors, only what NCCL and MPI cannot tell: whether ranks agree on
+//! their collectives, and which rank has failed.
 
 mod arrival;
 mod channel;
 mod coordinator;
 mod environment;
+mod guard;
 mod ledger;
 mod wire;
 
@@ -16,9 +17,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{fmt, io, thread};
 
 pub(super) use channel::Channel;
+pub(super) use guard::Transport;
 pub(super) use wire::Members;
 
 use super::Communicator;
+#[cfg(feature = "mpi")]
+use super::mpi::{Mpi, Session};
 use super::nccl::{Nccl, Teams};
 use crate::device::Device;
 use crate::device::cuda::Cuda;
@@ -26,6 +30,7 @@ use crate::fault::Faults;
 use crate::{Error, Result};
 use arrival::Door;
 use environment::Settings;
+use guard::Guard;
 
 /// No critical section leaves its state half changed, so a panic elsewhere need not spread.
 pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -40,7 +45,14 @@ fn cannot_start(error: io::Error) -> Error {
     Error::Unavailable(format!("cannot start the host channel: {error}"))
 }
 
+/// What a rank does with its device and its communicator.
+pub(crate) trait Body<T>: FnOnce(Rc<dyn Device>, Rc<dyn Communicator>) -> Result<T> {}
+
+impl<T, F: FnOnce(Rc<dyn Device>, Rc<dyn Communicator>) -> Result<T>> Body<T> for F {}
+
 /// This process as one rank of a job, connected to the others.
+///
+/// Once it has run on the CPU, dropping it ends MPI, which waits for the other ranks to do so too.
 ///
 /// ```no_run
 /// use shardcheck_core::{DeviceKind, Launcher, Placement::Shard, Process, Rank};
@@ -61,6 +73,8 @@ pub struct Process {
     settings: Settings,
     channel: Arc<Channel>,
     teams: Arc<Teams>,
+    #[cfg(feature = "mpi")]
+    session: Arc<Session>,
 }
 
 impl Process {
@@ -91,7 +105,13 @@ impl Process {
         };
         let channel = Channel::start(&settings, reader, writer).map_err(cannot_start)?;
         let teams = Teams::start(Arc::clone(&channel)).inspect_err(|_| channel.close());
-        Ok(Some(Self { settings, channel, teams: teams.map_err(cannot_start)? }))
+        Ok(Some(Self {
+            settings,
+            channel,
+            teams: teams.map_err(cannot_start)?,
+            #[cfg(feature = "mpi")]
+            session: Arc::default(),
+        }))
     }
 
     /// This process's rank.
@@ -128,27 +148,45 @@ impl Process {
         let ended = self.channel.leave();
         if ended.is_err() {
             self.teams.abort();
+            #[cfg(feature = "mpi")]
+            self.session.forget_run();
         }
         result.and_then(|value| ended.map(|()| value))
     }
 
-    /// Calls `body` with this rank's communicator and with `device`, guarded so that no host read
-    /// returns what a mismatched collective made. Returns once the device is idle.
-    pub(crate) fn communicate<T>(
+    /// Runs `body` on a GPU, with NCCL between the ranks.
+    pub(crate) fn over_nccl<T>(
         &self,
         device: Cuda,
         faults: Faults,
-        body: impl FnOnce(Rc<dyn Device>, Rc<dyn Communicator>) -> Result<T>,
+        body: impl Body<T>,
     ) -> Result<T> {
-        let nccl = Rc::new(Nccl::new(Arc::clone(&self.teams), device, faults)?);
-        let result = body(nccl.clone(), nccl.clone());
-        let result = result.and_then(|value| nccl.drain().map(|()| value));
+        self.communicate(Nccl::new(Arc::clone(&self.teams), device, faults)?, body)
+    }
+
+    /// Runs `body` on the CPU, with MPI between the ranks.
+    #[cfg(feature = "mpi")]
+    pub(crate) fn over_mpi<T>(&self, faults: Faults, body: impl Body<T>) -> Result<T> {
+        self.communicate(Mpi::new(&self.session, &self.channel, faults)?, body)
+    }
+
+    #[cfg(not(feature = "mpi"))]
+    pub(crate) fn over_mpi<T>(&self, _: Faults, _: impl Body<T>) -> Result<T> {
+        let reason = "a process per rank needs GPUs, or a build with the cargo feature `mpi`";
+        Err(Error::invalid("launch", reason))
+    }
+
+    /// Returns once the device is idle.
+    fn communicate<T>(&self, transport: impl Transport + 'static, body: impl Body<T>) -> Result<T> {
+        let guard = Rc::new(Guard::new(Arc::clone(&self.channel), transport));
+        let result = body(guard.clone(), guard.clone());
+        let result = result.and_then(|value| guard.drain().map(|()| value));
         if let Err(error) = &result {
             // Closing the device may wait for kernels that only an abort will end.
             self.channel.fail(error);
             self.teams.abort();
         }
-        nccl.retire();
+        guard.retire();
         result
     }
 }
@@ -157,6 +195,8 @@ impl Drop for Process {
     fn drop(&mut self) {
         // Unlike destroying, aborting needs no peer; and every run has ended with the devices idle.
         self.teams.abort();
+        #[cfg(feature = "mpi")]
+        self.session.close(&self.channel);
         self.channel.close();
     }
 }

@@ -45,14 +45,14 @@ fn pointer<T>(address: Address) -> *mut T {
 
 /// # Safety
 /// `len` elements at `address` lie in a live allocation that nothing writes during `'a`.
-unsafe fn slice<'a, T>(address: Address, len: usize) -> &'a [T] {
+pub(crate) unsafe fn slice<'a, T>(address: Address, len: usize) -> &'a [T] {
     // SAFETY: the caller's promise. An empty buffer's address is null, so it is not used.
     if len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(pointer(address), len) } }
 }
 
 /// # Safety
 /// `len` elements at `address` lie in a live allocation that nothing else uses during `'a`.
-unsafe fn slice_mut<'a, T>(address: Address, len: usize) -> &'a mut [T] {
+pub(crate) unsafe fn slice_mut<'a, T>(address: Address, len: usize) -> &'a mut [T] {
     if len == 0 {
         return &mut [];
     }

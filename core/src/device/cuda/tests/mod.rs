@@ -1,6 +1,7 @@
 //! The device against the CPU's, at sizes that random programs do not reach.
 
 mod checker;
+mod fused;
 mod kernels;
 mod training;
 
@@ -78,10 +79,27 @@ impl Pair {
     /// Requires equal integers, and floats within `tolerance * (1 + |expected|)`. Unless that is 0,
     /// a bfloat16 may round the other way.
     fn agree(&self, case: &str, tolerance: f32, compute: impl Fn(&Rc<Pool>) -> Result<Array>) {
-        let [(dtype, expected), (_, actual)] = self.0.each_ref().map(|pool| {
-            let result = compute(pool).and_then(|array| Ok((array.dtype(), array.download()?)));
-            result.unwrap_or_else(|error| panic!("{case}: {error}"))
+        self.agree_on_all(case, tolerance, |pool| Ok(vec![compute(pool)?]));
+    }
+
+    fn agree_on_all(
+        &self,
+        case: &str,
+        tolerance: f32,
+        compute: impl Fn(&Rc<Pool>) -> Result<Vec<Array>>,
+    ) {
+        let [expected, actual] = self.0.each_ref().map(|pool| {
+            let read = |array: &Array| Ok((array.dtype(), array.download()?));
+            let results =
+                compute(pool).and_then(|all| all.iter().map(read).collect::<Result<Vec<_>>>());
+            results.unwrap_or_else(|error| panic!("{case}: {error}"))
         });
+        for (at, ((dtype, expected), (_, actual))) in expected.into_iter().zip(actual).enumerate() {
+            Self::compare(&format!("{case}, result {at}"), tolerance, dtype, [actual, expected]);
+        }
+    }
+
+    fn compare(case: &str, tolerance: f32, dtype: DType, [actual, expected]: [Vec<u8>; 2]) {
         assert_eq!(actual.len(), expected.len(), "{case}");
         if !dtype.is_float() {
             let difference = actual.iter().zip(&expected).position(|(a, b)| a != b);

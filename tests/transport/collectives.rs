@@ -1,9 +1,9 @@
-//! Collectives move the right bytes.
+//! Collectives move the right bytes, over NCCL and over MPI.
 
 use shardcheck_core::Placement::{Partial, Replicate, Shard};
 use shardcheck_core::{Collective, DType, Placement, Rank, ReduceOp, Result};
 
-use crate::job::{Job, Running, as_rank, run};
+use crate::job::{Job, as_rank, run};
 
 /// Takes tensors of every dtype, with uneven and empty shards, through every kind of collective on
 /// each axis, and returns the kinds that ran.
@@ -72,26 +72,4 @@ fn a_rank_may_run_far_ahead_of_the_comparison() {
         })
     });
     assert_eq!(Job::new(2).outcomes(), ["3000"; 2]);
-}
-
-#[test]
-fn collectives_start_no_threads_unless_the_user_asks_for_non_blocking_ones() {
-    as_rank(|process| {
-        run(process, |rank| {
-            let x = rank.mesh([("dp", 2)])?.full(&[4], 1.0, DType::F32, &[Shard(0)])?;
-            (0..50).try_for_each(|_| x.redistribute(&[Replicate]).map(drop))?;
-            Ok(String::new())
-        })
-    });
-    let threads_per_rank = |settings: &[(&str, &str)]| {
-        let job = Job::new(2);
-        let start = |rank| {
-            job.start(job.rank(rank).env("STAND_IN_THREADS", "threads").envs(settings.to_vec()))
-        };
-        assert_eq!([0, 1].map(start).map(Running::outcome), [""; 2]);
-        std::fs::read(job.folder.path().join("threads")).unwrap().len() / 2
-    };
-    // One to connect, and one to split.
-    assert_eq!(threads_per_rank(&[]), 2);
-    assert_eq!(threads_per_rank(&[("NCCL_COMM_BLOCKING", "0")]), 2 + 50);
 }

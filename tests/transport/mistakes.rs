@@ -7,15 +7,15 @@ use shardcheck_core::{
     fully_shard,
 };
 
-use crate::job::{Job, Running, as_rank, assert_mentions, run, signal_self};
+use crate::job::{Job, as_rank, assert_mentions, run};
 
-fn reduce(mesh: &Mesh, len: usize, at: &[Placement]) -> Result<Tensor> {
+pub fn reduce(mesh: &Mesh, len: usize, at: &[Placement]) -> Result<Tensor> {
     mesh.full(&[len], 1.0, DType::F32, at)?.redistribute(&mesh.replicated())
 }
 
 /// A mesh of all ranks whose communicator exists, so that later collectives are compared in the
-/// background and NCCL alone would let them through.
-fn connected(rank: &Rank) -> Result<Mesh> {
+/// background and the transport alone would let them through.
+pub fn connected(rank: &Rank) -> Result<Mesh> {
     let mesh = rank.mesh([("dp", rank.world_size())])?;
     reduce(&mesh, 1, &[Partial(ReduceOp::Max)])?.item::<f32>()?;
     Ok(mesh)
@@ -108,55 +108,4 @@ fn a_rank_that_fails_panics_or_leaves_is_named() {
         assert_mentions(outcome, &["loader: no data", "rank 1 panicked: a bug", "rank 1 has left"]);
     }
     assert_mentions(&outcomes[2], &["rank 1 failed: loader"]);
-}
-
-/// The rank named by `VICTIM` suffers `fate` while the others enter a collective.
-fn lose_a_rank(process: &mut Process, fate: fn()) -> Result<String> {
-    // Opening the device for the first time may take long, and no timeout applies to an empty run.
-    run(process, |_| Ok(()))?;
-    let victim = std::env::var("VICTIM").unwrap();
-    let error = run(process, |rank| {
-        let mesh = connected(&rank)?;
-        rank.barrier()?;
-        if rank.index().to_string() == victim {
-            fate();
-        }
-        reduce(&mesh, 4, &[Shard(0)])?.values::<f32>()
-    });
-    let next = run(process, |_| Ok(()));
-    assert!(matches!(next, Err(Error::PeerFailed { rank, .. }) if rank.to_string() == victim));
-    Ok(error.unwrap_err().to_string())
-}
-
-/// Checks what the survivors say in two jobs, one of which loses the coordinator's own rank.
-fn assert_survivors_say(job: fn(usize) -> Job, words: impl Fn(usize) -> String) {
-    let jobs = [0, 2].map(|victim: usize| {
-        let job = job(3);
-        let start = |rank| job.start(job.rank(rank).env("VICTIM", victim.to_string()));
-        (victim, Vec::from([0, 1, 2].map(start)), job)
-    });
-    for (victim, mut ranks, _job) in jobs {
-        let _victim = ranks.remove(victim);
-        for outcome in ranks.into_iter().map(Running::outcome) {
-            assert_mentions(&outcome, &[&words(victim)]);
-        }
-    }
-}
-
-#[test]
-fn a_killed_rank_is_named() {
-    as_rank(|process| lose_a_rank(process, || signal_self("KILL")));
-    assert_survivors_say(Job::new, |victim| format!("rank {victim} failed: its process ended"));
-}
-
-#[test]
-fn a_frozen_rank_is_named() {
-    as_rank(|process| lose_a_rank(process, || signal_self("STOP")));
-    assert_survivors_say(Job::impatient, |victim| format!("rank {victim} "));
-}
-
-#[test]
-fn a_live_rank_that_never_comes_is_named() {
-    as_rank(|process| lose_a_rank(process, || std::thread::sleep(std::time::Duration::MAX)));
-    assert_survivors_say(Job::impatient, |victim| format!("rank {victim} did not come within 4 s"));
 }
