@@ -25,7 +25,7 @@ class Row(NamedTuple):
     work: str
     ours: Callable[[], float]
     theirs: Callable[[], float]
-    target_ratio: float | None
+    target_ratio: float
 
 
 class Sides:
@@ -104,7 +104,7 @@ class Sides:
                 "Transformer step, bfloat16",
                 lambda: self.bench("benches/transformer-bf16.shard"),
                 lambda: self.pytorch("transformer-bf16"),
-                1.1 if has_bfloat16_products() else None,
+                1.1,
             ),
             Row(
                 "distilgpt2",
@@ -142,11 +142,8 @@ def print_row(row: Row, rounds: int) -> None:
     ours, theirs = (statistics.median(side) for side in zip(*pairs))
     ratio = theirs / ours
     cells = [row.work, duration(ours), duration(theirs), f"{ratio:.{2 if ratio < 10 else 0}f}"]
-    if row.target_ratio is None:
-        cells.append("none on this processor")
-    else:
-        cells.append(f"{row.target_ratio:g}, {verdict(ratio >= row.target_ratio)}")
-    print(f"| {' | '.join(cells)} |", flush=True)
+    target = f"{row.target_ratio:g}, {verdict(ratio >= row.target_ratio)}"
+    print(f"| {' | '.join(cells)} | {target} |", flush=True)
 
 
 def verdict(is_met: bool) -> str:
@@ -198,7 +195,12 @@ def main() -> None:
     print(f"{describe_machine()}; PyTorch {version}; medians of {arguments.rounds} rounds\n")
     print("| Work | shardcheck | PyTorch | Ratio | Target |\n| --- | ---: | ---: | ---: | --- |")
     for row in sides.rows():
-        if row.key in chosen:
+        if row.key not in chosen:
+            continue
+        # Without such instructions a step takes PyTorch many seconds, and the ratio says nothing.
+        if row.key == "transformer-bf16" and not has_bfloat16_products():
+            print(f"| {row.work} | | | | not measured: this processor has no bfloat16 products |")
+        else:
             print_row(row, arguments.rounds)
     if "memory" in chosen:
         print_peak_memory(sides.build)

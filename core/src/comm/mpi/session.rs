@@ -3,17 +3,19 @@
 
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::time::Duration;
 
 use mpi::environment::{self, Threading, Universe};
 use mpi::ffi;
 use mpi::traits::{AsRaw, Communicator};
 
-use crate::comm::process::{Channel, lock};
+use crate::comm::process::{Channel, lock, spawn};
 use crate::{Error, Result};
 
 /// The largest tag that every MPI must take.
 const MAX_TAG: c_int = 32_767;
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(20);
 
 /// MPI is called only under this lock, which is what [`Threading::Serialized`] asks for.
 #[derive(Default)]
@@ -128,13 +130,20 @@ impl Connection {
 
 impl Session {
     /// Starts MPI if this is the first run to need it. All ranks call it together.
-    pub(super) fn connect(&self, channel: &Channel) -> Result<()> {
+    pub(super) fn connect(self: &Arc<Self>, channel: &Channel) -> Result<()> {
         let state = &mut *lock(&self.0);
         if environment::is_finalized() {
             return Err(ended());
         }
         if state.connection.is_none() {
-            state.connection = Some(Connection::open(channel)?);
+            let is_ours = state.connection.insert(Connection::open(channel)?).universe.is_some();
+            // A program that has started MPI may be calling it, outside this lock.
+            if is_ours {
+                let session = Arc::downgrade(self);
+                spawn("MPI progress", move || keep_moving(&session)).map_err(|error| {
+                    Error::Unavailable(format!("cannot start a thread: {error}"))
+                })?;
+            }
         }
         state.abandoned.retain_mut(|transfer| transfer.is_done() != Ok(true));
         Ok(())
@@ -152,7 +161,7 @@ impl Session {
         *tag = (*tag + 1) % MAX_TAG;
     }
 
-    /// Closes the channel and ends MPI. That waits for every rank, so it is left out if one is lost.
+    /// Closes the channel and ends MPI. That waits for every rank, so it is left out if a run lost one.
     pub fn close(&self, channel: &Channel) {
         let Some(Connection { universe, .. }) = lock(&self.0).connection.take() else { return };
         let is_whole = channel.await_last_run();
@@ -161,6 +170,21 @@ impl Session {
         if !is_whole || environment::is_finalized() {
             std::mem::forget(universe);
         }
+    }
+}
+
+/// MPI may hold back what it has called sent until it is called again, while the rank computes or
+/// waits on the host channel for the very peer that needs it.
+fn keep_moving(session: &Weak<Session>) {
+    while let Some(session) = session.upgrade() {
+        let Ok(calls) = session.calls() else { return };
+        // SAFETY: the lock is held, and a probe takes no message.
+        unsafe {
+            let (from, tag) = (ffi::RSMPI_ANY_SOURCE, ffi::RSMPI_ANY_TAG);
+            ffi::MPI_Iprobe(from, tag, calls.comm, &mut 0, ffi::RSMPI_STATUS_IGNORE);
+        }
+        drop(calls);
+        std::thread::sleep(PROGRESS_INTERVAL);
     }
 }
 

@@ -53,6 +53,7 @@ impl<T, F: FnOnce(Rc<dyn Device>, Rc<dyn Communicator>) -> Result<T>> Body<T> fo
 /// This process as one rank of a job, connected to the others.
 ///
 /// Once it has run on the CPU, dropping it ends MPI, which waits for the other ranks to do so too.
+/// MPI asks that this happen on the thread of the first such run.
 ///
 /// ```no_run
 /// use shardcheck_core::{DeviceKind, Launcher, Placement::Shard, Process, Rank};

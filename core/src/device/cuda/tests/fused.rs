@@ -8,7 +8,11 @@ use crate::Result;
 use crate::device::kernel::{Causal, Pattern, RowOp};
 use crate::device::{Array, Attention, Pool};
 
-on_each_backend!(rows_forward_and_backward, a_target_out_of_range_is_reported, attention_in_tiles);
+on_each_backend!(
+    rows_forward_and_backward,
+    a_target_out_of_range_reads_nothing,
+    attention_in_tiles
+);
 
 /// Rows on both sides of a warp, a block and a vector, and as long as a vocabulary.
 const SHAPES: [[usize; 2]; 7] =
@@ -56,13 +60,13 @@ fn rows_forward_and_backward(backend: Backend) {
     }
 }
 
-fn a_target_out_of_range_is_reported(backend: Backend) {
+fn a_target_out_of_range_reads_nothing(backend: Backend) {
     for (pool, target) in Pair::new(backend).0.iter().flat_map(|pool| [(pool, -1), (pool, 5)]) {
         let targets = &Array::full(pool, &[1], I64, crate::Scalar::Int(target)).unwrap();
         let (logits, loss) =
             (random(pool, &[1, 5], F32, 1).unwrap(), random(pool, &[1], F32, 2).unwrap());
         loss.set_rows(RowOp::CrossEntropy { targets }, &logits, None, None).unwrap();
-        assert_eq!(loss.download(), Err(crate::Error::IndexOutOfRange));
+        assert_eq!(loss.download().unwrap(), 0f32.to_ne_bytes());
     }
 }
 
