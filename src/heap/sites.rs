@@ -23,9 +23,9 @@ pub(crate) struct Sources {
     /// Its package, whose name and version make the folder's name in a registry.
     pub package: &'static str,
     /// Below `src`, the code that allocates tensors' buffers for all the rest.
-    pub device: &'static str,
-    /// Below `src`, the file that asks the device for a buffer.
-    pub pool: &'static str,
+    pub device: &'static [&'static str],
+    /// Below `src`, the file that allocates tensors' buffers and nothing else.
+    pub buffers: &'static str,
 }
 
 impl Sources {
@@ -33,10 +33,8 @@ impl Sources {
         location.split_once("/src/").is_some_and(|(_, file)| file.starts_with(part))
     }
 
-    /// Whether the pool asked the device for a site's bytes, which makes them tensor buffers.
     pub fn is_buffer(&self, site: &Site) -> bool {
-        let is_pool = |line: &String| self.is_in(self.pool, line);
-        !is_pool(&site.location) && site.callers.first().is_some_and(is_pool)
+        self.is_in(self.buffers, &site.location)
     }
 
     /// The part of a path below the runtime's `src`, in a checkout or in a registry's copy.
@@ -127,7 +125,9 @@ impl Profile {
         let mut totals = BTreeMap::<&Line, (u64, u64)>::new();
         for (point, lines) in &self.0 {
             // All buffers come from one line of the device, which tells nothing.
-            let asker = lines.iter().find(|line| !self.1.is_in(self.1.device, &line.location));
+            let is_device =
+                |line: &Line| self.1.device.iter().any(|part| self.1.is_in(part, &line.location));
+            let asker = lines.iter().find(|line| !is_device(line));
             let total = totals.entry(asker.or(lines.last()).unwrap_or(&outside)).or_default();
             *total = (total.0 + point.bytes_at_peak, total.1 + point.allocations);
         }
@@ -187,7 +187,8 @@ mod tests {
 
     #[test]
     fn only_the_runtimes_files_are_named() {
-        let sources = Sources { folder: "core", package: "shardcheck-core", device: "", pool: "" };
+        let sources =
+            Sources { folder: "core", package: "shardcheck-core", device: &[], buffers: "" };
         let runtime_file = |path| sources.file(path);
         assert_eq!(runtime_file("/home/a/src/x/core/src/layout/spec.rs"), Some("layout/spec.rs"));
         assert_eq!(runtime_file("/r/src/i/shardcheck-core-0.1.0/src/rank.rs"), Some("rank.rs"));

@@ -51,6 +51,11 @@ fn a_loop_is_bounded_unless_it_leaks() {
 }
 
 #[test]
+fn a_pool_that_fills_with_ever_larger_buffers_is_no_leak_of_the_heap() {
+    assert_eq!(shardcheck(&Job::new(2), "leak changing-shapes", 0)["verdict"], "pass");
+}
+
+#[test]
 fn without_mpirun_nothing_passes() {
     let job = Job::new(1);
     let check = |variables: &[(&str, &str)]| {

@@ -168,6 +168,7 @@ fn round(worker: &mut Worker<'_>, request: &[u8]) -> Result<Vec<Vec<u8>>, End> {
 /// Rank 0, as the verifier sees it.
 struct Leader<'l, 'a> {
     worker: &'l mut Worker<'a>,
+    device: DeviceKind,
     response: Response,
     end: Option<End>,
 }
@@ -180,7 +181,10 @@ impl Leader<'_, '_> {
             encoded.iter().map(|it| decode::<(Reply, i64)>(it)).collect();
         heap::in_runtime(|| drop(encoded));
         let (replies, heaps) = decoded?;
-        Ok(Response { replies, heap_bytes: heap::is_measured().then(|| heaps.iter().sum()) })
+        let heap_bytes = heap::is_measured().then(|| heaps.iter().sum());
+        let mut response = Response { replies, heap_bytes };
+        super::discount_buffers(&mut response, self.device);
+        Ok(response)
     }
 }
 
@@ -228,7 +232,8 @@ impl Job {
         // A panic of the verifier's own must not pass for the runtime's.
         let mut panic = None;
         let exits = launch(process, native.device, &plan, |worker| {
-            let mut leader = Leader { worker, response: Response::default(), end: None };
+            let (device, response) = (native.device, Response::default());
+            let mut leader = Leader { worker, device, response, end: None };
             panic = catch_unwind(AssertUnwindSafe(|| drive(&mut leader))).err();
             leader.end.unwrap_or_else(|| follow(worker))
         });

@@ -11,19 +11,16 @@ use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use shardcheck_core::{Error, Rank};
+use shardcheck_core::{DeviceKind, Error, Rank};
 
 use super::executor::Slots;
 use super::worker::{End, Worker, failure};
-use crate::contract::{
-    Drive, Exit, Halted, Measure, Ranks, Reply, Request, Response, Schedule, Setup,
-};
+use crate::contract::{Drive, Exit, Halted, Ranks, Reply, Request, Response, Schedule, Setup};
 use crate::heap;
 
 pub struct Lockstep<'a, 'd> {
     setup: &'a Setup<'a>,
-    /// Whether the runtime's buffers are on the heap.
-    is_host_device: bool,
+    device: DeviceKind,
     measures_heap: bool,
     slots: &'a Slots,
     drive: Mutex<&'a mut Drive<'d>>,
@@ -51,7 +48,7 @@ struct Leader<'l, 'a, 'd> {
 impl<'a, 'd> Lockstep<'a, 'd> {
     pub fn new(
         setup: &'a Setup<'a>,
-        is_host_device: bool,
+        device: DeviceKind,
         slots: &'a Slots,
         drive: &'a mut Drive<'d>,
     ) -> Self {
@@ -59,7 +56,7 @@ impl<'a, 'd> Lockstep<'a, 'd> {
         let board = Board { response: blank(ranks), exits: vec![None; ranks], ..Board::default() };
         Self {
             setup,
-            is_host_device,
+            device,
             measures_heap: setup.schedule != Schedule::Threads && heap::is_measured(),
             slots,
             drive: Mutex::new(drive),
@@ -151,13 +148,7 @@ impl Ranks for Leader<'_, '_, '_> {
             return Err(Halted);
         }
         std::mem::swap(&mut self.response, &mut self.lockstep.board().response);
-        let Response { replies, heap_bytes } = &mut self.response;
-        if let Some(heap_bytes) = heap_bytes.as_mut().filter(|_| self.lockstep.is_host_device) {
-            let buffers = |reply: &Reply| {
-                reply.census[Measure::BytesInUse] + reply.census[Measure::BytesPooled]
-            };
-            *heap_bytes -= replies.iter().map(buffers).sum::<usize>() as i64;
-        }
+        super::discount_buffers(&mut self.response, self.lockstep.device);
         Ok(&mut self.response)
     }
 }

@@ -16,7 +16,9 @@ use shardcheck_core::{DeviceKind, Error, Fault, Launcher, Limits, Scheduler};
 pub use job::Job;
 pub use worker::quiet_runtime_panics;
 
-use crate::contract::{Capabilities, Drive, Exit, InjectedFailure, Schedule, Setup, Target};
+use crate::contract::{
+    Capabilities, Drive, Exit, InjectedFailure, Measure, Reply, Response, Schedule, Setup, Target,
+};
 use crate::heap::Sources;
 use executor::Slots;
 use lockstep::Lockstep;
@@ -24,8 +26,8 @@ use lockstep::Lockstep;
 const SOURCES: Sources = Sources {
     folder: "core",
     package: "shardcheck-core",
-    device: "device/",
-    pool: "device/pool.rs:",
+    device: &["device/", "comm/process/guard.rs:"],
+    buffers: "device/cpu/mod.rs:",
 };
 
 thread_local! {
@@ -82,7 +84,7 @@ impl Target for Native {
         }
         let launcher = launcher(setup, self.device, self.fault);
         let slots = Slots::default();
-        let lockstep = Lockstep::new(setup, self.device == DeviceKind::Cpu, &slots, drive);
+        let lockstep = Lockstep::new(setup, self.device, &slots, drive);
         let body = |rank| lockstep.attend(&rank);
         let results = match setup.schedule {
             Schedule::Seeded(seed) => {
@@ -105,6 +107,15 @@ impl Target for Native {
             }
         }
         Ok(None)
+    }
+}
+
+/// Takes tensors' buffers out of the heap's count, if they are on the heap. The census judges them.
+fn discount_buffers(response: &mut Response, device: DeviceKind) {
+    if let Some(heap_bytes) = response.heap_bytes.as_mut().filter(|_| device == DeviceKind::Cpu) {
+        let buffers =
+            |reply: &Reply| reply.census[Measure::BytesInUse] + reply.census[Measure::BytesPooled];
+        *heap_bytes -= response.replies.iter().map(buffers).sum::<usize>() as i64;
     }
 }
 
