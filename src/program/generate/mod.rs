@@ -119,8 +119,11 @@ impl Options {
             ])
         });
         let accumulates = trains && self.steps.is_none() && self.max_steps.is_none();
-        let scale =
-            if self.small_only { Scale::Small } else { Scale::draw(&mut draw, kind, accumulates) };
+        let scale = if self.small_only {
+            Scale::Small
+        } else {
+            Scale::draw(&mut draw, kind, accumulates, language.has(Op::Attention))
+        };
         let steps = (kind == Kind::Looping).then(|| {
             if scale == Scale::Accumulating {
                 return draw.within(ACCUMULATED_STEPS) as u64;
@@ -140,6 +143,7 @@ impl Options {
             (_, Some(steps)) => builder.tensor_loop(steps),
             (Kind::Training, _) => builder.training(),
             (Kind::Redistribution, _) => builder.redistributions(),
+            _ if scale == Scale::Sequence => builder.long_attention(),
             _ => builder.tensors(),
         }
         builder.finish()

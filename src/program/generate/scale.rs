@@ -21,11 +21,13 @@ pub(super) enum Scale {
     Crowded,
     /// Hundreds of backwards into the same gradients.
     Accumulating,
+    /// Attention over a long sequence, whose scores the other scales cannot afford.
+    Sequence,
 }
 
 impl Scale {
     /// The shares are as large as the cost of each allows.
-    pub fn draw(draw: &mut Choices<'_, '_>, kind: Kind, accumulates: bool) -> Self {
+    pub fn draw(draw: &mut Choices<'_, '_>, kind: Kind, accumulates: bool, attends: bool) -> Self {
         let (long, wide, crowded) = match kind {
             Kind::Tensor => (60, 6, 10),
             Kind::Training => (16, 3, 6),
@@ -33,8 +35,10 @@ impl Scale {
             Kind::Looping => (0, 0, 0),
         };
         let accumulating = if kind == Kind::Looping && accumulates { 8 } else { 0 };
+        let sequence = if kind == Kind::Tensor && attends { 4 } else { 0 };
         draw.weighted(&[
-            (1000 - long - wide - crowded - accumulating, Self::Small),
+            (1000 - long - wide - crowded - accumulating - sequence, Self::Small),
+            (sequence, Self::Sequence),
             (long, Self::Long),
             (wide, Self::Wide),
             (crowded, Self::Crowded),
@@ -44,7 +48,7 @@ impl Scale {
 
     /// Whether its tensors have many elements.
     pub fn is_bulky(self) -> bool {
-        matches!(self, Self::Long | Self::Wide)
+        matches!(self, Self::Long | Self::Wide | Self::Sequence)
     }
 
     /// Larger tensors are not used again, which keeps every case cheap.
@@ -53,6 +57,7 @@ impl Scale {
             Self::Small | Self::Accumulating => 200,
             Self::Crowded => 400,
             Self::Long => 10_000,
+            Self::Sequence => 40_000,
             Self::Wide => 80_000,
         }
     }
@@ -61,7 +66,7 @@ impl Scale {
     pub fn ranks(self, draw: &mut Choices<'_, '_>) -> Option<usize> {
         Some(match self {
             Self::Small => return None,
-            Self::Long => draw.weighted(&[(5, 2), (3, 1), (2, 3), (1, 4)]),
+            Self::Long | Self::Sequence => draw.weighted(&[(5, 2), (3, 1), (2, 3), (1, 4)]),
             Self::Wide | Self::Accumulating => draw.weighted(&[(2, 2), (1, 1)]),
             Self::Crowded => {
                 let ranges = [(4, 9..=16), (4, 17..=32), (2, 33..=63), (1, MAX_RANKS..=MAX_RANKS)];
@@ -120,7 +125,11 @@ impl Scale {
 
 /// A size between two powers of two, or a little above. Blocks, vectors and panels are such powers or
 /// three times one, so half of the sizes lie on such an edge or right beside it.
-fn near_block(draw: &mut Choices<'_, '_>, least_power: usize, most_power: usize) -> usize {
+pub(super) fn near_block(
+    draw: &mut Choices<'_, '_>,
+    least_power: usize,
+    most_power: usize,
+) -> usize {
     let block = 1 << draw.within(least_power..=most_power);
     if draw.one_in(2) {
         draw.within(block..=block * 3 / 2)

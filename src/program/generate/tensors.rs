@@ -4,7 +4,7 @@ use shardcheck_model::limits::MAX_DIMS;
 use shardcheck_model::{DType, Expr, Name, Op, Statement};
 
 use super::builder::{Builder, Held, Values, extent};
-use super::scale::Scale;
+use super::scale::{Scale, near_block};
 
 impl Builder<'_, '_> {
     pub fn tensors(&mut self) {
@@ -47,6 +47,16 @@ impl Builder<'_, '_> {
             last = last.and_then(|held| self.operate_on(Op::Redistribute, held));
         }
         self.differentiate();
+    }
+
+    pub fn long_attention(&mut self) {
+        let shape = [self.draw.within(1..=2), near_block(&mut self.draw, 6, 7), self.size().max(1)];
+        let dtype = Some(self.dtype()).filter(|it| it.is_float()).unwrap_or(DType::Float32);
+        let shape = &shape[self.draw.below(2)..];
+        if let Some(queries) = self.create(shape, dtype, Values::default(), self.style.gradients) {
+            self.operate_on(Op::Attention, queries);
+            self.differentiate();
+        }
     }
 
     fn operations(&mut self, count: usize) {
