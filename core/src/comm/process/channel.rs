@@ -246,9 +246,11 @@ impl Channel {
     /// Waits until every rank has left the last run. Nothing may be announced before that.
     pub(super) fn begin(&self) -> Result<()> {
         let mut state = self.wait_until(State::is_settled);
-        // A run that cannot begin is one that never ends.
-        state.has_left = state.loss.is_some();
-        state.loss.as_ref().map_or(Ok(()), |loss| Err(loss.error()))
+        let Some(loss) = state.loss.as_ref().map(Failure::error) else { return Ok(()) };
+        // A run that cannot begin is one that never ends. A faster rank may have failed it and gone,
+        // and then its failure is the cause.
+        let is_from_last_run = std::mem::replace(&mut state.has_left, true);
+        if is_from_last_run { Err(loss) } else { state.health() }
     }
 
     /// Ends this rank's part in a run. Succeeds once every rank has, and fails as soon as any has.
