@@ -12,6 +12,13 @@ cargo_tool() {
             cargo install --quiet --locked --root "$tools" "$1" --version "$2"
 }
 
+debian_package() {
+    local as_root=()
+    ((EUID == 0)) || as_root=(sudo)
+    "${as_root[@]}" apt-get update -qq
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "$1" >/dev/null
+}
+
 # conda_environment NAME PACKAGE... gives $tools/NAME.
 conda_environment() {
     [[ -d $tools/$1/bin ]] || micromamba create -q -y -p "$tools/$1" -c conda-forge "${@:2}" >&2
