@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 use shardcheck_core::{Launcher, Process, Rank, Result};
 use tempfile::TempDir;
 
+pub use crate::mentions::assert_mentions;
+
 /// Marks a test's own child.
 const IS_RANK: &str = "TEST_IS_RANK";
 /// Only a hang reaches this.
@@ -112,12 +114,5 @@ impl Drop for Running<'_> {
     fn drop(&mut self) {
         _ = self.hosts.kill();
         _ = self.hosts.wait();
-    }
-}
-
-#[track_caller]
-pub fn assert_mentions(text: &str, phrases: &[&str]) {
-    for phrase in phrases {
-        assert!(text.contains(phrase), "{phrase:?} is not in: {text}");
     }
 }

@@ -4,6 +4,8 @@
 mod collectives;
 mod job;
 mod losses;
+#[path = "../transport/mentions.rs"]
+mod mentions;
 #[path = "../transport/mistakes.rs"]
 mod mistakes;
 mod rounds;

@@ -10,6 +10,8 @@ use std::time::{Duration, Instant};
 use shardcheck_core::{DeviceKind, Launcher, Process, Rank, Result};
 use tempfile::TempDir;
 
+pub use crate::mentions::assert_mentions;
+
 /// Marks a test's own child, and names the file for its outcome.
 const OUTCOME_FILE: &str = "TEST_OUTCOME_FILE";
 /// Only a hang reaches this.
@@ -165,11 +167,4 @@ pub fn signal_self(signal: &str) {
     assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
     // The signal goes to one thread, and the others run on until that one is scheduled.
     std::thread::sleep(std::time::Duration::MAX);
-}
-
-#[track_caller]
-pub fn assert_mentions(text: &str, phrases: &[&str]) {
-    for phrase in phrases {
-        assert!(text.contains(phrase), "{phrase:?} is not in: {text}");
-    }
 }

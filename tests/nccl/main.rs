@@ -7,6 +7,8 @@ mod collectives;
 mod job;
 mod launchers;
 mod losses;
+#[path = "../transport/mentions.rs"]
+mod mentions;
 #[path = "../transport/mistakes.rs"]
 mod mistakes;
 mod threads;
