@@ -2,30 +2,10 @@
 
 use shardcheck_model::{Expr, Op, Param, Statement};
 
-pub(crate) fn children(expr: &Expr) -> Vec<&Expr> {
-    match expr {
-        Expr::List(items) => items.iter().collect(),
-        Expr::Layer(_, arguments) => arguments.iter().map(|argument| &argument.value).collect(),
-        Expr::Neg(operand) => vec![operand],
-        Expr::Binary(left, _, right) => vec![left, right],
-        _ => Vec::new(),
-    }
-}
-
-pub(crate) fn children_mut(expr: &mut Expr) -> Vec<&mut Expr> {
-    match expr {
-        Expr::List(items) => items.iter_mut().collect(),
-        Expr::Layer(_, arguments) => arguments.iter_mut().map(|each| &mut each.value).collect(),
-        Expr::Neg(operand) => vec![operand],
-        Expr::Binary(left, _, right) => vec![left, right],
-        _ => Vec::new(),
-    }
-}
-
 /// Calls `change` on the expression and then on all that it holds.
 pub(crate) fn visit(expr: &mut Expr, change: &mut impl FnMut(&mut Expr)) {
     change(expr);
-    children_mut(expr).into_iter().for_each(|child| visit(child, change));
+    expr.children_mut().into_iter().for_each(|child| visit(child, change));
 }
 
 /// The parameter that the argument with this index is for.

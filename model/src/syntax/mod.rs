@@ -285,6 +285,30 @@ impl PartialEq for Argument {
 }
 
 impl Expr {
+    /// The expressions directly in this one.
+    #[doc(hidden)]
+    pub fn children(&self) -> Vec<&Self> {
+        match self {
+            Self::List(items) => items.iter().collect(),
+            Self::Layer(_, arguments) => arguments.iter().map(|each| &each.value).collect(),
+            Self::Neg(operand) => vec![operand],
+            Self::Binary(left, _, right) => vec![left, right],
+            _ => Vec::new(),
+        }
+    }
+
+    /// As [`children`](Self::children), to change them.
+    #[doc(hidden)]
+    pub fn children_mut(&mut self) -> Vec<&mut Self> {
+        match self {
+            Self::List(items) => items.iter_mut().collect(),
+            Self::Layer(_, arguments) => arguments.iter_mut().map(|each| &mut each.value).collect(),
+            Self::Neg(operand) => vec![operand],
+            Self::Binary(left, _, right) => vec![left, right],
+            _ => Vec::new(),
+        }
+    }
+
     /// A name.
     pub fn name(name: impl Into<Name>) -> Self {
         Self::Name(name.into())

@@ -2,8 +2,6 @@
 
 use shardcheck_model::{DType, Expr, Family, Number, Placement, Program};
 
-use crate::program::arguments::children;
-
 /// Compared field by field, in this order.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Measure {
@@ -51,5 +49,5 @@ fn detail(expr: &Expr) -> u64 {
         Expr::Name(_) | Expr::Binary(..) | Expr::Layer(..) => 8,
         _ => 0,
     };
-    children(expr).into_iter().map(detail).fold(own.saturating_add(1), u64::saturating_add)
+    expr.children().into_iter().map(detail).fold(own.saturating_add(1), u64::saturating_add)
 }

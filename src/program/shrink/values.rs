@@ -5,7 +5,7 @@ use shardcheck_model::{
 };
 
 use super::edit::{edited, with_statement};
-use crate::program::arguments::{children, children_mut, param_of};
+use crate::program::arguments::param_of;
 
 /// Longer lists are only halved, and their items left as they are.
 const MAX_ITEMS: usize = 16;
@@ -54,7 +54,7 @@ pub(super) fn simpler_arguments(program: &Program) -> Vec<Program> {
 
 /// An empty tensor is a special case rather than a plainer one, so no size becomes 0.
 fn simpler_sizes(sizes: &Expr) -> Vec<Expr> {
-    let zeros = |expr: &Expr| children(expr).into_iter().filter(|&size| *size == 0.into()).count();
+    let zeros = |expr: &Expr| expr.children().into_iter().filter(|&size| *size == 0.into()).count();
     simpler(sizes).into_iter().filter(|each| zeros(each) <= zeros(sizes)).collect()
 }
 
@@ -94,10 +94,10 @@ fn simpler(expr: &Expr) -> Vec<Expr> {
         }
         _ => Vec::new(),
     };
-    for (index, child) in children(expr).into_iter().enumerate() {
+    for (index, child) in expr.children().into_iter().enumerate() {
         options.extend(simpler(child).into_iter().map(|plainer| {
             let mut copy = expr.clone();
-            *children_mut(&mut copy)[index] = plainer;
+            *copy.children_mut()[index] = plainer;
             copy
         }));
     }

@@ -235,35 +235,19 @@ impl Lowering<'_> {
 }
 
 impl Expr {
-    fn parts(&self) -> Vec<&Self> {
-        match self {
-            Self::List(items) => items.iter().collect(),
-            Self::Layer(_, arguments) => arguments.iter().map(|argument| &argument.value).collect(),
-            Self::Neg(operand) => vec![operand],
-            Self::Binary(left, _, right) => vec![left, right],
-            _ => Vec::new(),
-        }
-    }
-
     fn depth(&self) -> usize {
-        self.parts().into_iter().map(|part| 1 + part.depth()).max().unwrap_or(0)
+        self.children().into_iter().map(|part| 1 + part.depth()).max().unwrap_or(0)
     }
 
     /// Itself and all that is in it.
     fn nodes(&self) -> Vec<&Self> {
-        std::iter::once(self).chain(self.parts().into_iter().flat_map(Self::nodes)).collect()
+        std::iter::once(self).chain(self.children().into_iter().flat_map(Self::nodes)).collect()
     }
 
     fn replace(&mut self, name: &str, by: &Self) {
         match self {
             Self::Name(own) if &**own == name => *self = by.clone(),
-            Self::List(items) => items.iter_mut().for_each(|item| item.replace(name, by)),
-            Self::Layer(_, given) => given.iter_mut().for_each(|it| it.value.replace(name, by)),
-            Self::Neg(operand) => operand.replace(name, by),
-            Self::Binary(left, _, right) => {
-                [left, right].into_iter().for_each(|part| part.replace(name, by));
-            }
-            _ => {}
+            _ => self.children_mut().into_iter().for_each(|child| child.replace(name, by)),
         }
     }
 }

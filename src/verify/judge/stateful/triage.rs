@@ -115,10 +115,13 @@ impl Stateful<'_> {
         Failing { program, finding, .. }: &mut Failing,
         is_fresh: bool,
     ) -> Option<Arc<Case>> {
-        let mut unflattened = program.clone();
-        unflattened.flattened.clear();
+        let unflattened = || {
+            let mut copy = program.clone();
+            copy.flattened.clear();
+            copy
+        };
         let needs_flattening = !program.flattened.is_empty()
-            && match self.failure(&unflattened, is_fresh) {
+            && match self.failure(&unflattened(), is_fresh) {
                 Ok(other) => {
                     (other.finding.step, other.finding.statement)
                         != (finding.step, finding.statement)
