@@ -26,7 +26,7 @@ const FLOAT32_BYTES: usize = 4;
 /// A recording holds about one element for this many bytes of what the runtime's graph may hold.
 const GRAPH_BYTES_PER_ELEMENT: usize = 64;
 
-/// The most that any one rank may hold.
+/// The most that any one rank may hold, and what the ranks cannot do without.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CensusBound {
@@ -46,6 +46,10 @@ pub struct CensusBound {
     pub buffers_pooled: usize,
     /// Their size, if the program limits it.
     pub bytes_pooled: Option<usize>,
+    /// Whether a name holds a distributed tensor, which has a spec.
+    pub needs_spec: bool,
+    /// Whether a name holds a tensor with elements, which are in some rank's buffer.
+    pub needs_buffer: bool,
     references_per_entry: usize,
 }
 
@@ -280,7 +284,8 @@ impl Checker {
     /// The most that one rank of a runtime with these limits may hold now, whatever placements it chose.
     pub fn census_bound(&self, limits: &RuntimeLimits) -> CensusBound {
         let optimizers = self.names.trainers().filter_map(|(name, _)| self.optimizer(name));
-        let held = self.names.tensors_holding()
+        let named = self.names.tensors_holding();
+        let held = named
             + self.graph.holding()
             + optimizers.map(|optimizer| self.optimizer_holding(optimizer)).sum()
             + self.nets.values().map(|net| self.net_holding(net)).sum();
@@ -297,6 +302,8 @@ impl Checker {
             bytes_in_use: held.bytes,
             buffers_pooled: limits.pool_buffers.unwrap_or(DEFAULT_POOL_BUFFERS),
             bytes_pooled: limits.pool_bytes,
+            needs_spec: named.references > 0,
+            needs_buffer: named.model_elements > 0,
             references_per_entry,
         }
     }

@@ -212,6 +212,21 @@ fn bound() {
 }
 
 #[test]
+fn a_count_that_is_stuck_at_zero() {
+    for (measure, expected) in [
+        (Measure::Specs, "leak-uncounted-specs"),
+        (Measure::SpecReferences, "leak-uncounted-specs"),
+        (Measure::BuffersInUse, "leak-uncounted-buffers"),
+        (Measure::BytesInUse, "leak-uncounted-buffers"),
+    ] {
+        let stuck = move |_: &Request, response: &mut Response| {
+            response.replies.iter_mut().for_each(|reply| reply.census[measure] = 0);
+        };
+        assert_eq!(after(Op::Matmul, stuck), expected);
+    }
+}
+
+#[test]
 fn teardown() {
     assert_eq!(at_exit(|_, exit| exit.census[Measure::AutogradNodes] = 1), "leak-autograd-nodes");
 }

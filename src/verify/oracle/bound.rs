@@ -32,5 +32,26 @@ pub fn check(bound: &CensusBound, replies: &[Reply]) -> Judgement {
                 .about(measure.topic()));
         }
     }
-    Ok(())
+    check_counting(bound, replies)
+}
+
+/// A count that is stuck at 0 is within any bound, and would hide every leak.
+fn check_counting(bound: &CensusBound, replies: &[Reply]) -> Judgement {
+    let needed = [
+        (Measure::Specs, bound.needs_spec),
+        (Measure::SpecReferences, bound.needs_spec),
+        (Measure::BuffersInUse, bound.needs_buffer),
+        (Measure::BytesInUse, bound.needs_buffer),
+    ];
+    let is_zero = |measure: Measure| replies.iter().all(|reply| reply.census[measure] == 0);
+    match needed.into_iter().find(|&(measure, is_needed)| is_needed && is_zero(measure)) {
+        Some((measure, _)) => {
+            let message =
+                format!("no rank counts any {}, though a tensor is alive", measure.name());
+            Err(Finding::new(Kind::Leak, message)
+                .note("this census could not show a leak")
+                .about(&format!("uncounted {}", measure.topic())))
+        }
+        None => Ok(()),
+    }
 }
