@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use shardcheck_core::Placement::{Partial, Replicate, Shard};
-use shardcheck_core::nn::{Linear, Module, Parameter, Sequential};
+use shardcheck_core::nn::{Linear, Module, Parameter, Recomputed, Sequential};
 use shardcheck_core::optim::{AdamW, Implementation, Optimizer, Sgd, clip_grad_norm};
 use shardcheck_core::{
     BackwardOptions, CollectiveKind, CrossEntropy, DType, FsdpOptions, Mesh, ReduceOp, Result,
@@ -45,8 +45,14 @@ fn a_refusal_gives_its_reason_and_the_operands() {
         assert_refused(x.sum_all()?.requiring_grad()?.backward_with(plain), "its gradient");
         let target = mesh.randint(0, 3, &[4], 0, &[Shard(0)])?;
         let mut options = CrossEntropy::default();
+        let floats = target.to(DType::F32)?;
+        assert_refused(x.cross_entropy(&floats, options.clone()), "cannot be its classes");
+        let (one, class) = (x.sum_all()?, target.sum_all()?);
+        assert_refused(one.cross_entropy(&class, options.clone()), "cannot be its classes");
         options.weight = Some(x.clone());
         assert_refused(x.cross_entropy(&target, options), "it needs 3 weights");
+        assert_refused(Tensor::cat(&[&x, &batch(mesh, 2)?], 1), "only in dimension 1");
+        assert_refused(Tensor::cat(&[&x, &floats], 0), "only in dimension 0");
         assert_refused(Sgd::new([], -1.0).step(), "lr must be in");
         Ok(())
     });
@@ -61,6 +67,19 @@ fn a_pending_sum_is_created_with_its_value_and_its_gradient_is_resolved() {
         let leaf = pending.requiring_grad()?;
         leaf.sum_all()?.backward()?;
         assert_eq!(leaf.grad().unwrap().placements(), Some(&[Replicate][..]));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_layer_is_not_recomputed_with_other_weights() {
+    on_two_ranks(|mesh| {
+        let net = Recomputed::new(Linear::new(3, 3));
+        let loss = || net.forward(&batch(mesh, 4)?)?.sum_all();
+        let (first, stale) = (loss()?, loss()?);
+        first.backward()?;
+        Sgd::new(net.parameters(), 0.1).step()?;
+        assert_refused(stale.backward(), "changed since its forward");
         Ok(())
     });
 }

@@ -36,6 +36,18 @@ fn gathering_different_groups_of_equal_size_names_both() {
 }
 
 #[test]
+fn groups_without_a_name_are_told_apart_by_their_numbers() {
+    let body = |mesh: &Mesh| {
+        let layer = || fully_shard(Linear::new(4, 4), mesh, FsdpOptions::default());
+        let experts = [layer()?, layer()?];
+        experts[mesh.rank().index()]
+            .forward(&mesh.full(&[2, 4], 1, DType::F32, &[Shard(0)])?)
+            .map(drop)
+    };
+    assert_all_fail(&[("dp", 2)], body, &["FSDP group \"Linear #"]);
+}
+
+#[test]
 fn using_different_layers_of_one_group_names_it() {
     for (axes, options) in [
         (vec![("dp", 2)], FsdpOptions::default()),
