@@ -4,6 +4,7 @@ torchtitan expects a GPU, and a tokenizer and data from its repository, so this 
 Its arguments go to torchtitan, such as `--parallelism.tensor_parallel_degree 2`.
 """
 
+import functools
 import json
 import os
 import sys
@@ -16,6 +17,7 @@ import torch
 from torch.distributed.fsdp import FSDPModule
 
 
+@functools.cache
 def use_the_cpu():
     from torchtitan.tools import utils
 
