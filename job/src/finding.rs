@@ -3,7 +3,10 @@
 use std::fmt;
 use std::path::Path;
 
-use shardcheck_report::{Key, Kind, Known, ReportedFinding};
+use shardcheck_report::{Key, Kind, Known, ReportedFinding, SourceLine};
+
+/// More lines than these would hide the one that matters.
+const MOST_LINES: usize = 8;
 
 pub struct Finding {
     pub key: Key,
@@ -11,17 +14,35 @@ pub struct Finding {
     pub message: String,
     /// The evidence, and what to do.
     pub notes: Vec<String>,
+    /// The lines of the job to look at, the most suspicious first.
+    pub lines: Vec<SourceLine>,
     /// The optimizer step at which the fault was seen.
     pub step: Option<u64>,
 }
 
 impl Finding {
     pub fn new(kind: Kind, message: impl Into<String>) -> Self {
-        Self { key: Key::new(kind), message: message.into(), notes: Vec::new(), step: None }
+        Self {
+            key: Key::new(kind),
+            message: message.into(),
+            notes: Vec::new(),
+            lines: Vec::new(),
+            step: None,
+        }
     }
 
     pub fn note(mut self, note: impl fmt::Display) -> Self {
         self.notes.push(note.to_string());
+        self
+    }
+
+    /// Points to these lines too, as far as they are new and there is room.
+    pub fn at<'a>(mut self, lines: impl IntoIterator<Item = &'a SourceLine>) -> Self {
+        for line in lines {
+            let is_new =
+                self.lines.iter().all(|old| (&old.file, old.line) != (&line.file, line.line));
+            self.lines.extend((is_new && self.lines.len() < MOST_LINES).then(|| line.clone()));
+        }
         self
     }
 
@@ -36,7 +57,8 @@ impl Finding {
         let (path, replay) = (records.to_string_lossy().into_owned(), replay.to_owned());
         let filed =
             ReportedFinding::new(self.key.clone(), &self.message, &self.notes, path, replay);
-        ReportedFinding { step: self.step, known: self.key.is_listed(known), ..filed }
+        let (step, lines) = (self.step, self.lines.clone());
+        ReportedFinding { step, lines, known: self.key.is_listed(known), ..filed }
     }
 }
 

@@ -78,6 +78,12 @@ pub fn is_near(factor: f64, other: f64, share: f64) -> bool {
     (factor / other - 1.0).abs() <= share
 }
 
+/// Whether a norm is one that someone would clip to, such as 1, 0.3 or 0.25.
+pub fn is_round(norm: f64, share: f64) -> bool {
+    let leading = norm / 10f64.powf(norm.log10().floor());
+    [leading.round(), 1.5, 2.5].into_iter().any(|round| is_near(leading, round, share))
+}
+
 /// Describes a factor that equals the size of a group of ranks, or its reciprocal.
 pub fn group_factor(factor: f64, sizes: &BTreeMap<u32, String>, share: f64) -> Option<String> {
     sizes.iter().find_map(|(&size, group)| {

@@ -47,6 +47,8 @@ def _global(path: str, name: str, absent_in: tuple[str, ...] = ()) -> Callable[[
 
 # Modules that are imported, awaited or looked for in a stack by their paths.
 DYNAMO_EVAL_FRAME = _module("torch._dynamo.eval_frame")
+DYNAMO_CONVERT = _module("torch._dynamo.convert_frame")
+DYNAMO_OUTPUT_GRAPH = _module("torch._dynamo.output_graph")
 DATALOADER_FETCH = _module("torch.utils.data._utils.fetch")
 DTENSOR_SPEC = _module("torch.distributed.tensor._dtensor_spec")
 SHARDING_PROP = _module("torch.distributed.tensor._sharding_prop")
@@ -77,6 +79,7 @@ _GLOBALS = {
         "torch.distributed._functional_collectives", "AsyncCollectiveTensor"
     ),
     "BatchNorm": _global("torch.nn.modules.batchnorm", "_BatchNorm"),
+    "DisableAutocast": _global("torch", "_C._DisableAutocast"),
     "DisableTorchFunction": _global("torch", "_C.DisableTorchFunction"),
     "DTensorSpec": _global(DTENSOR_SPEC, "DTensorSpec"),
     "FakeStore": _global("torch.testing._internal.distributed.fake_pg", "FakeStore"),
@@ -84,6 +87,8 @@ _GLOBALS = {
     "LocalTensorMode": _global(LOCAL_TENSOR, "LocalTensorMode", absent_in=("2.8",)),
     "TensorMeta": _global(DTENSOR_SPEC, "TensorMeta"),
     "TorchDispatchMode": _global(_DISPATCH, "TorchDispatchMode"),
+    "count_modes": _global("torch", "_C._len_torch_dispatch_stack"),
+    "current_autograd_node": _global("torch", "_C._current_autograd_node"),
     "current_graph_task_id": _global("torch", "_C._current_graph_task_id"),
     "custom_op_handlers": _global(
         "torch.distributed.tensor", "DTensor._op_dispatcher._custom_op_handlers"
@@ -93,9 +98,11 @@ _GLOBALS = {
     "dtensor_dispatch": _global("torch.distributed.tensor", "_dispatch"),
     "get_default_store": _global(_C10D, "_get_default_store"),
     "get_eval_frame_callback": _global("torch", "_C._dynamo.eval_frame.get_eval_frame_callback"),
-    "get_sequence_nr": _global("torch", "_C._autograd._get_sequence_nr"),
     "native_c10d": _global("torch", "_C._distributed_c10d"),
     "op_db": _global("torch.testing._internal.common_methods_invocations", "op_db"),
+    "pop_mode": _global(_DISPATCH, "_pop_mode"),
+    "push_mode": _global(_DISPATCH, "_push_mode"),
+    "resolve_process_group": _global(_C10D, "_resolve_process_group"),
     "process_group_names": _global(_C10D, "_world.pg_names"),
     "sharding_propagator": _global(
         "torch.distributed.tensor", "DTensor._op_dispatcher.sharding_propagator"
@@ -129,25 +136,15 @@ def file_of(path: str) -> str:
 view_base = _attribute("Tensor", "_base")
 is_view = _method("Tensor", "_is_view")
 version_counter = _attribute("Tensor", "_version")
-GRADIENT_HOOKS = _names("Tensor", "_backward_hooks _post_accumulate_grad_hooks")
+FIX_WEAKREF = _name("torch", "UntypedStorage._fix_weakref").rpartition(".")[2]
 OP_NAME, OP_SCHEMA = _names("OpOverload", "_opname _schema")
 op_schema = attrgetter(OP_SCHEMA)
 sequence_nr = _method("Node", "_sequence_nr")
 input_metadata = _attribute("Node", "_input_metadata")
-SAVED_REDUCTION = _name("Node", "_saved_reduction")
+FORWARD_CLASS = _name("FunctionNode", "_forward_cls")
 RUN_BACKWARD = _name("torch.autograd.graph", "_engine_run_backward")
 is_autocast_enabled = _attribute("autocast", "_enabled")
-CHECKPOINT_GENERATORS = (
-    _name("torch.utils.checkpoint", "_checkpoint_without_reentrant_generator"),
-    _name(
-        "torch.utils.checkpoint",
-        "_checkpoint_without_reentrant_generator_impl",
-        absent_in=("2.8", "2.10"),
-    ),
-)
-# An autograd node is named for its `autograd.Function`.
-DDP_SINK = _name("torch.nn.parallel.distributed", "_DDPSink")
-TO_LOCAL = _name("torch.distributed.tensor._api", "_ToTorchTensor")
+DYNAMO_COMPILE = _name(DYNAMO_CONVERT, "_compile")
 
 # Modules, their wrappers, optimizers and data loaders.
 MODULES, PARAMETERS, BUFFERS = _names("Module", "_modules _parameters _buffers")
@@ -162,14 +159,15 @@ DDP_COMM_HOOKS = _name("DistributedDataParallel", "_comm_hooks")
 OPTIMIZER_HOOKS = _names("Optimizer", "_optimizer_step_pre_hooks _optimizer_step_post_hooks")
 FETCHERS = _names(DATALOADER_FETCH, "_MapDatasetFetcher _IterableDatasetFetcher")
 
-# FSDP2.
+# FSDP1 and FSDP2.
+FSDP1_MODULE = _name("FullyShardedDataParallel", "_fsdp_wrapped_module")
+FLAT_PARAM = _name("FullyShardedDataParallel", "_flat_param")
 fsdp_state = _method("FSDPModule", "_get_fsdp_state")
 fsdp_mp_policy = _attribute("FSDPState", "_mp_policy")
 fsdp_param_group = _attribute("FSDPState", "_fsdp_param_group")
 FSDP_PARAM_GROUPS = _name("FSDPState", "_fsdp_param_groups", absent_in=("2.8", "2.10"))
 FSDP_MODULE_FQN = _name("FSDPParamGroup", "_module_fqn")
 fsdp_module_info = _attribute("FSDPParam", "_module_info")
-FSDP_UNSHARDED_PARAM = _name("FSDPParam", "_unsharded_param")
 
 # DTensor. `target/support.py` is pasted into reproducers, so it spells `_spec` out itself.
 local_shard = _attribute("DTensor", "_local_tensor")

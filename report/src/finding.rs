@@ -22,6 +22,9 @@ pub struct ReportedFinding {
     pub message: String,
     /// The step of the loop or of the job at which it shows.
     pub step: Option<u64>,
+    /// For a job, the lines of its source to look at, the most suspicious first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub lines: Vec<SourceLine>,
     /// The given programs, the processes or the fuzz targets that showed it.
     pub found_in: Vec<String>,
     /// The file that its case is saved to or, for a job, the folder of its records.
@@ -34,6 +37,19 @@ pub struct ReportedFinding {
     /// input that is not a program.
     #[serde(flatten, serialize_with = "write_case", deserialize_with = "read_case")]
     pub case: Option<SavedCase>,
+}
+
+/// A line of a job's source.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SourceLine {
+    /// The file, relative to the job's working directory or to `site-packages`.
+    pub file: String,
+    /// The line's number, from 1.
+    pub line: u32,
+    /// Its text.
+    pub text: String,
+    /// What happens there.
+    pub label: String,
 }
 
 /// The program, or the call of one op, that shows a finding.
@@ -100,6 +116,7 @@ impl ReportedFinding {
             key,
             message,
             step: None,
+            lines: Vec::new(),
             found_in: Vec::new(),
             path,
             replay,

@@ -97,6 +97,11 @@ fn finding<R: Results>(report: &Report<R>, finding: &ReportedFinding) -> Markup 
                     }
                 }
             }
+            @for line in &finding.lines {
+                pre {
+                    small { (line.file) ":" (line.line) ": " (prose(&line.label)) } "\n" mark { (line.text.trim()) }
+                }
+            }
             @if !facts.is_empty() { pre { (prose(&facts.join("\n"))) } }
             @for line in finding.also() { p { "It is " (line) "." } }
             @if !finding.found_in.is_empty() { p { "Found in " (finding.found_in.join(", ")) "." } }

@@ -25,7 +25,7 @@ mod text;
 pub mod workload;
 
 pub use accounts::PROJECTED_STEPS;
-pub use finding::{ReportedFinding, Repro, SavedCase};
+pub use finding::{ReportedFinding, Repro, SavedCase, SourceLine};
 pub use folder::{
     REPORT_FILE, ReportError, require_replaceable, save_comparison, set_aside_comparison,
     set_aside_report,

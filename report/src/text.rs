@@ -4,7 +4,7 @@ use std::fmt::{self, Display};
 use std::path::Path;
 
 use crate::base::figures::{Count, Figure};
-use crate::base::text::{Excerpt, abridged, printable, some_of};
+use crate::base::text::{Excerpt, abridged, printable, quoted, some_of};
 use crate::finding::SCRIPT_FILE;
 use crate::{Report, ReportedFinding, Results, SavedCase, Status};
 
@@ -57,6 +57,9 @@ impl Display for ReportedFinding {
             notes.push(format!("without shardcheck: {}", script.display()));
         }
         notes.push(format!("replay: {}", self.replay));
+        if !self.lines.is_empty() {
+            return f.write_str(&quoted(&self.lines, &notes));
+        }
         let step = self.step.map(|step| format!("at step {step}"));
         let facts: Vec<_> = step.into_iter().chain(case.operands.iter().cloned()).collect();
         let excerpt = Excerpt {

@@ -175,6 +175,9 @@ pub struct Audit {
     /// A Python function that returns the model without sharding, where none can be derived from the job's
     #[arg(long, value_name = "MODULE:FUNCTION", value_parser = function)]
     pub twin: Option<String>,
+    /// Do not compare a forward that ranks divide with that of one device, so that a job without a twin can pass
+    #[arg(long, conflicts_with = "twin")]
+    pub no_twin: bool,
     #[command(flatten)]
     pub waits: Waits,
     /// Such as: torchrun --nproc-per-node 2 train.py

@@ -18,6 +18,7 @@ impl Context {
             keeps_running: audit.keep_running,
             save_timeout: audit.waits.save_timeout(),
             twin: audit.twin.clone(),
+            no_twin: audit.no_twin,
             stall: audit.waits.stall(),
             announce: console::announce,
             // With `--json`, standard output is reserved for the one JSON object at the end.

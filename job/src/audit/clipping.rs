@@ -8,7 +8,7 @@ use super::results::Check;
 use super::scorecard::Scorecard;
 use super::words;
 use crate::finding::Finding;
-use shardcheck_report::Kind;
+use shardcheck_report::{Kind, SourceLine};
 
 /// `clip_grad_norm_` adds this to the norm before it divides by it.
 const NORM_OFFSET: f64 = 1e-6;
@@ -63,8 +63,13 @@ pub fn judge<'a>(
 /// `of_step` are the members of all of the step's calls, which may share one norm.
 fn judge_call(members: &[Member], of_step: &[&Member], scorecard: &mut Scorecard) {
     let (step, clip) = (members[0].step, members[0].clips.first());
-    let is_complete = members.len() == clip.members
-        && members.iter().all(|member| member.step.is_shared(member.parameter));
+    let held =
+        |rank: u32| members.iter().flat_map(|each| &each.clips.0).filter(|c| c.0 == rank).count();
+    let is_complete =
+        members.iter().flat_map(|each| &each.clips.0).map(|(rank, clip)| (*rank, clip.members));
+    let is_complete =
+        is_complete.collect::<BTreeMap<_, _>>().into_iter().all(|(rank, n)| held(rank) == n)
+            && members.iter().all(|member| member.parameter.find(|l| l.no_tape.as_ref()).is_none());
     if clip.kind != ClipKind::Value && !is_complete {
         let reason = "their norm includes gradients whose layout is unknown or that no step used";
         members.iter().for_each(|member| {
@@ -98,7 +103,7 @@ fn judge_call(members: &[Member], of_step: &[&Member], scorecard: &mut Scorecard
             "their norm becomes {} and not {limit}; call `scaler.unscale_(optimizer)` first",
             words::number(limit / scale)
         ));
-        scorecard.add_finding(finding.about("clipped-while-scaled"));
+        scorecard.add_finding(finding.at(members[0].lines()).about("clipped-while-scaled"));
     } else if !is_right {
         scorecard.add_finding(finding(members, norm, share, factor));
     }
@@ -106,7 +111,7 @@ fn judge_call(members: &[Member], of_step: &[&Member], scorecard: &mut Scorecard
 
 /// The relative error that rounding may cause in a norm. The CPU sums a tensor's squares in float32
 /// and mostly in sequence, so the error grows with the tensor's size.
-fn rounding(parameter: &Parameter) -> f64 {
+pub fn rounding(parameter: &Parameter) -> f64 {
     let long_sum = 1e-9 * parameter.info.elements();
     (4.0 * parameter.info.epsilon).max(1e-4).max(long_sum.min(0.05))
 }
@@ -131,7 +136,13 @@ fn is_multiple(piece: &LocalShard, of: &LocalShard, factor: f64, share: f64) -> 
     piece.sketch.distance(of.sketch * factor) <= share * factor * of.sketch.norm()
 }
 
-impl Member<'_> {
+impl<'a> Member<'a> {
+    fn lines(&self) -> impl Iterator<Item = &'a SourceLine> {
+        let (rank, clip) = self.clips.0[0];
+        let tapes = self.step.tapes.iter().filter(move |(other, _)| *other == rank);
+        tapes.flat_map(|(_, tape)| tape.at(&clip.lines))
+    }
+
     fn fits(&self, factor: f64, share: f64) -> bool {
         !self.clips.any(|clip| match &clip.clamped {
             Some(clamped) => !is_multiple(&clip.after, clamped, 1.0, share),
@@ -183,5 +194,6 @@ fn finding(members: &[Member], norm: f64, share: f64, factor: impl Fn(f64) -> f6
             words::list(&each.collect::<Vec<_>>())
         ));
     }
-    finding.about("clipping")
+    let remedy = "take the norm over all ranks' shards and stages, and count each copy once";
+    finding.note(remedy).at(members[0].lines()).about("clipping")
 }

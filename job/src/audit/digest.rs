@@ -17,7 +17,7 @@ pub struct Digest {
     pub buffers: BTreeMap<String, Tensor>,
     /// The parameters of which ranks hold parts in an unknown layout.
     pub unknown: BTreeSet<String>,
-    /// The relative size of the perturbation that measured the twin's rounding noise.
+    /// The relative size of the rounding in the forward.
     pub amplitude: f64,
 }
 
@@ -139,22 +139,22 @@ fn gradient(parameter: &PerRank<Parameter>) -> Option<Tensor> {
     Some(Tensor { sketch: whole.sketch * local.fused_scale.recip(), ..whole })
 }
 
-/// The tolerance of each parameter's gradient. Without a twin to measure it, half of the digits are
+/// The tolerance of each parameter's gradient. Without a tape to measure it, half of the digits are
 /// assumed to be right.
 fn tolerances(step: &JoinedStep) -> Vec<f64> {
     let squares =
         |parameter| gradient(parameter).map_or(0.0, |gradient| gradient.sketch.norm().powi(2));
     let job: f64 = step.parameters.iter().map(squares).sum();
-    let twin: f64 = step
+    let tape: f64 = step
         .parameters
         .iter()
         .map(|parameter| step.reference(parameter).sketch.norm().powi(2))
         .sum();
     let elements = step.elements();
-    let tolerance = |parameter| match step.no_twin(parameter) {
-        // Clipping and unscaling have changed all gradients by one factor.
-        None if twin > 0.0 => {
-            step.reference(parameter).tolerance_between_runs * (job / twin).sqrt()
+    let tolerance = |parameter| match step.no_tape(parameter) {
+        // Averaging, clipping and unscaling have changed all gradients by one factor.
+        None if tape > 0.0 => {
+            step.reference(parameter).tolerance_between_runs * (job / tape).sqrt()
         }
         _ => {
             let typical = job * PerRank::<Parameter>::first(parameter).info.elements() / elements;

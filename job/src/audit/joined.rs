@@ -1,22 +1,27 @@
 //! Joins all ranks' records of one optimizer step, and reassembles tensors from their shards.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Mul;
 
-use super::records::{
-    LocalShard, Model, NoTwin, Parameter, ParameterInfo, Rank, Reduction, Step, Unoptimized,
-};
+use super::records::{LocalShard, Model, Parameter, ParameterInfo, Rank, Step, Unoptimized};
 use super::sketch::{self, Sketch};
+use super::tape_records::Tape;
 
-/// The perturbation that is used in float32. It is the default for a parameter that has no twin.
-const LEAST_AMPLITUDE: f64 = 1.0 / (1 << 17) as f64;
+/// The perturbation that is used in float32. It is the default for a parameter that has no model.
+pub const LEAST_AMPLITUDE: f64 = 1.0 / (1 << 17) as f64;
+
+/// A gradient may differ from the tape's by this many times the measured noise.
+const TAPE_MARGIN: f64 = 3.0;
+/// The tape measures only the backward's rounding. Between two runs the forward's counts too, and
+/// nothing keeps it from adding up over the layers.
+const BETWEEN_RUNS: f64 = 5.0;
 
 /// One step of one optimizer on all ranks.
 pub struct JoinedStep<'a> {
     /// The lowest rank's record, for what all ranks share.
     pub first: &'a Step,
     pub ranks: u32,
-    /// The loss's reduction. In a pipeline only the last stage knows it.
-    pub loss: Reduction,
+    pub tapes: Vec<(u32, &'a Tape)>,
     pub models: Vec<PerRank<'a, Model>>,
     pub parameters: Vec<PerRank<'a, Parameter>>,
     /// The parameters of its models that are in no optimizer.
@@ -34,14 +39,26 @@ pub struct Replica {
     pub squares: f64,
 }
 
-/// What one device would give as a parameter's gradient.
+/// A parameter's gradient on the tape.
 #[derive(Clone, Copy)]
 pub struct Reference {
     pub sketch: Sketch,
-    /// The tolerance when the job is compared with its twin.
+    /// The tolerance when the job is compared with its tape.
     pub tolerance: f64,
     /// The tolerance when the job is compared with another run, whose forward rounds differently.
     pub tolerance_between_runs: f64,
+}
+
+impl Mul<f64> for Reference {
+    type Output = Self;
+
+    fn mul(self, factor: f64) -> Self {
+        Self {
+            sketch: self.sketch * factor,
+            tolerance: self.tolerance * factor.abs(),
+            tolerance_between_runs: self.tolerance_between_runs * factor.abs(),
+        }
+    }
 }
 
 /// The job's steps in order. A step that some rank did not finish is left out.
@@ -69,31 +86,15 @@ fn grouped<'a, T, K: Ord>(
 impl<'a> JoinedStep<'a> {
     fn new(steps: PerRank<'a, Step>) -> Self {
         let models = grouped(steps.flatten(|step| &step.models), |model| &model.name);
-        let has_twin = |name: Option<&String>| {
-            let found = models.iter().find(|model| Some(&model.first().name) == name);
-            found.is_some_and(|model| model.no_twin().is_none())
-        };
-        // A twin shows that a name means the same tensor on all ranks.
-        let key = |info: &'a ParameterInfo, is_shared: bool| {
-            (&info.name, (!is_shared).then_some(&info.scope))
-        };
-        let parameters = grouped(steps.flatten(|step| &step.parameters), |local| {
-            key(
-                &local.info,
-                has_twin(local.model.as_ref()) || (local.model.is_none() && !local.is_unseen),
-            )
-        });
+        let key = |info: &'a ParameterInfo| (&info.name, &info.scope);
+        let parameters = grouped(steps.flatten(|step| &step.parameters), |local| key(&local.info));
         let unoptimized = models.iter().flat_map(|model| {
-            grouped(model.flatten(|local| &local.unoptimized), |local| {
-                key(&local.info, model.no_twin().is_none())
-            })
+            grouped(model.flatten(|local| &local.unoptimized), |local| key(&local.info))
         });
         let unoptimized = unoptimized.collect();
-        let loss = steps.find(|step| Some(step.loss).filter(|&loss| loss != Reduction::Other));
-        let loss = loss.unwrap_or(Reduction::Other);
         Self {
             first: steps.first(),
-            loss,
+            tapes: steps.0.iter().map(|&(rank, step)| (rank, &step.tape)).collect(),
             ranks: steps.0.len() as u32,
             models,
             parameters,
@@ -117,20 +118,10 @@ impl<'a> JoinedStep<'a> {
         self.models.iter().find(|model| model.first().name == *name)
     }
 
-    /// Why there is no twin's gradient to compare this parameter's with.
-    pub fn no_twin(&self, parameter: &PerRank<'a, Parameter>) -> Option<String> {
-        if parameter.any(|local| local.is_unseen) {
-            let reason =
-                "no forward of their module was seen; it may be inside a compiled function";
-            return Some(reason.to_owned());
-        }
-        self.model_of(parameter)?.no_twin()
-    }
-
-    /// Whether all ranks' parts of the parameter are known to make one tensor.
-    pub fn is_shared(&self, parameter: &PerRank<'a, Parameter>) -> bool {
-        let has_twin = self.model_of(parameter).is_some_and(|model| model.no_twin().is_none());
-        has_twin || parameter.0.len() == self.ranks as usize
+    /// Why there is no gradient from the tape to compare this parameter's with.
+    pub fn no_tape(&self, parameter: &PerRank<'a, Parameter>) -> Option<String> {
+        let failure = self.tapes.iter().find_map(|(_, tape)| tape.failure.clone());
+        failure.or_else(|| parameter.find(|local| local.no_tape.clone()))
     }
 
     pub fn amplitude(&self, parameter: &PerRank<'a, Parameter>) -> f64 {
@@ -138,32 +129,33 @@ impl<'a> JoinedStep<'a> {
         of_model.max(parameter.first().info.epsilon)
     }
 
-    /// The right gradient, which is the mean of the twins' over all ranks. That holds whether the
-    /// ranks' batches differ or agree.
+    /// The gradient of the sum of all ranks' losses. The terms of all shards and copies add up to it.
     pub fn reference(&self, parameter: &PerRank<'a, Parameter>) -> Reference {
-        let twins: Vec<_> =
-            parameter.0.iter().filter_map(|(_, local)| local.twin.as_ref()).collect();
-        let share = parameter.first().asked_factor / parameter.0.len() as f64;
-        let runs = twins.iter().map(|twin| twin.deviations.len()).max().unwrap_or(0);
+        let terms: Vec<_> =
+            parameter.0.iter().filter_map(|(_, local)| local.tape.as_ref()).collect();
+        let runs = terms.iter().map(|term| term.deviations.len()).max().unwrap_or(0);
         let deviation =
-            |run| twins.iter().filter_map(move |twin| twin.deviations.get(run)).copied();
+            |run| terms.iter().filter_map(move |term| term.deviations.get(run)).copied();
         let noise = largest((0..runs).map(|run| deviation(run).sum::<Sketch>().norm()));
-        let magnitude = twins.iter().map(|twin| twin.magnitude).sum();
-        let (amplitude, elements) = (self.amplitude(parameter), parameter.first().info.elements());
-        let sum: Sketch = twins.iter().map(|twin| twin.sketch).sum();
+        let sum: Sketch = terms.iter().map(|term| term.sketch).sum();
+        let magnitude = terms.iter().map(|term| term.magnitude.powi(2)).sum::<f64>().sqrt();
+        let rounding = largest(terms.iter().map(|term| term.rounding)) * magnitude.max(sum.norm());
+        let elements = parameter.first().info.elements();
+        let is_whole = terms.iter().any(|term| term.is_whole);
         let tolerance = |noise: f64| {
-            // Part of the margin comes from the perturbation being larger than real rounding. A
-            // gradient that is pure rounding noise, as that of attention's key bias is, does not
-            // grow with the perturbation, so it gets a wider margin.
+            // A gradient that is pure rounding noise, as that of attention's key bias is, does not
+            // grow with a perturbation, so it gets a wider margin.
             let noise = if 2.0 * noise > sum.norm() { 4.0 * noise } else { noise };
-            share * sketch::tolerance(noise, amplitude, magnitude, elements)
+            let margin = if is_whole { sketch::TWIN_MARGIN } else { TAPE_MARGIN };
+            sketch::widened(margin, elements) * noise + rounding
         };
-        let backward: Option<Sketch> = twins.iter().map(|twin| twin.backward_deviation).sum();
-        Reference {
-            sketch: sum * share,
+        let backward: Option<Sketch> = terms.iter().map(|term| term.backward_deviation).sum();
+        let reference = Reference {
+            sketch: sum,
             tolerance: tolerance(backward.map_or(noise, |backward| backward.norm().min(noise))),
-            tolerance_between_runs: tolerance(noise),
-        }
+            tolerance_between_runs: tolerance(noise) * if is_whole { 1.0 } else { BETWEEN_RUNS },
+        };
+        reference * if is_whole { f64::from(self.ranks) / parameter.0.len() as f64 } else { 1.0 }
     }
 
     /// The sizes of the job's groups of ranks, each with a description such as "the number of
@@ -230,9 +222,8 @@ impl<'a, T> PerRank<'a, T> {
 
 impl PerRank<'_, Model> {
     pub fn no_twin(&self) -> Option<String> {
-        let NoTwin { reason, has_advice } = self.find(|model| model.no_twin.as_ref())?;
-        let advice = if *has_advice { "" } else { "; supply one with --twin MODULE:FUNCTION" };
-        Some(format!("{} has no twin: {reason}{advice}", self.first().name))
+        let reason = self.find(|model| model.no_twin.as_ref())?;
+        Some(format!("{} has no twin: {reason}", self.first().name))
     }
 
     pub fn amplitude(&self) -> f64 {
@@ -241,14 +232,23 @@ impl PerRank<'_, Model> {
 
     /// The number of different batches among the ranks.
     pub fn distinct_batches(&self) -> usize {
-        let batches = |model: &Model| model.calls.iter().map(|call| call.batch.clone()).collect();
-        self.0.iter().map(|(_, model)| batches(model)).collect::<BTreeSet<Vec<_>>>().len()
+        self.0.iter().map(|(_, model)| &model.batches).collect::<BTreeSet<_>>().len()
     }
 }
 
 impl<'a> PerRank<'a, Parameter> {
     pub fn name(&self) -> &'a str {
         &self.first().info.name
+    }
+
+    /// What tells it from the other parameters of a step.
+    pub fn key(&self) -> (&'a str, &'a str) {
+        (self.name(), &self.first().info.scope)
+    }
+
+    /// The factor by which the job has clipped the gradient by hand, if it has.
+    pub fn hand_clip(&self) -> Option<f64> {
+        self.find(|local| Some(local.hand_clip).filter(|&factor| factor != 1.0))
     }
 
     pub fn has_gradient(&self) -> bool {
@@ -267,13 +267,20 @@ impl<'a> PerRank<'a, Parameter> {
 
     /// The replicas of a gradient. A rank without a gradient counts as holding zeros.
     pub fn gradients(&self, get: impl Fn(&'a Parameter) -> Option<&'a LocalShard>) -> Vec<Replica> {
+        self.gradients_with(|local| get(local).cloned())
+    }
+
+    pub fn gradients_with(
+        &self,
+        get: impl Fn(&'a Parameter) -> Option<LocalShard>,
+    ) -> Vec<Replica> {
         self.replicas(|local| {
             let zeros = || LocalShard {
                 sketch: Sketch::default(),
                 squares: 0.0,
                 ..local.info.weight.clone()
             };
-            Some(get(local).cloned().unwrap_or_else(zeros))
+            Some(get(local).unwrap_or_else(zeros))
         })
     }
 }

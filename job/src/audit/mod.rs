@@ -1,16 +1,23 @@
 //! `shardcheck audit`: checks that a sharded job trains the same model as one device would.
 //!
-//! On each rank, the probe replays the job's forwards on a *twin*, an unsharded copy of the model.
-//! It writes a *sketch* of each tensor, 32 random projections, to a folder. The report is made from
-//! that folder alone, so several machines' folders can be merged, and two runs can be compared.
+//! On each rank, the probe records the job's forward on a *tape* and differentiates that. It replays
+//! a forward that ranks divide on a *twin*, an unsharded copy of the model. It writes a *sketch* of
+//! each tensor, 32 random projections, to a folder. The report is made from that folder alone, so
+//! several machines' folders can be merged, and two runs can be compared.
 
 mod clipping;
 mod compare;
 mod completeness;
 mod digest;
+mod factor;
 mod gradient_pair;
 mod gradients;
+mod hand_clipping;
 mod joined;
+mod location;
+mod loss;
+mod loss_weights;
+mod migration;
 mod outputs;
 mod patterns;
 mod records;
@@ -18,6 +25,7 @@ mod replicas;
 mod results;
 mod scorecard;
 mod sketch;
+mod tape_records;
 mod update;
 mod verdict;
 
@@ -34,6 +42,7 @@ use super::launch::{self, Exit};
 use super::settings::Settings;
 use super::{Reported, claim, command, run, supervise, words};
 
+pub use loss_weights::{LossWeights, MicroBatch};
 use records::Machine;
 pub use results::{Audit, AuditResults, Audited, Check, GradientError, Report, Tally};
 use scorecard::Scorecard;
@@ -57,6 +66,8 @@ pub struct AuditSettings {
     pub save_timeout: Duration,
     /// A Python function that gives the unsharded model, as `module:function`.
     pub twin: Option<String>,
+    /// Do not compare a divided forward with that of one device.
+    pub no_twin: bool,
     /// Ranks take stack snapshots after this long without a step. A job that hangs is ended, unless
     /// it is to keep running.
     pub stall: Duration,
@@ -95,10 +106,12 @@ pub fn run(settings: &AuditSettings) -> Result<Reported<AuditResults>, AuditErro
         host: launch::host(),
         steps: settings.steps,
         twin: settings.twin.clone(),
+        no_twin: settings.no_twin,
         stall_seconds: settings.stall.as_secs_f64(),
         ..Audited::default()
     };
     let audit = Auditing { settings, job };
+    let flag = |is_set: bool| if is_set { "1" } else { "" }.to_owned();
     let shared = Settings {
         command: &settings.command,
         out: &settings.out,
@@ -106,10 +119,8 @@ pub fn run(settings: &AuditSettings) -> Result<Reported<AuditResults>, AuditErro
         variables: vec![
             ("SHARDCHECK_AUDIT_STEPS", settings.steps.to_string()),
             ("SHARDCHECK_AUDIT_TWIN", settings.twin.clone().unwrap_or_default()),
-            (
-                "SHARDCHECK_AUDIT_KEEP_RUNNING",
-                if settings.keeps_running { "1" } else { "" }.to_owned(),
-            ),
+            ("SHARDCHECK_AUDIT_NO_TWIN", flag(settings.no_twin)),
+            ("SHARDCHECK_AUDIT_KEEP_RUNNING", flag(settings.keeps_running)),
         ],
         stall: settings.stall,
         save_timeout: settings.save_timeout,

@@ -1,8 +1,8 @@
 //! Compares each forward's outputs with the twin's, and finds the first module at which they
 //! differ.
 //!
-//! Only a model's final outputs can fail the audit. Inside the model a rank may rightly hold a
-//! `Partial` value, so the outputs of submodules serve only to locate a failure.
+//! Only a model's final outputs can fail the audit, and those of blocks from which the twin went on.
+//! Elsewhere a rank may rightly hold a `Partial` value, so other outputs serve only to locate a failure.
 
 use super::joined::{JoinedStep, PerRank};
 use super::records::{Call, Model, Output};
@@ -32,19 +32,20 @@ struct Forward<'a> {
 /// Returns whether the model's outputs differ, in which case its gradients differ too.
 pub fn judge(step: &JoinedStep, model: &PerRank<Model>, scorecard: &mut Scorecard) -> bool {
     if let Some(reason) = model.no_twin() {
-        scorecard.cannot_compare(Check::Outputs, &model.first().name, &reason);
+        scorecard.lacks_twin(reason);
         return false;
     }
     let (mut differs, mut finding, masks) = (false, None, differing_masks(step, model));
     for forward in forwards(model) {
-        let is_result =
-            |output: &&Output| output.module == forward.call.module && output.twin.is_some();
+        let is_result = |output: &&Output| {
+            (output.is_restart || output.module == forward.call.module) && output.twin.is_some()
+        };
         for result in forward.call.outputs.iter().filter(is_result) {
             let is_part = result.is_slice || forward.adds_up(result);
             if forward.agrees(result) {
                 scorecard.count(Check::Outputs, true);
                 continue;
-            } else if is_part && !result.is_reached {
+            } else if is_part && !result.is_reached && !result.is_restart {
                 continue;
             }
             let cause = forward.first_to_differ().unwrap_or(result);
@@ -110,7 +111,8 @@ pub fn differing_masks(step: &JoinedStep, model: &PerRank<Model>) -> Option<Find
 
 impl<'a> Forward<'a> {
     fn tolerance(&self, output: &Output, twin: Sketch) -> f64 {
-        sketch::tolerance(output.noise, self.amplitude, twin.norm(), output.elements)
+        sketch::widened(sketch::TWIN_MARGIN, output.elements) * output.noise
+            + 2.0 * self.amplitude * twin.norm()
     }
 
     fn fits(&self, output: &Output, job: Sketch) -> bool {
@@ -157,7 +159,10 @@ impl<'a> Forward<'a> {
     /// The first output that differs and that no enclosing module corrects, as an all-reduce would.
     fn first_to_differ(&self) -> Option<&'a Output> {
         let differs = |&(at, output): &(usize, &Output)| {
-            if output.twin.is_none() || output.is_slice || self.agrees(output) {
+            if output.twin.is_none()
+                || (output.is_slice && !output.is_restart)
+                || self.agrees(output)
+            {
                 return false;
             }
             let is_reduced = |outer: &Output| {
@@ -215,6 +220,8 @@ impl<'a> Forward<'a> {
         if !std::ptr::eq(cause, result) {
             finding = finding.note(format!("{} {}", self.name(result), self.difference(result)));
         }
+        let tapes = step.tapes.iter().filter(|(rank, _)| *rank == self.rank);
+        let finding = finding.at(tapes.flat_map(|(_, tape)| tape.at(&cause.lines)));
         finding.about(&words::topic("output", [self.module(cause)]))
     }
 }

@@ -5,12 +5,14 @@ use std::path::Path;
 
 use serde::{Deserialize, Deserializer};
 
+use super::migration;
 use super::results::Audited;
 use super::sketch::Sketch;
+use super::tape_records::{Lines, Tape};
 use crate::folder::{self, unreadable};
 use shardcheck_report::ReportError;
 
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 pub type Machine = crate::run::Machine<Audited, Rank>;
 
@@ -46,7 +48,10 @@ pub struct Step {
     pub number: u64,
     /// The optimizer's own count of steps, which continues after a checkpoint is loaded.
     pub count: Option<u64>,
-    pub loss: Reduction,
+    /// 1 if the first step was not audited, because the tape could not reach master weights in it.
+    #[serde(default)]
+    pub skipped: u64,
+    pub tape: Tape,
     #[serde(deserialize_with = "real")]
     pub loss_scale: f64,
     pub models: Vec<Model>,
@@ -61,49 +66,30 @@ pub struct Step {
     pub ops: Vec<(String, BTreeSet<String>)>,
 }
 
-/// The last operation of the loss.
-#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Reduction {
-    Mean,
-    Sum,
-    Other,
-}
-
 #[derive(Deserialize)]
 pub struct Model {
     pub name: String,
-    pub no_twin: Option<NoTwin>,
+    /// Whether ranks divide its forward between them, so that its outputs need a twin.
+    pub is_divided: bool,
+    /// Why the twin that it needs could not be built or run.
+    pub no_twin: Option<String>,
     /// Whether plain tensors were assumed to be consecutive slices in rank order, with no `--twin`
     /// to confirm it.
     pub has_guessed_layout: bool,
-    /// The relative size of the perturbation that measured the twin's rounding noise.
+    /// The relative size of the rounding in its forward.
     pub amplitude: f64,
     pub axes: BTreeMap<String, u32>,
     pub data_parallel: u32,
     pub has_batch_statistics: bool,
     pub broken_ties: Vec<Vec<String>>,
+    /// A hash of the arguments of each of its forwards.
+    pub batches: Vec<String>,
+    /// The forwards that were replayed on the twin.
     pub calls: Vec<Call>,
     pub buffers: BTreeMap<String, Buffer>,
     /// The model's parameters that are in no optimizer.
     #[serde(rename = "idle")]
     pub unoptimized: Vec<Unoptimized>,
-}
-
-/// Why the probe could not build or run a model's twin.
-#[derive(Deserialize)]
-#[serde(from = "String")]
-pub struct NoTwin {
-    pub reason: String,
-    /// Whether the reason already tells the user what to do.
-    pub has_advice: bool,
-}
-
-/// Records store only the text, in which advice follows a semicolon or names `--twin`.
-impl From<String> for NoTwin {
-    fn from(reason: String) -> Self {
-        Self { has_advice: reason.contains("--twin") || reason.contains("; "), reason }
-    }
 }
 
 #[derive(Deserialize)]
@@ -137,6 +123,9 @@ pub struct Output {
     pub path: String,
     /// Whether the loss depends on this output.
     pub is_reached: bool,
+    /// Whether it is a block's output, from which the twin went on in place of its own.
+    #[serde(default)]
+    pub is_restart: bool,
     /// Whether the job's output is a plain tensor that is compared with the closest slice of the
     /// twin's.
     #[serde(rename = "is_slab")]
@@ -146,6 +135,9 @@ pub struct Output {
     pub twin: Option<Sketch>,
     #[serde(deserialize_with = "real")]
     pub noise: f64,
+    /// The call of the module.
+    #[serde(default)]
+    pub lines: Lines,
 }
 
 /// What one rank holds of a tensor. Ranks with the same `part` hold the same elements.
@@ -162,7 +154,8 @@ pub struct LocalShard {
 #[derive(Deserialize)]
 pub struct ParameterInfo {
     pub name: String,
-    /// Ranks with the same scope are known to share this parameter, even without a twin.
+    /// Ranks with the same scope hold parts or copies of one tensor. Others hold different tensors
+    /// of this name.
     pub scope: String,
     pub shape: Vec<u64>,
     /// The machine epsilon of the parameter's dtype.
@@ -182,23 +175,32 @@ pub struct Parameter {
     #[serde(flatten)]
     pub info: ParameterInfo,
     pub model: Option<String>,
-    /// Whether the parameter belongs to a module whose forward was not recorded.
-    pub is_unseen: bool,
+    /// Why its gradient cannot be compared, in records of version 1.
+    pub no_tape: Option<String>,
+    /// Whether it was taken for a copy, although nothing shows that it is not a shard.
+    #[serde(default)]
+    pub may_be_sharded: bool,
     /// Why a gradient that differs may still be right.
     #[serde(rename = "doubt")]
     pub inconclusive: Option<String>,
     /// The gradient that FSDP was configured to produce, as a multiple of the mean over ranks.
     pub asked_factor: f64,
-    /// The number of backward passes accumulated in the gradient.
-    pub passes: u32,
+    /// The number of backward passes whose gradients were cleared before any step used them, and
+    /// whether the job read those gradients first, as sharpness-aware minimization does.
     pub discarded_passes: u32,
+    pub was_discarded_read: bool,
     pub is_unscaled: bool,
     /// What a fused optimizer divides the gradient by.
     #[serde(deserialize_with = "real")]
     pub fused_scale: f64,
-    pub twin: Option<TwinGradient>,
+    pub tape: Option<TapeGradient>,
+    /// Present if the forward read a copy from before the last step: the lines that made it.
+    pub stale: Option<Lines>,
     pub after_backward: Option<LocalShard>,
     pub clips: Vec<Clip>,
+    /// The factor by which the job's own code has clipped the gradient.
+    #[serde(deserialize_with = "real")]
+    pub hand_clip: f64,
     /// The gradient when `optimizer.step()` is called.
     pub gradient: Option<LocalShard>,
     pub settings: BTreeMap<String, Option<f64>>,
@@ -207,18 +209,22 @@ pub struct Parameter {
     pub results: BTreeMap<String, Updated>,
 }
 
-/// The twin's gradient for this rank's batches.
+/// One rank's term of the gradient of the sum of all losses.
 #[derive(Deserialize)]
-pub struct TwinGradient {
+pub struct TapeGradient {
     pub sketch: Sketch,
-    /// How the gradient of each perturbed run differed from the unperturbed one.
+    /// How far it moved in each run that rounds as the job does.
     pub deviations: Vec<Sketch>,
-    /// The deviation of a run in which only the backward was perturbed. It is present if the twin's
-    /// forward was bitwise equal to the job's.
-    pub backward_deviation: Option<Sketch>,
-    /// The sum of the norms of the backward passes' gradients.
+    /// The root of the summed squares of the backward passes' norms.
     #[serde(deserialize_with = "real")]
     pub magnitude: f64,
+    /// The share by which adding up the passes and the ranks may round it.
+    pub rounding: f64,
+    /// Whether it is instead the whole gradient of this rank's batches, as in version 1.
+    #[serde(default)]
+    pub is_whole: bool,
+    /// In version 1, a smaller deviation that holds between a job and its own twin.
+    pub backward_deviation: Option<Sketch>,
 }
 
 #[derive(Deserialize)]
@@ -238,6 +244,8 @@ pub struct Clip {
     pub after: LocalShard,
     /// What clipping by value should give.
     pub clamped: Option<LocalShard>,
+    #[serde(default)]
+    pub lines: Lines,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
@@ -286,13 +294,13 @@ impl ParameterInfo {
 #[serde(rename_all = "lowercase")]
 enum Record {
     Process(Process),
-    Step(Step),
+    Step(serde_json::Value),
     Problem(String),
     End(End),
 }
 
 /// Reads a number. The probe writes one that is not finite as `null`.
-fn real<'a, D: Deserializer<'a>>(deserializer: D) -> Result<f64, D::Error> {
+pub fn real<'a, D: Deserializer<'a>>(deserializer: D) -> Result<f64, D::Error> {
     Ok(Option::deserialize(deserializer)?.unwrap_or(f64::NAN))
 }
 
@@ -301,13 +309,22 @@ pub fn rank(path: &Path) -> Result<Option<Rank>, ReportError> {
     let mut records = folder::read_lines(path)?.into_iter();
     let process = match records.next() {
         None => return Ok(None),
-        Some(Record::Process(process)) if process.version == VERSION => process,
-        Some(_) => return Err(unreadable(path, format!("it is no audit of version {VERSION}"))),
+        Some(Record::Process(process)) if (1..=VERSION).contains(&process.version) => process,
+        Some(_) => {
+            return Err(unreadable(path, format!("it is no audit of version 1 to {VERSION}")));
+        }
     };
     let mut rank = Rank { process, steps: Vec::new(), problem: None, end: None };
     for record in records {
         match record {
-            Record::Step(step) => rank.steps.push(step),
+            Record::Step(mut step) => {
+                if rank.process.version == 1 {
+                    migration::upgrade(&mut step);
+                }
+                let step =
+                    Step::deserialize(step).map_err(|error| unreadable(path, error.to_string()));
+                rank.steps.push(step?);
+            }
             Record::Problem(problem) => _ = rank.problem.get_or_insert(problem),
             Record::End(end) => rank.end = Some(end),
             Record::Process(_) => return Err(unreadable(path, "it holds two processes")),

@@ -1,5 +1,4 @@
-//! Checks that replicated weights, gradients and optimizer state agree across ranks. This needs no
-//! twin.
+//! Checks that replicated weights, gradients and optimizer state agree across ranks.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -154,7 +153,7 @@ impl<'a> Replicas<'a> {
     }
 
     /// Checks the replicas after a step. `verdicts` says whether each gradient that was compared
-    /// with the twin's is right.
+    /// with the tape's is right.
     pub fn after(
         &mut self,
         step: &JoinedStep<'a>,

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use shardcheck_report::markdown::{Page, block};
 use shardcheck_report::{Results, Status};
 
+use super::loss_weights::LossWeights;
 use crate::stall_flag;
 use shardcheck_report::base::figures::{Count, amount};
 use shardcheck_report::base::text::printable;
@@ -64,6 +65,12 @@ pub struct Audit {
     pub checks: Vec<Tally>,
     /// Each parameter's gradient, at the step at which it came nearest to its tolerance.
     pub gradients: Vec<GradientError>,
+    /// If the backward goes wrong: the gradient of each module's output, in the order of the forward.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub activations: Vec<GradientError>,
+    /// The weights in the loss, at the step in which they are most unequal.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub loss: Option<LossWeights>,
     /// Things that do not fail the audit, but may be unintended.
     pub warnings: Vec<String>,
     /// Each `aten` op that the job ran on DTensors, with what is special about its placements, as in `mm-uneven`.
@@ -82,6 +89,9 @@ pub struct Audited {
     pub steps: u64,
     /// The value of `--twin`.
     pub twin: Option<String>,
+    /// Whether `--no-twin` was given.
+    #[serde(default)]
+    pub no_twin: bool,
     /// The value of `--stall`.
     pub stall_seconds: f64,
     /// The signal that told `shardcheck` to stop it.
@@ -102,7 +112,7 @@ pub enum Check {
     Outputs,
     /// Parameters and constant buffers, between two runs.
     Weights,
-    /// Gradients, against the twin's or between two runs.
+    /// Gradients, against the tape's or between two runs.
     Gradients,
     /// Clipped gradients, against clipping by the norm of the full gradients.
     Clipping,
@@ -128,16 +138,16 @@ pub struct Tally {
     pub not_compared: u64,
 }
 
-/// How far a gradient is from the twin's. The figures are norms, estimated from sketches.
+/// How far a gradient is from the true one. The figures are norms, estimated from sketches.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct GradientError {
     /// The parameter.
     pub name: String,
     /// The step.
     pub step: u64,
-    /// The norm of the twin's gradient.
+    /// The norm of the true gradient.
     pub norm: f64,
-    /// The norm of the difference between the job's gradient and the twin's.
+    /// The norm of the difference between the job's gradient and the true one.
     pub error: f64,
     /// The largest error that rounding explains.
     pub tolerance: f64,
@@ -147,6 +157,7 @@ impl Audited {
     pub(crate) fn replay(&self) -> String {
         let twin = self.twin.as_deref().and_then(|twin| shlex::try_quote(twin).ok());
         let twin = twin.map(|twin| format!(" --twin {twin}")).unwrap_or_default();
+        let twin = if self.no_twin { " --no-twin".to_owned() } else { twin };
         let Self { steps, stall_seconds, command, .. } = self;
         format!("shardcheck audit --steps {steps}{twin}{} -- {command}", stall_flag(*stall_seconds))
     }
@@ -211,6 +222,12 @@ impl Audit {
         }
     }
 
+    pub(crate) fn note_loss(&mut self, loss: LossWeights) {
+        if self.loss.as_ref().is_none_or(|earlier| loss.spread() > 1.001 * earlier.spread()) {
+            self.loss = Some(loss);
+        }
+    }
+
     /// A sentence that gives the typical and the largest tolerance of the gradients.
     fn tolerance_summary(&self) -> Option<String> {
         let (noise, others): (Vec<_>, Vec<_>) =
@@ -250,9 +267,17 @@ impl Audit {
                     }
                 }
             }
+            @if !self.activations.is_empty() {
+                section {
+                    h2 { "The error along the layers" }
+                    p { "Each row is the gradient of a module's output. The backward runs from the bottom up, so the mistake is just below the lowest red row." }
+                    (chart(&self.activations.iter().collect::<Vec<_>>()))
+                }
+            }
+            @if let Some(loss) = &self.loss { (loss.section()) }
             @if !self.gradients.is_empty() {
                 section {
-                    h2 { "Gradients against the twin's" }
+                    h2 { "Gradients against the true ones" }
                     p {
                         "The dot is a gradient's error as a share of its norm, at its worst step. The bar is what rounding explains"
                         @if let Some(tolerance_summary) = self.tolerance_summary() { ": " (tolerance_summary) } "."
@@ -276,6 +301,7 @@ impl Audit {
             page.table("Check", &TITLES);
             self.checks.iter().for_each(|tally| page.row(&tally.check.to_string(), tally.cells()));
         }
+        self.loss.iter().for_each(|loss| page.start(block(&loss.to_string())));
     }
 }
 
@@ -306,6 +332,7 @@ impl Display for Audit {
         for (name, [agree, differ, not_compared]) in titles.into_iter().chain(rows) {
             writeln!(f, "{name:12}{agree:>8}{differ:>8}{not_compared:>14}")?;
         }
+        self.loss.iter().try_for_each(|loss| writeln!(f, "{}", printable(&loss.to_string())))?;
         self.tolerance_summary()
             .iter()
             .try_for_each(|tolerance_summary| writeln!(f, "{tolerance_summary}"))

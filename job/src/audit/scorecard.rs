@@ -23,6 +23,8 @@ pub struct Scorecard {
     /// The parameters whose gradients a finding kept from being compared, and those that it did not.
     skipped_gradients: BTreeSet<String>,
     judged_gradients: BTreeSet<String>,
+    /// Why each divided forward has no twin.
+    missing_twins: BTreeSet<String>,
 }
 
 impl Scorecard {
@@ -56,6 +58,28 @@ impl Scorecard {
         checks.entry(check).or_default().push(name.to_owned());
     }
 
+    pub fn lacks_twin(&mut self, reason: String) {
+        self.skip(Check::Outputs);
+        self.missing_twins.insert(reason);
+    }
+
+    /// What was found right, and then how to check the forward too.
+    fn twin_problem(&self, reason: &str) -> String {
+        let checks = [Check::Gradients, Check::Clipping, Check::Updates, Check::Replicas];
+        let tallies = checks.iter().filter_map(|check| self.tallies.get(check));
+        let right =
+            tallies.filter(|tally| tally.agree > 0 && tally.differ + tally.not_compared == 0);
+        let right: Vec<_> = right.map(|tally| tally.check.to_string()).collect();
+        let lead = match right.is_empty() || self.has_findings() {
+            true => "the".to_owned(),
+            false => format!("the {} are right, but the", words::list(&right)),
+        };
+        format!(
+            "{lead} forward was not compared with that of one device, because {reason}\n  \
+             supply the unsharded model with --twin MODULE:FUNCTION, or leave the forward out with --no-twin"
+        )
+    }
+
     /// Adds a finding at the current step, unless an earlier one has the same cause.
     pub fn add_finding(&mut self, finding: Finding) {
         if self.findings.iter().all(|earlier| earlier.key.cause != finding.key.cause) {
@@ -86,6 +110,9 @@ impl Scorecard {
             let problem =
                 format!("a known finding kept the gradients of {names} from being compared");
             report.add_problem(Status::Unchecked, problem);
+        }
+        for reason in &self.missing_twins {
+            report.add_problem(Status::Unchecked, self.twin_problem(reason));
         }
         for (reason, checks) in &self.unchecked {
             let each = checks.iter().map(|(check, names)| {

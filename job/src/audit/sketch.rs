@@ -85,13 +85,10 @@ impl Sum for Sketch {
     }
 }
 
-/// How far a tensor may be from its twin's.
-///
-/// `noise` is how far the twin's tensor moved when each of its inputs was perturbed by a relative
-/// amount of up to `amplitude`. `magnitude` is the size of the terms that the job rounds as it adds
-/// them.
-pub fn tolerance(noise: f64, amplitude: f64, magnitude: f64, elements: f64) -> f64 {
-    // With few elements the measured noise may be small by chance, so the margin is wider.
-    let margin = 4.0 * (1.0 + 4.0 / elements.max(1.0));
-    margin * noise + 2.0 * amplitude * magnitude
+/// A tensor may differ from the twin's by this many times as much as a perturbation moves that.
+pub const TWIN_MARGIN: f64 = 4.0;
+
+/// With few elements the measured noise may be small by chance, so a margin is wider.
+pub fn widened(margin: f64, elements: f64) -> f64 {
+    margin * (1.0 + 4.0 / elements.max(1.0))
 }

@@ -90,11 +90,8 @@ impl Excerpt<'_> {
 
     /// The excerpt as plain text.
     pub fn render(&self) -> String {
-        let lines = |text: &str| text.split('\n').map(printable).collect::<Vec<_>>().join("\n");
-        let brief =
-            |text: &str| lines(text).split('\n').map(abridged).collect::<Vec<_>>().join("\n");
         let (path, text, label) =
-            (printable(self.path), lines(self.text), abridged(&printable(self.label)));
+            (printable(self.path), printable_lines(self.text), abridged(&printable(self.label)));
         let group = Group::with_level(Level::ERROR);
         let group = match (Excerpt { text: &text, ..*self }).mark().filter(|_| !text.is_empty()) {
             Some(mark) => {
@@ -115,7 +112,30 @@ impl Excerpt<'_> {
                 )
             }
         };
-        let notes = self.notes.iter().map(|note| Level::NOTE.no_name().message(brief(note)));
-        Renderer::plain().term_width(MAX_QUOTED_CHARS).render(&[group.elements(notes)])
+        rendered(group, self.notes)
     }
+}
+
+/// Quotes single lines of several files as a compiler does, with the notes below them.
+pub fn quoted(lines: &[crate::SourceLine], notes: &[String]) -> String {
+    let snippets = lines.iter().map(|line| {
+        let text = printable(&line.text.replace('\t', "    "));
+        let mark = AnnotationKind::Primary
+            .span(text.len() - text.trim_start().len()..text.len())
+            .label(printable(&line.label));
+        let snippet = Snippet::source(text).line_start(line.line as usize);
+        snippet.path(printable(&line.file)).annotation(mark)
+    });
+    rendered(Group::with_level(Level::ERROR).elements(snippets), notes)
+}
+
+fn printable_lines(text: &str) -> String {
+    text.split('\n').map(printable).collect::<Vec<_>>().join("\n")
+}
+
+fn rendered(group: Group, notes: &[String]) -> String {
+    let brief =
+        |text| printable_lines(text).split('\n').map(abridged).collect::<Vec<_>>().join("\n");
+    let notes = notes.iter().map(|note| Level::NOTE.no_name().message(brief(note)));
+    Renderer::plain().term_width(MAX_QUOTED_CHARS).render(&[group.elements(notes)])
 }

@@ -1,10 +1,10 @@
-"""The probe of `shardcheck audit`. It measures a job and its twin, and the command judges them.
+"""The probe of `shardcheck audit`. It measures a job, and the command judges the measurements.
 
-The twin is an unsharded copy of the job's model. `patches` hooks an `Auditor` into PyTorch. The
-auditor records each outermost forward (`calls`) and the gradients that reach it (`graph`). At an
-optimizer's step it replays them (`replay`) on the twin (`twin`), predicts the update (`update`),
-and writes a `sketch` of every tensor. Sketches add up across ranks, so the command needs only the
-ranks' files.
+`patches` hooks an `Auditor` into PyTorch. It records the job's `forwards` on a `tape`, and reverses
+that after each backward, which gives the true gradient of each of the optimizer's `parameters`. At
+an optimizer's step (`steps`) it works out which ranks hold `copies`, replays a divided forward on an
+unsharded `twin`, predicts the `update`, and writes a `sketch` of every tensor. Sketches add up
+across ranks, so the command needs only the ranks' files.
 """
 
 import importlib

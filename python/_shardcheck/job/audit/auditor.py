@@ -1,70 +1,66 @@
-"""Records one process's forward passes, backward passes, gradient clipping and optimizer steps."""
+"""Records one process's backward passes, gradient clipping and optimizer steps."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import math
 import os
-import sys
-import threading
-import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any, Callable
+from collections.abc import Iterator
+from typing import Any, Callable, NamedTuple
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import ending, folder, graphs, guard, ranks
 from ..stacks import note_if_out_of_memory
 from ..stall_monitor import StallMonitor
-from . import (
-    Unsupported,
-    capacity,
-    describe,
-    dispatched,
-    graph,
-    origins,
-    peers,
-    sketch,
-    twin,
-    wrappers,
-)
-from .calls import RecordedForward, forward_outputs
+from . import describe, dispatched, origins, peers, sketch, wrappers
+from .forwards import Forwards
 from .isolation import unobserved
 from .journal import Journal
-from .layout import local_of, reduce_partial
+from .layout import local_of
 from .models import Model
-from .parameters import Parameter
-from .randomness import preserved
+from .optimizers import Optimizers, Series
+from .parameters import Accumulation, Parameter
 from .steps import StepRecord, clip_record
+from .tape import memory, sites
+from .tape.mode import Tape
+from .tape.reverse import Sink
 from .update import tensors_of
 
-# The job is ended once any optimizer has taken this many times the requested number of steps, even
-# if other optimizers are behind.
-MOST_STEPS_FACTOR = 8
 STEPS_AFTER_RELEASE = 2
-ATTENTION = torch.nn.functional.scaled_dot_product_attention
+
+
+class Backward(NamedTuple):
+    """The arguments of one call of `torch.autograd.backward`."""
+
+    roots: list[Any]
+    gradients: list[Any]
+    # The ids of the tensors in `inputs`, if that argument was given.
+    inputs: set[int] | None
+    retains_graph: bool
+    creates_graph: bool
 
 
 class Auditor:
     def __init__(self, monitor: StallMonitor) -> None:
-        self.monitor, self.journal = monitor, Journal()
-        self.last_step = int(os.environ["SHARDCHECK_AUDIT_STEPS"])
-        self.supplied_twin = os.environ.get("SHARDCHECK_AUDIT_TWIN")
+        self.monitor, self.journal, self.tape = monitor, Journal(), Tape()
+        self.forwards = Forwards(self)
+        self.optimizers = Optimizers(int(os.environ["SHARDCHECK_AUDIT_STEPS"]))
         self.keeps_running = bool(os.environ.get("SHARDCHECK_AUDIT_KEEP_RUNNING"))
         self.models: list[Model] = []
         self.parameters: dict[int, Parameter] = {}
-        self.graph = graph.Graph()
-        self.optimizers: list[weakref.ref[torch.optim.Optimizer]] = []
-        self.step_counts: Any = WeakIdKeyDictionary()
-        self.stepped: list[torch.optim.Optimizer] = []
-        self.call: RecordedForward | None = None
-        self.thread = 0
         self.step: StepRecord | None = None
         self.passes = self.clips = 0
-        self.loss_reduction, self.loss_scale = "other", 1.0
-        self.has_used_p2p = self.is_state_only_step = False
+        # The backward passes that began at a loss, and those that some step has used.
+        self.loss_passes: list[int] = []
+        self.used_passes: set[int] = set()
+        # The last calls of `backward`, and of `zero_grad` before a backward.
+        self.backward_site = self.clearing_site = self.last_clearing_site = sites.Site(None, ())
+        self.loss_scale = 1.0
+        self.has_stepped = self.is_state_only_step = False
+        self.marked: set[memory.Storage] = set()
         # True while the probe works, so that its own calls into PyTorch are not recorded.
         self.is_busy = False
         self.has_given_up = self.has_ended = False
@@ -83,18 +79,20 @@ class Auditor:
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
         """Wraps the probe's work. An error in it stops the audit, and does not reach the job."""
-        self.is_busy = True
+        self.is_busy, failure = True, None
         try:
-            with torch.no_grad(), unobserved():
+            with torch.no_grad(), unobserved(), self.tape.hidden():
                 yield
         except Exception as error:
             if isinstance(error, peers.Released):
                 # The job must go on, to show whether it hangs by itself.
-                self.last_step += STEPS_AFTER_RELEASE
+                self.optimizers.last_step += STEPS_AFTER_RELEASE
             note_if_out_of_memory(error)
-            self.give_up(describe(error, "the probe"))
+            failure = describe(error, "the probe")
         finally:
             self.is_busy = False
+        if failure:
+            self.give_up(failure)
 
     def give_up(self, reason: str) -> None:
         """Stops auditing and frees the probe's tensors. From now on, steps are only counted."""
@@ -107,8 +105,8 @@ class Auditor:
                 self.journal.write("problem", reason)
 
     def forget_tensors(self) -> None:
-        self.models, self.parameters, self.graph = [], {}, graph.Graph()
-        self.stepped, self.step = [], None
+        self.tape.stop()
+        self.models, self.parameters, self.step = [], {}, None
 
     def leave(self) -> None:
         """Called when the probe detaches. Tells the other ranks not to wait for this one."""
@@ -117,6 +115,7 @@ class Auditor:
                 peers.give_up()
         self.has_given_up = self.has_ended = True
         self.forget_tensors()
+        self.optimizers.series = []
 
     def run_for_job(self, run: Callable[[], Any]) -> Any:
         """Runs the job's code, and notes an out-of-memory error even if the job then catches it.
@@ -130,50 +129,19 @@ class Auditor:
                 self.give_up("the job ran out of memory")
             raise
 
-    def forward(self, run: Callable[[], Any], module: torch.nn.Module, arguments: Any) -> Any:
-        if self.call is not None:
-            return self.inner_forward(run, module, self.call)
-        if not torch.is_grad_enabled() or wrappers.is_in_backward():
-            return run()
+    def begin_forward(self) -> bool:
+        """Returns whether the forward that begins is on the tape's thread."""
         if not self.monitor.status:
             self.monitor.write()
-        call = None
-        with self.working():
-            model = self.model_of(module)
-            if model is not None and not model.no_twin:
-                call = RecordedForward(model, module, arguments)
-                if torch.nn.functional.scaled_dot_product_attention is not ATTENTION:
-                    call.why_inconclusive = "attention is replaced, as under context parallelism"
-        if call is None or self.has_given_up:
-            return run()
-        self.call, self.thread, start = call, threading.get_ident(), wrappers.sequence_number()
-        try:
-            with call.recording():
-                result = self.run_for_job(run)
-        finally:
-            self.call = None
-        end = wrappers.sequence_number()
-        with self.working():
-            call.note_result(call.name, result)
-            covered = {name: call.model.modules[name] for name in call.attributes}
-            self.graph.add(call, start, end, forward_outputs(covered, result))
-        return result
-
-    def inner_forward(
-        self, run: Callable[[], Any], module: torch.nn.Module, call: RecordedForward
-    ) -> Any:
-        name = call.model.names.get(id(module))
-        if name in (None, call.name) or threading.get_ident() != self.thread:
-            return run()
-        assert name is not None
-        call.stack.append(name)
-        try:
-            result = run()
-        finally:
-            call.stack.pop()
-        with self.working():
-            call.note_result(name, result)
-        return result
+        self.tape.start()
+        if not self.tape.is_own_thread():
+            return False
+        if self.has_stepped:
+            self.has_stepped = False
+            self.tape.start_step()
+        self.tape.recorder.forward_start = next(memory.numbers)
+        self.locate_parameters()
+        return True
 
     def model_of(self, module: torch.nn.Module) -> Model | None:
         core = wrappers.unwrapped(module)
@@ -188,51 +156,92 @@ class Auditor:
         root = origins.outermost(module)
         name = wrappers.original_class(wrappers.unwrapped(root)).__name__
         namesakes = sum(other.name.partition("#")[0] == name for other in self.models)
-        model = Model(f"{name}#{namesakes + 1}" if namesakes else name, root)
-        model.adopt_parameters(self.parameters, f"{model.name}:" if self.models else "")
+        name = f"{name}#{namesakes + 1}" if namesakes else name
+        model = Model(name, root, f"{name}:" if self.models else "")
+        model.adopt_parameters(self.parameters)
         self.models.append(model)
-        try:
-            if self.supplied_twin:
-                with preserved(model.device):
-                    template = twin.supplied(self.supplied_twin, wrappers.unwrapped(root))
-                if template is not None:
-                    model.use_template(template)
-            model.find_layouts()
-            capacity.require(model.twin_bytes(), model.device)
-        except Unsupported as refusal:
-            model.no_twin = str(refusal)
-            if peers.rank() == 0:
-                print(f"shardcheck: {model.name} gets no twin: {refusal}", file=sys.stderr)
+        model.prepare_twin()
         return model
 
-    def backward(
-        self,
-        run: Callable[[], None],
-        roots: Sequence[Any],
-        gradients: Sequence[Any],
-        inputs: set[int] | None,
-    ) -> None:
-        if wrappers.is_in_backward():
-            return run()
-        watch = None
-        with self.working():
-            for parameter in self.parameters.values():
-                parameter.before_backward(self.passes)
-            leaves = {key: leaf for m in self.models for key, leaf in m.gathered_leaves().items()}
-            watch = graph.BackwardHooks(
-                self.graph, self.passes, inputs, lambda leaf: leaves.get(id(leaf), leaf)
+    def locate_parameters(self) -> list[Parameter]:
+        """Tells the tape where the optimizers' tensors lie, and returns their parameters."""
+        held = self.optimizers.tensors()
+        found = list(dict.fromkeys(p for pair in held for p in self.parameters_of(*pair)))
+        storages = {storage for each in found if (storage := each.locate())}
+        for storage in self.marked ^ storages:
+            storage.is_parameter = storage in storages
+        self.marked = storages
+        has_others = any(each.model is None for each in found)
+        for model in self.models:
+            model.has_flat_or_master_weights = model.is_flat or has_others
+        return found
+
+    def sinks(self, number: int, inputs: set[int] | None) -> dict[memory.Storage, list[Sink]]:
+        """The optimizers' tensors, which take their gradients of the backward pass `number`."""
+        # A compiled function may call a model without any module's call being seen.
+        for tensor in (t for _, tensors in self.optimizers.tensors() for t in tensors):
+            known = self.parameters.get(id(tensor))
+            if not (known and known.model) and (owner := origins.owner(tensor)) is not None:
+                if not self.models:
+                    self.model_of(owner)
+        found: dict[memory.Storage, list[Sink]] = {}
+        for parameter in self.locate_parameters():
+            if parameter.location is None:
+                continue
+            storage = parameter.location.buffer.storage
+            parameter.divide(list(self.forwards.fragments.get(storage, {}).values()))
+            is_left_out = (
+                inputs is not None and parameter.model and id(parameter.tensor) not in inputs
             )
-            watch.watch(roots, gradients)
-            self.loss_reduction = graph.loss_reduction(roots[0])
-        self.run_for_job(run)
+            for each in parameter.fragments or [parameter]:
+                receive = functools.partial(each.expect, number)
+                found.setdefault(storage, []).append(
+                    Sink(each.location, None if is_left_out else receive)
+                )
+        return found
+
+    def members(self) -> list[Parameter]:
+        return [each for p in self.parameters.values() for each in p.fragments or [p]]
+
+    def backward(self, run: Callable[[], None], call: Backward) -> None:
+        tape, number = self.tape, self.passes
+        if wrappers.is_in_backward() or tape.recorder.cuts.scopes:
+            return run()
+        roots = []
         with self.working():
-            if watch is not None:
-                watch.close(list(self.parameters.values()))
-            self.passes += 1
-            for optimizer in self.live_optimizers():
-                self.parameters_of(optimizer)
-            for parameter in self.parameters.values():
+            self.backward_site = sites.here()
+            for parameter in self.members():
+                parameter.before_backward(number)
+            if any(
+                each.gradient.first_pass == number
+                for each in self.members()
+                if each.gradient.discarded
+            ):
+                self.clearing_site = self.last_clearing_site
+            roots = tape.roots(call.roots, call.gradients, number)
+        with tape.during_backward(call.creates_graph):
+            self.run_for_job(run)
+        self.passes += 1
+        with self.working():
+            self.loss_passes += [number for root in roots if root.is_loss()]
+            sinks = self.sinks(number, call.inputs)
+            if tape.is_postponed():
+                tape.postponed += roots
+            elif tape.is_on:
+                tape.reverse(roots, sinks, call.retains_graph or call.creates_graph)
+            for parameter in self.members():
                 parameter.note_backward()
+
+    def note_split_backward(self, roots: list[Any], gradients: list[Any]) -> None:
+        """Some pipeline schedules take the loss's gradients with `torch.autograd.grad`."""
+        tape = self.tape
+        with self.working():
+            known = {each.view.version for each in tape.postponed}
+            for root in tape.roots(roots, gradients, self.passes):
+                if root.is_loss() and root.view.version not in known:
+                    tape.postponed.append(root)
+                    self.loss_passes.append(self.passes)
+                    self.passes += 1
 
     def clip(
         self, run: Callable[[], Any], tensors: list[torch.Tensor], limit: float, order: float | None
@@ -241,37 +250,33 @@ class Auditor:
         records = {}
         with self.working():
             self.clips += 1
-            for tensor in tensors:
-                parameter = self.parameters.get(id(tensor))
-                if parameter is not None and tensor.grad is not None:
-                    record = records[parameter] = clip_record(parameter, order or 2)
-                    kind = "value" if order is None else "max" if order == math.inf else "norm"
-                    record.update(number=self.clips, kind=kind, limit=limit, order=order)
-                    if order is None:
-                        gradient = reduce_partial(tensor.grad)
-                        clamped = local_of(gradient).clamp(-limit, limit)
-                        record["clamped"] = sketch.piece(clamped, parameter.region(gradient))
+            site = sites.here()
+            known = (self.parameters.get(id(each)) for each in tensors if each.grad is not None)
+            for parameter in (each for whole in known if whole for each in whole.members()):
+                record = records[parameter] = clip_record(parameter, order or 2)
+                kind = "value" if order is None else "max" if order == math.inf else "norm"
+                record.update(number=self.clips, kind=kind, limit=limit, order=order)
+                record["lines"] = self.tape.notes.indices(dict.fromkeys(site.lines(), CLIPS))
+                if order is None:
+                    clamped = parameter.local(parameter.tensor.grad).clamp(-limit, limit)
+                    record["clamped"] = sketch.piece(clamped, parameter.region(parameter.tensor))
         # PyTorch's clipping functions call each other, and only the outermost is recorded.
         was_busy, self.is_busy = self.is_busy, True
         try:
-            result = run()
+            with self.tape.outside_forward():
+                result = run()
         finally:
             self.is_busy = was_busy
         with self.working():
             for parameter, record in records.items():
-                parameter.clips.append(
-                    {
-                        **record,
-                        "members": len(records),
-                        "after": parameter.piece(parameter.tensor.grad),
-                    }
-                )
+                after = parameter.piece(parameter.tensor.grad)
+                parameter.gradient.clips.append({**record, "members": len(records), "after": after})
         return result
 
     def note_unscaled(self, optimizer: torch.optim.Optimizer) -> None:
         with self.working():
-            for parameter in self.parameters_of(optimizer):
-                parameter.is_unscaled = True
+            for parameter in self.members_of(optimizer):
+                parameter.gradient.is_unscaled = True
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         with self.working():
@@ -280,19 +285,27 @@ class Auditor:
             if self.only_makes_state(optimizer):
                 self.is_state_only_step = True
                 return
-            number = self.step_counts.get(optimizer, 0) + 1
-            if number <= self.last_step:
-                self.step = StepRecord(self, optimizer, number)
-                return
-            for parameter in self.parameters_of(optimizer):
-                parameter.start_over(self.passes)
-                self.graph.direct.pop(id(parameter.tensor), None)
+            series = self.optimizers.series_of(optimizer)
+            self.tape.reverse_postponed(self.sinks(self.passes - 1, None))
+            members = self.members_of(optimizer)
+            if not self.optimizers.is_audited(series):
+                self.step = StepRecord(self, series, members)
+            for parameter in members:
+                self.used_passes.update(parameter.gradient.expected)
+                parameter.gradient = Accumulation(self.passes)
+            for storage in self.storages_of(members):
+                storage.before_write(keeps_old_bytes=False)
 
     def only_makes_state(self, optimizer: torch.optim.Optimizer) -> bool:
-        """Whether this is the `lr=0` step by which `get_state_dict` initializes an optimizer."""
-        known = (self.parameters.get(id(each)) for each in tensors_of(optimizer))
-        has_rate = any(group.get("lr", 1) != 0 for group in optimizer.param_groups)
-        return not has_rate and not any(p and p.after_backward for p in known)
+        """Whether this is a step by which `get_state_dict` or DeepSpeed initializes an optimizer."""
+        if any(each.gradient.after_backward for each in self.members_of(optimizer)):
+            return False
+        if all(group.get("lr", 1) == 0 for group in optimizer.param_groups):
+            return not any(each.gradient.expected for each in self.members_of(optimizer)) and (
+                not any(has_gradient(each) for each in tensors_of(optimizer))
+            )
+        gradients = [each for each in tensors_of(optimizer) if each.grad is not None]
+        return self.passes == 0 and bool(gradients) and not any(map(has_gradient, gradients))
 
     def after_step(self, optimizer: torch.optim.Optimizer) -> None:
         if graphs.capturing:
@@ -305,28 +318,42 @@ class Auditor:
             return
         if has_overflowed(optimizer):
             return
-        count = self.step_counts[optimizer] = self.step_counts.get(optimizer, 0) + 1
-        if step is not None and not self.has_given_up:
+        series = self.optimizers.series_of(optimizer)
+        self.optimizers.count_step(series, self.passes)
+        self.has_stepped = True
+        if not self.has_given_up:
             with self.working():
-                self.journal.write("step", {**step.finish(), "ops": sorted(dispatched.OPS)})
-        if count >= self.last_step and not guard.is_detached:
-            waiting = [] if self.has_given_up else self.waiting_optimizers()
-            if not waiting or count >= MOST_STEPS_FACTOR * self.last_step:
-                self.end(waiting)
+                self.finish_step(series, step)
+        if guard.is_detached:
+            return
+        is_over = self.optimizers.is_audited(series) and (
+            self.has_given_up or not self.is_waiting()
+        )
+        if is_over or self.optimizers.has_run_too_long(series):
+            self.end()
 
-    def waiting_optimizers(self) -> list[torch.optim.Optimizer]:
-        """The optimizers with steps left to audit, or with gradients that no step has used."""
-        counted = [(opt, self.step_counts.get(opt, 0)) for opt in self.live_optimizers()]
-        done = {id(each) for optimizer, count in counted if count for each in tensors_of(optimizer)}
-        trained = {key for key, p in self.parameters.items() if p.has_had_gradient} - done
-        return [
-            opt
-            for opt, count in counted
-            if 0 < count < self.last_step or trained.intersection(map(id, tensors_of(opt)))
-        ]
+    def finish_step(self, series: Series, step: StepRecord | None) -> None:
+        self.tape.start()
+        self.locate_parameters()
+        for storage in self.storages_of(self.members_of(series.optimizer)):
+            storage.version, storage.steps = None, storage.steps + 1
+        if step is not None and not step.is_skipped:
+            self.journal.write("step", {**step.finish(), "ops": sorted(dispatched.OPS)})
 
-    def end(self, waiting: list[torch.optim.Optimizer]) -> None:
-        self.write_end(waiting)
+    def storages_of(self, members: list[Parameter]) -> set[memory.Storage]:
+        return {each.location.buffer.storage for each in members if each.location}
+
+    def unstepped(self) -> list[torch.optim.Optimizer]:
+        trained = {id(each.tensor) for each in self.members() if each.has_had_gradient}
+        return self.optimizers.unstepped(trained)
+
+    def is_waiting(self) -> bool:
+        """Whether an optimizer has steps left to audit, or gradients that no step has used."""
+        series = self.optimizers.series
+        return not all(map(self.optimizers.is_audited, series)) or bool(self.unstepped())
+
+    def end(self) -> None:
+        self.write_end()
         if self.keeps_running:
             guard.detach()
             folder.mark(folder.AUDITED)
@@ -337,39 +364,39 @@ class Auditor:
         if not guard.is_detached:
             ending.hold(self.monitor)
 
-    def write_end(self, waiting: list[torch.optim.Optimizer]) -> None:
+    def write_end(self) -> None:
+        never = [type(each).__name__ for each in self.unstepped()]
         self.has_given_up = self.has_ended = True
-        never = [type(opt).__name__ for opt in waiting if opt not in self.step_counts]
         # If the disk is full, the missing record keeps the audit from passing.
         with contextlib.suppress(OSError):
             self.journal.write("end", {"never_stepped": never})
 
     def note_exit(self) -> None:
         """A job may end by itself while one of its optimizers has steps still to be audited."""
-        if self.journal.path and not self.has_ended and os.getpid() == self.pid:
-            with contextlib.suppress(Exception):
-                self.write_end(self.waiting_optimizers())
+        with contextlib.suppress(Exception):
+            if self.journal.path and not self.has_ended and os.getpid() == self.pid:
+                self.write_end()
+            self.tape.stop()
 
-    def live_optimizers(self) -> list[torch.optim.Optimizer]:
-        optimizers = (reference() for reference in self.optimizers)
-        return [each for each in optimizers if each is not None]
+    def parameters_of(self, optimizer: Any, tensors: list[torch.Tensor]) -> list[Parameter]:
+        """An optimizer's parameters. One that is in no model is named after its position."""
+        for tensor in tensors:
+            if id(tensor) not in self.parameters:
+                count = sum(each.model is None for each in self.parameters.values())
+                name = f"{type(optimizer).__name__}'s parameter {count}"
+                self.parameters[id(tensor)] = Parameter(name, tensor)
+        return list(dict.fromkeys(self.parameters[id(each)] for each in tensors))
 
-    def index_of(self, optimizer: torch.optim.Optimizer) -> int:
-        """Optimizers are numbered in the order of their first steps."""
-        if not any(each is optimizer for each in self.stepped):
-            self.stepped.append(optimizer)
-        return [each is optimizer for each in self.stepped].index(True)
+    def members_of(self, optimizer: torch.optim.Optimizer) -> list[Parameter]:
+        wholes = self.parameters_of(optimizer, tensors_of(optimizer))
+        return [each for whole in wholes for each in whole.members()]
 
-    def optimized(self) -> set[int]:
-        optimizers = [*self.live_optimizers(), *self.stepped]
-        return {id(each) for optimizer in optimizers for each in tensors_of(optimizer)}
 
-    def parameters_of(self, optimizer: torch.optim.Optimizer) -> list[Parameter]:
-        """The optimizer's parameters. One that is in no model is named after its index there."""
-        for index, tensor in enumerate(tensors_of(optimizer)):
-            name = f"{type(optimizer).__name__}'s parameter {index}"
-            self.parameters.setdefault(id(tensor), Parameter(name, tensor))
-        return list(dict.fromkeys(self.parameters[id(each)] for each in tensors_of(optimizer)))
+CLIPS = "the gradients are clipped here"
+
+
+def has_gradient(tensor: torch.Tensor) -> bool:
+    return tensor.grad is not None and bool(local_of(tensor.grad).any())
 
 
 def has_overflowed(optimizer: torch.optim.Optimizer) -> bool:

@@ -1,12 +1,13 @@
-"""A recording of one outermost forward of the job, with everything needed to replay it."""
+"""A recording of one outermost forward of the job, with everything that its twin needs."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
 import copy
+import functools
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,14 +15,13 @@ import torch
 from ... import torch_private
 from . import Unsupported, nested, sketch, wrappers
 from .layout import Region, is_dtensor, is_partial, local_of, region_of
-from .models import Model, joined
+from .models import Model
 from .randomness import Mask, RandomState, recording_masks
 from .sketch import Sketch
+from .tape import sites
 
 # A module's name, the number of its call within the forward, and a path into its result.
 Key = tuple[str, int, str]
-HOLDERS = (torch.Tensor, list, tuple, dict)
-REGISTRIES = (torch_private.PARAMETERS, torch_private.MODULES)
 
 
 @dataclass
@@ -31,24 +31,15 @@ class Output:
     region: Region
     job: Sketch
     is_dtensor: bool
+    has_nan: bool
+    site: sites.Site
+    # For a block's output: the tensor itself, and whether the twin went on from it.
+    value: Any = None
+    is_restart: bool = False
     twin: Sketch | None = None
     noise: float = 0.0
     # If the job's plain tensor is smaller than the twin's, the slice of the twin's that it matches.
     sliced: Region | None = None
-
-
-@dataclass(eq=False)
-class BackwardPass:
-    """The gradients that one backward pass sent into one recorded forward."""
-
-    number: int
-    # The ids of the tensors in `backward(inputs=...)`, if that argument was given.
-    inputs: set[int] | None
-    # False if the pass began with an explicit gradient, as on the earlier stages of a pipeline.
-    is_from_loss: bool
-    gradients: dict[str, torch.Tensor] = field(default_factory=dict)
-    # For each entry of `gradients`, the number of ranks whose gradients add up to the full one.
-    parts: dict[str, int] = field(default_factory=dict)
 
 
 class RecordedForward:
@@ -64,14 +55,14 @@ class RecordedForward:
         # Results with a `Partial` placement. Sketching them takes a collective, so it is postponed.
         self.partial_outputs: dict[Key, torch.Tensor] = {}
         self.masks: list[Mask] = []
-        self.passes: dict[int, BackwardPass] = {}
+        # The paths of the results that a backward has reached.
+        self.reached: set[str] = set()
         # Why a difference from the twin would not prove the job wrong.
         self.why_inconclusive: str | None = None
-        # The sum of the sketches of all tensors that the twin returned.
-        self.twin_results: Sketch | None = None
+        # The sum of the sketches of all tensors that the twin and its blocks returned.
+        self.twin_results = sketch.zero()
         self.counts: collections.Counter[str] = collections.Counter()
         self.stack = [self.name]
-        self.start = wrappers.sequence_number()
 
     def covers(self, name: str) -> bool:
         return not self.name or name == self.name or name.startswith(f"{self.name}.")
@@ -95,29 +86,35 @@ class RecordedForward:
                     self.partial_outputs[name, number, path] = tensor.detach().clone()
                 continue
             with contextlib.suppress(Unsupported):
-                self.outputs[name, number, path] = measured(tensor)
+                output = self.outputs[name, number, path] = measured(tensor)
+                if name in self.model.blocks and tensor.requires_grad and not is_root:
+                    output.value = local_of(tensor).to("cpu", copy=True)
+
+    def finish(self, result: Any) -> None:
+        """Only the graph refers to the recording from now on, until a backward reaches it."""
+        self.note_result(self.name, result)
+        for path, tensor in floats(result, enters_objects=True):
+            if tensor.grad_fn is not None:
+                tensor.grad_fn.register_prehook(functools.partial(self.note_reached, path))
+
+    def note_reached(self, path: str, _: Any) -> None:
+        """Of a step's micro-batches, the last one is replayed."""
+        self.reached.add(path)
+        self.model.reached[self.name] = self
 
 
 def measured(tensor: torch.Tensor) -> Output:
-    region = region_of(tensor)
-    return Output(region, sketch.finite_sketch(local_of(tensor), region), is_dtensor(tensor))
+    region, local = region_of(tensor), local_of(tensor)
+    values = sketch.sketch(local, region)
+    has_nan = not sketch.is_finite(values) and bool(local.isnan().any())
+    values = values if sketch.is_finite(values) else sketch.finite_sketch(local, region)
+    return Output(region, values, is_dtensor(tensor), has_nan, sites.here())
 
 
 def floats(result: Any, enters_objects: bool = False) -> Iterator[tuple[str, torch.Tensor]]:
     for path, tensor in nested.tensors(result, enters_objects):
         if (tensor.is_floating_point() or tensor.is_complex()) and not tensor.is_nested:
             yield path, tensor
-
-
-def forward_outputs(modules: dict[str, torch.nn.Module], result: Any) -> dict[str, torch.Tensor]:
-    """The tensors of a forward that a loss may use: its results, and those stored on modules."""
-    found = dict(floats(result, enters_objects=True))
-    for name, module in modules.items():
-        for key, value in vars(module).items():
-            if key not in REGISTRIES and isinstance(value, HOLDERS):
-                for path, tensor in floats(value):
-                    found[f" (attribute {joined(name, key)}{path})"] = tensor
-    return {path: tensor for path, tensor in found.items() if tensor.grad_fn is not None}
 
 
 def detached_copy(tensor: torch.Tensor) -> torch.Tensor:

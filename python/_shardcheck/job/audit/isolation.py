@@ -1,14 +1,11 @@
-"""Isolates a twin from the job: no collectives, no activation checkpointing, no shared tensors."""
+"""Isolates the job from its own code when the probe runs that again on copies."""
 
 from __future__ import annotations
 
-import contextlib
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-import torch.utils.checkpoint as checkpoint
 
 from ... import torch_private
 from ...torch_private import TorchDispatchMode
@@ -23,11 +20,18 @@ class IsolationMode(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, subject: str, protected: Iterable[torch.Tensor] = ()) -> None:
+    def __init__(
+        self,
+        subject: str,
+        protected: Iterable[torch.Tensor] = (),
+        writes_only_its_own: bool = False,
+    ) -> None:
         """`subject` starts the error messages. Writes to `protected` tensors are rejected."""
         super().__init__()
         self.subject = subject
         self.protected = set(map(storage_of, protected))
+        # The storages that were made under this mode, if no others may be written.
+        self.own: set[int] | None = set() if writes_only_its_own else None
         self.dtypes: set[torch.dtype] = set()
         self.operators: set[str] = set()
 
@@ -42,11 +46,15 @@ class IsolationMode(TorchDispatchMode):
         name = getattr(operator, torch_private.OP_NAME, "")
         if getattr(operator, "namespace", None) in torch_private.COLLECTIVE_NAMESPACES:
             raise Unsupported(f"{self.subject} has collectives of its own ({name.strip('_')})")
-        if self.protected and self.protected.intersection(
-            written(operator, arguments, keywords or {})
-        ):
+        is_guarded = self.protected or self.own is not None
+        targets = set(written(operator, arguments, keywords or {})) if is_guarded else set()
+        if self.protected & targets:
             raise Unsupported(f"{self.subject} keeps tensors outside its groups and its state")
+        if self.own is not None and targets - self.own:
+            raise Unsupported(f"{self.subject} changes a tensor that it was not given")
         result = operator(*arguments, **(keywords or {}))
+        if self.own is not None and not getattr(operator, "is_view", False):
+            self.own.update(storage_of(tensor) for _, tensor in nested.tensors(result))
         self.operators.add(name)
         if isinstance(result, torch.Tensor):
             self.dtypes.add(result.dtype)
@@ -74,43 +82,3 @@ def written(operator: Any, arguments: Any, keywords: dict[str, Any]) -> Iterator
 def unobserved() -> Any:
     """Hides the probe's ops from dispatch modes. Selective checkpointing would save them."""
     return torch_private.disable_current_modes()
-
-
-@contextlib.contextmanager
-def without_recomputation() -> Iterator[None]:
-    """Disables activation checkpointing, so that the twin cannot share its mistakes."""
-
-    def nothing(*_: Any, **__: Any) -> Iterator[None]:
-        yield
-
-    class Direct:
-        @staticmethod
-        def apply(function: Any, _: bool, *arguments: Any) -> Any:
-            return function(*arguments)
-
-    replaced = {
-        "CheckpointFunction": Direct,
-        **dict.fromkeys(torch_private.CHECKPOINT_GENERATORS, nothing),
-    }
-    originals = {name: vars(checkpoint)[name] for name in replaced if name in vars(checkpoint)}
-    vars(checkpoint).update({name: replaced[name] for name in originals})
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        vars(checkpoint).update(originals)
-
-
-def check_leaves(outputs: list[torch.Tensor], allowed: set[int]) -> None:
-    """Raises if the twin's graph reaches one of the job's weights, as through a closure."""
-    nodes = [each.grad_fn for each in outputs if each.grad_fn is not None]
-    seen = set(nodes)
-    while nodes:
-        node = nodes.pop()
-        leaf = getattr(node, "variable", None)
-        if isinstance(leaf, torch.nn.Parameter) and id(leaf) not in allowed:
-            raise Unsupported("its forward uses a parameter that it does not get from its modules")
-        fresh = {each for each, _ in node.next_functions if each is not None} - seen
-        seen |= fresh
-        nodes.extend(fresh)

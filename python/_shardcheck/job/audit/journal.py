@@ -12,7 +12,7 @@ import torch
 from .. import folder
 from . import peers
 
-VERSION = 1
+VERSION = 2
 
 
 class Journal:

@@ -22,6 +22,8 @@ class Region:
     # Ranks with equal `part` hold the same elements. The full tensor has `parts` different ones.
     part: str = ""
     parts: int = 1
+    # If set, the rank holds consecutive elements of the flattened tensor, from this one on.
+    first: int | None = None
 
     @staticmethod
     def whole(shape: Any) -> Region:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-import math
+import collections
+import os
+import sys
 from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 
 from ... import torch_private
-from . import Unsupported, peers, wrappers
+from . import Unsupported, peers, supplied, wrappers
 from .layout import cut_dimension, is_dtensor
 from .origins import origin
 from .parameters import Parameter, find_slices
+from .randomness import preserved
 
 if TYPE_CHECKING:
     from .calls import RecordedForward
@@ -42,12 +45,30 @@ def named_modules(root: torch.nn.Module) -> dict[str, list[torch.nn.Module]]:
     return found
 
 
+def blocks_of(modules: dict[str, torch.nn.Module]) -> set[str]:
+    """The outermost numbered modules, such as `layers.3`, that are not mere stacks of others."""
+    numbered = [name for name in modules if name.rpartition(".")[2].isdecimal()]
+    kinds = collections.Counter((n.rpartition(".")[0], type(modules[n])) for n in numbered)
+    blocks: set[str] = set()
+    for name in numbered:
+        module, is_repeated = modules[name], kinds[name.rpartition(".")[0], type(modules[name])] > 1
+        is_stack = isinstance(module, (torch.nn.ModuleList, torch.nn.ModuleDict)) or (
+            isinstance(module, torch.nn.Sequential) and not is_repeated
+        )
+        is_inner = any(name.startswith(f"{each}.") for each in blocks)
+        if not (is_stack or is_inner) and (is_repeated or any(True for _ in module.parameters())):
+            blocks.add(name)
+    return blocks
+
+
 class Model:
-    def __init__(self, name: str, root: torch.nn.Module) -> None:
-        self.name = name
+    def __init__(self, name: str, root: torch.nn.Module, prefix: str) -> None:
+        """`prefix` starts the names of its parameters."""
+        self.name, self.prefix = name, prefix
         self.layers = named_modules(root)
         self.modules = {name: layers[-1] for name, layers in self.layers.items()}
         self.names = {id(module): name for name, module in self.modules.items()}
+        self.blocks, self.previous_block = blocks_of(self.modules), ""
         everything = [layer for layers in self.layers.values() for layer in layers]
         self.is_compiled = any(map(wrappers.is_compiled, everything))
         self.ddp = next(
@@ -57,21 +78,27 @@ class Model:
         self.slots: dict[Slot, Parameter] = {}
         self.parameters: list[Parameter] = []
         # The modules that the twin is copied from.
-        self.template = self.modules
+        self.template, self.twin_blocks = self.modules, self.blocks
         # Whether ranks divide a forward between them, as tensor parallelism does and FSDP does not.
         self.is_split = False
         # Whether the supplied twin has parameters that other stages of a pipeline hold.
         self.is_stage = False
         self.stages = 1
         self.no_twin: str | None = None
-        if any(wrappers.is_a(layer, "FullyShardedDataParallel") for layer in everything):
-            self.no_twin = "it uses FSDP1, whose flat parameters are not supported"
+        self.leaves_twin_out = bool(os.environ.get("SHARDCHECK_AUDIT_NO_TWIN"))
+        # Whether its parameters are pieces of flat buffers between steps, as in FSDP1 and ZeRO-3.
+        self.is_flat = any(wrappers.is_a(each, "FullyShardedDataParallel") for each in everything)
+        self.is_flat |= any(hasattr(each, "ds_id") for each in root.parameters())
+        self.has_flat_or_master_weights = self.is_flat
+        self.has_marks = any(hasattr(each, "tensor_model_parallel") for each in root.parameters())
         # The relative size of the perturbation in the twin's last replay.
         self.amplitude = 0.0
-        # The calls that a backward pass has reached since the last replay.
-        self.pending: list[RecordedForward] = []
+        # Since the last step: a hash of each forward's arguments, and for each module that the job
+        # calls, the last recording that a backward has reached.
+        self.batches: list[str] = []
+        self.reached: dict[str, RecordedForward] = {}
 
-    def adopt_parameters(self, known: dict[int, Parameter], prefix: str) -> None:
+    def adopt_parameters(self, known: dict[int, Parameter]) -> None:
         """Finds the model's parameters. `known` has those of all models, which may share some."""
         in_fsdp = {
             (id(m), key): (group, each)
@@ -86,7 +113,7 @@ class Model:
                 group, managed = in_fsdp.get((id(module), key), (None, None))
                 tensor = managed.sharded_param if managed else tensor
                 self.is_split |= managed.is_dtensor if managed else is_dtensor(tensor)
-                fresh = Parameter(prefix + joined(name, key), tensor, self.name)
+                fresh = Parameter(self.prefix + joined(name, key), tensor, self.name)
                 parameter = self.slots[name, key] = known.setdefault(id(tensor), fresh)
                 if parameter.model is None:
                     parameter.name, parameter.model = fresh.name, fresh.model
@@ -101,9 +128,33 @@ class Model:
     def is_ignored_by_ddp(self, name: str) -> bool:
         return name in getattr(self.ddp, "parameters_to_ignore", ())
 
-    def use_template(self, supplied: torch.nn.Module) -> None:
+    def block_of(self, name: str) -> str | None:
+        return next((b for b in self.twin_blocks if f"{name}.".startswith(f"{b}.")), None)
+
+    def is_replayed(self) -> bool:
+        is_divided = self.is_split or self.has_supplied_twin
+        return is_divided and not (self.no_twin or self.leaves_twin_out)
+
+    def prepare_twin(self) -> None:
+        """Builds what `--twin` names, and finds the parameters that were sharded by hand."""
+        try:
+            if self.is_flat:
+                raise Unsupported("its parameters are flattened, as by FSDP1 or ZeRO-3")
+            if specification := os.environ.get("SHARDCHECK_AUDIT_TWIN"):
+                with preserved(self.device):
+                    template = supplied.build(specification, self.modules[""])
+                if template is not None:
+                    self.use_template(template)
+            self.find_layouts()
+        except Unsupported as refusal:
+            self.no_twin = str(refusal)
+            if peers.rank() == 0 and not self.is_flat:
+                print(f"shardcheck: {self.name} gets no twin: {refusal}", file=sys.stderr)
+
+    def use_template(self, whole: torch.nn.Module) -> None:
         """Makes the twin a copy of the unsharded model that `--twin` supplied."""
-        self.template = {name: layers[-1] for name, layers in named_modules(supplied).items()}
+        self.template = {name: layers[-1] for name, layers in named_modules(whole).items()}
+        self.twin_blocks = blocks_of(self.template)
         theirs = self.template_slots()
         for slot in sorted(self.slots.keys() - theirs.keys()):
             raise Unsupported(f"the twin lacks the job's parameter {joined(*slot)}")
@@ -156,20 +207,13 @@ class Model:
             return torch.empty(0, device=tensor.device_mesh.device_type).device
         return tensor.device
 
-    def gathered_leaves(self) -> dict[int, torch.Tensor]:
-        """FSDP's sharded parameters, by the id of the gathered ones that autograd sees."""
-        managed = (each for group in self.fsdp for each in group.fsdp_params)
-        return {
-            id(getattr(each, torch_private.FSDP_UNSHARDED_PARAM)): each.sharded_param
-            for each in managed
-            if hasattr(each, torch_private.FSDP_UNSHARDED_PARAM)
-        }
+    def lossy_hook(self) -> str | None:
+        name = self.ddp is not None and wrappers.lossy_hook(self.ddp)
+        return f"DDP's {name} approximates the gradients on purpose" if name else None
 
     def reduction_dtypes(self) -> set[torch.dtype]:
         managed = (each for group in self.fsdp for each in group.fsdp_params)
-        dtypes = {each.mp_policy.reduce_dtype for each in managed} - {None}
-        is_compressed = self.ddp is not None and wrappers.compresses_gradients(self.ddp)
-        return dtypes | {torch.bfloat16} if is_compressed else dtypes
+        return {each.mp_policy.reduce_dtype for each in managed} - {None}
 
     def broken_ties(self) -> list[list[str]]:
         """The groups of trained parameters that were tied at construction, and no longer are."""
@@ -179,7 +223,7 @@ class Model:
                 tie = torch_private.parameters(self.template[name])[key]
             else:
                 tie = origin(self.modules[name]).ties.get(key, parameter)
-            if parameter.tensor.requires_grad:
+            if parameter.tensor.requires_grad and not self.is_flat:
                 built.setdefault(id(tie), {})[parameter] = None
         return [[each.name for each in group] for group in built.values() if len(group) > 1]
 
@@ -202,13 +246,6 @@ class Model:
         ]
         sizes += [len(each.slices.sizes) for each in self.parameters if each.slices]
         return peers.world_size() // self.stages // int(max(sizes, default=1))
-
-    def twin_bytes(self) -> int:
-        """A twin's memory: the gathered weights, a perturbed copy, and the largest gradient."""
-        sizes = [math.prod(each.shape) * each.dtype.itemsize for each in self.parameters]
-        if self.is_stage:
-            sizes = [tensor.numel() * tensor.itemsize for tensor in self.template_slots().values()]
-        return int(2 * sum(sizes) + 2 * max(sizes))
 
     def has_batch_statistics(self) -> bool:
         local = (m for m in self.modules.values() if not isinstance(m, torch.nn.SyncBatchNorm))

@@ -31,6 +31,7 @@ class ModuleOrigin:
 
 origins: Any = WeakIdKeyDictionary()
 tokens: Any = WeakIdKeyDictionary()
+owners: Any = WeakIdKeyDictionary()
 
 
 def origin(module: torch.nn.Module) -> ModuleOrigin:
@@ -41,7 +42,7 @@ def origin(module: torch.nn.Module) -> ModuleOrigin:
 def note_parameter(module: torch.nn.Module, name: str, parameter: Any) -> None:
     if parameter is None or torch.nn.parameter.is_lazy(parameter):
         return
-    record = origin(module)
+    record, owners[parameter] = origin(module), weakref.ref(module)
     if name not in record.shapes or is_constructing():
         record.shapes[name] = tuple(parameter.shape)
     # Replacing a parameter by a DTensor should keep its ties. Any other assignment unties it on
@@ -71,8 +72,9 @@ def note_hook(module: torch.nn.Module, handle: Any) -> None:
         origin(module).constructor_hooks.add(handle.id)
 
 
-def is_in_a_module(parameter: torch.Tensor) -> bool:
-    return parameter in tokens or is_dtensor(parameter)
+def owner(parameter: torch.Tensor) -> Any:
+    """The module that the parameter was last registered in, or None."""
+    return owners[parameter]() if parameter in owners else None
 
 
 def is_constructing() -> bool:

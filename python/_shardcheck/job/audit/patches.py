@@ -23,7 +23,8 @@ from ..guard import Function
 from ..imports import after_import
 from ..stall_monitor import StallMonitor
 from . import dispatched, origins, update, wrappers
-from .auditor import Auditor
+from .auditor import Auditor, Backward
+from .tape import compiled, functions, sites
 
 
 def install(monitor: StallMonitor) -> None:
@@ -35,6 +36,9 @@ def install(monitor: StallMonitor) -> None:
     follow_scalers(auditor)
     follow_steps(auditor)
     follow_sends(auditor)
+    follow_functions(auditor)
+    follow_hooks(auditor)
+    follow_compiler(auditor)
     follow = functools.partial(dispatched.follow, is_wanted=lambda: auditor.is_listening)
     after_import({torch_private.SHARDING_PROP: follow})
 
@@ -81,7 +85,7 @@ def note_origins(auditor: Auditor) -> None:
 def follow_forwards(auditor: Auditor) -> None:
     def call(original: Function, module: Module, /, *arguments: Any, **keywords: Any) -> Any:
         run = functools.partial(original, module, *arguments, **keywords)
-        return auditor.forward(run, module, (arguments, keywords))
+        return auditor.forwards.forward(run, module, (arguments, keywords))
 
     around(Module, "__call__", auditor, call)
 
@@ -91,23 +95,44 @@ def follow_backwards(auditor: Auditor) -> None:
         values = value.values() if isinstance(value, dict) else value
         return [value] if isinstance(value, (torch.Tensor, GradientEdge)) else list(values)
 
-    def backward(original: Function, *arguments: Any, **keywords: Any) -> None:
+    def call_of(original: Function, arguments: Any, keywords: Any) -> tuple[Function, Backward]:
         bound = inspect.signature(original).bind(*arguments, **keywords)
         given = bound.arguments
         # Any of these may be an iterator, which can be read only once.
-        for name in "tensors", "grad_tensors", "inputs":
-            if isinstance(given.get(name), Iterator):
-                given[name] = list(given[name])
-        run = functools.partial(original, *bound.args, **bound.kwargs)
-        roots, gradients = listed(given["tensors"]), given.get("grad_tensors")
-        if not roots:
-            run()
-            return
-        inputs = None if given.get("inputs") is None else set(map(id, listed(given["inputs"])))
-        gradients = [None] * len(roots) if gradients is None else listed(gradients)
-        auditor.backward(run, roots, gradients, inputs)
+        for name, value in given.items():
+            given[name] = list(value) if isinstance(value, Iterator) else value
+        roots = listed(given.get("tensors", given.get("outputs")))
+        gradients = given.get("grad_tensors", given.get("grad_outputs"))
+        call = Backward(
+            roots,
+            [None] * len(roots) if gradients is None else listed(gradients),
+            None if given.get("inputs") is None else set(map(id, listed(given["inputs"]))),
+            bool(given.get("retain_graph")),
+            bool(given.get("create_graph")),
+        )
+        return functools.partial(original, *bound.args, **bound.kwargs), call
+
+    def backward(original: Function, *arguments: Any, **keywords: Any) -> None:
+        run, call = call_of(original, arguments, keywords)
+        auditor.backward(run, call) if call.roots else run()
+
+    def grad(original: Function, *arguments: Any, **keywords: Any) -> Any:
+        (run, call), tape = call_of(original, arguments, keywords), auditor.tape
+        if not tape.is_forward() or tape.recorder.cuts.scopes:
+            return run()
+        if tape.is_postponed() and not call.creates_graph:
+            auditor.note_split_backward(call.roots, call.gradients)
+        with tape.during_backward(call.creates_graph, is_of_step=False):
+            return run()
+
+    def zero_grad(original: Function, *arguments: Any, **keywords: Any) -> Any:
+        auditor.last_clearing_site = sites.here()
+        return original(*arguments, **keywords)
 
     around(torch.autograd, "backward", auditor, backward)
+    around(torch.autograd, "grad", auditor, grad)
+    for owner in Module, optimizers.Optimizer:
+        around(owner, "zero_grad", auditor, zero_grad)
 
 
 def follow_clipping(auditor: Auditor) -> None:
@@ -168,7 +193,9 @@ def follow_steps(auditor: Auditor) -> None:
 
     def initialize(original: Function, optimizer: Any, *arguments: Any, **keywords: Any) -> None:
         original(optimizer, *arguments, **keywords)
-        auditor.optimizers.append(weakref.ref(optimizer))
+        auditor.optimizers.created.append(weakref.ref(optimizer))
+        # A job may gather weights or receive a tensor before it calls any module.
+        auditor.tape.start()
 
     def before(optimizer: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if not (auditor.is_listening and is_outermost(optimizer)):
@@ -209,8 +236,120 @@ def follow_steps(auditor: Auditor) -> None:
 
 def follow_sends(auditor: Auditor) -> None:
     def transfer(original: Function, *arguments: Any, **keywords: Any) -> Any:
-        auditor.has_used_p2p |= auditor.call is None and not wrappers.is_in_backward()
+        auditor.tape.start()
         return original(*arguments, **keywords)
 
     for name in ("send", "recv") if dist.is_available() else ():
         around(dist.ProcessGroup, name, auditor, transfer)
+
+
+def follow_functions(auditor: Auditor) -> None:
+    tape, original = auditor.tape, vars(torch.autograd.Function)["apply"]
+    follow = torch_private.disable_dynamo(functions.apply)
+    is_recording = torch_private.disable_dynamo(lambda: tape.is_recording())
+
+    def apply(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        run = original.__get__(None, function)
+        if torch.compiler.is_compiling() or not (tape.is_on and is_recording()):
+            return run(*arguments, **keywords)
+        call = functools.partial(run, *arguments, **keywords)
+        return follow(tape, call, function, arguments, keywords)
+
+    def no_grad(step: int, *_: Any) -> None:
+        cuts = tape.recorder.cuts
+        scope = cuts.function()
+        if scope and tape.is_forward() and cuts.is_models_own_call():
+            scope.no_grads += step
+
+    def note_kernel(*_: Any, **__: Any) -> None:
+        for scope in filter(None, [tape.recorder.cuts.function()]):
+            scope.is_opaque = True
+
+    patching.hide_from_compiler(apply.__code__)
+    guard.patch(torch.autograd.Function, "apply", classmethod(apply))
+    for name, step in ("__enter__", 1), ("__exit__", -1):
+        notify = functools.partial(no_grad, step)
+        patching.around(
+            torch.no_grad, name, lambda: bool(tape.recorder.cuts.scopes), followed_by(notify)
+        )
+    after_import(
+        {"triton.runtime.jit": lambda m: guard.surround(m.JITFunction, "run", note_kernel)}
+    )
+
+
+def followed_by(notify: Function) -> Function:
+    def follow(original: Function, *arguments: Any) -> Any:
+        result = original(*arguments)
+        notify()
+        return result
+
+    return follow
+
+
+def follow_hooks(auditor: Auditor) -> None:
+    """Follows the gradient hooks of the job and its libraries. PyTorch's own change nothing."""
+    tape, edits = auditor.tape, auditor.tape.recorder.edits
+
+    def register(original: Function, tensor: torch.Tensor, hook: Any) -> Any:
+        line = sites.definition(hook)
+        return original(tensor, hook if line is None else tape.hook(tensor, hook, line))
+
+    def register_after(original: Function, tensor: torch.Tensor, hook: Any) -> Any:
+        line = sites.definition(hook)
+
+        def call(leaf: torch.Tensor) -> Any:
+            gradient, collectives = leaf.grad, edits.collectives
+            version = None if gradient is None else torch_private.version_counter(gradient)
+            result, parameter = hook(leaf), auditor.parameters.get(id(leaf))
+            if parameter and leaf.grad is not None and collectives == edits.collectives:
+                if leaf.grad is not gradient or version != torch_private.version_counter(gradient):
+                    parameter.gradient.why_inconclusive = "a hook of the job changes its gradient"
+            return result
+
+        return original(tensor, hook if line is None else call)
+
+    def register_on_module(
+        original: Function, module: Module, hook: Any, *rest: Any, **keywords: Any
+    ) -> Any:
+        def call(*arguments: Any) -> Any:
+            result = hook(*arguments)
+            if result is not None:
+                tape.notes.doubt = "a module's backward hook may change gradients on purpose"
+            return result
+
+        is_own = sites.definition(hook) is None
+        return original(module, hook if is_own else functools.wraps(hook)(call), *rest, **keywords)
+
+    around(torch.Tensor, "register_hook", auditor, register)
+    around(torch.Tensor, "register_post_accumulate_grad_hook", auditor, register_after)
+    for name in "register_full_backward_hook", "register_full_backward_pre_hook":
+        around(Module, name, auditor, register_on_module)
+
+
+def follow_compiler(auditor: Auditor) -> None:
+    tape = auditor.tape
+
+    def patch_backend(module: Any) -> None:
+        original = module.OutputGraph.call_user_compiler
+
+        def call_user_compiler(output: Any, graph: Any, *arguments: Any, **keywords: Any) -> Any:
+            result = original(output, graph, *arguments, **keywords)
+            return result if output.export else compiled.followed(tape, graph, result)
+
+        guard.patch(module.OutputGraph, "call_user_compiler", call_user_compiler)
+
+    def patch_tracing(module: Any) -> None:
+        original = getattr(module, torch_private.DYNAMO_COMPILE)
+
+        def compile_frame(*arguments: Any, **keywords: Any) -> Any:
+            with tape.hidden():
+                return original(*arguments, **keywords)
+
+        guard.patch(module, torch_private.DYNAMO_COMPILE, compile_frame)
+
+    after_import(
+        {
+            torch_private.DYNAMO_OUTPUT_GRAPH: patch_backend,
+            torch_private.DYNAMO_CONVERT: patch_tracing,
+        }
+    )

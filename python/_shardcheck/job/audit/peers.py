@@ -1,14 +1,16 @@
 """Communication between the probes of different ranks.
 
-Small messages go through the job's store, where a wait can be abandoned. Only tensors go through
-its process group, after the store has shown that every rank has arrived.
+Messages go through the job's store, where a wait can be abandoned. Tensors go through its process
+groups only after the store has shown that every rank of the group has arrived.
 """
 
 from __future__ import annotations
 
-import itertools
+import collections
+import io
 import json
 import time
+import zlib
 from typing import Any
 
 import torch
@@ -20,7 +22,11 @@ from . import Unsupported
 
 __all__ = ["rank", "world_size"]
 
-rounds = itertools.count()
+# The topic of the exchanges between all ranks. Abandoning it ends the audit.
+AUDIT = "audit"
+# The store refuses values of more than 8 MB.
+LARGEST_VALUE = 1 << 22
+rounds: collections.Counter[str] = collections.Counter()
 
 
 class Released(Unsupported):
@@ -29,29 +35,73 @@ class Released(Unsupported):
 
 def exchange(message: Any) -> list[Any]:
     """Sends a JSON message, and returns every rank's in rank order. All ranks must call it."""
-    if world_size() == 1:
+    return meet(list(range(world_size())), message, AUDIT)
+
+
+def meet(members: list[int], message: Any, topic: str) -> list[Any]:
+    """Like `exchange`, between these ranks. It raises if any rank abandons the topic."""
+    if len(members) == 1:
         return [message]
-    number = next(rounds)
-    if number == 0:
+    if not rounds:
         ranks.require_all()
     if guard.is_detached:
         raise Unsupported("not every rank has the probe")
-    store, keys, pause = ranks.store(), ranks.keys(f"round/{number}"), 0.001
+    series = topic if topic == AUDIT else f"{topic}/{zlib.crc32(repr(members).encode())}"
+    keys = {each: ranks.key(f"{series}/{rounds[series]}/{each}") for each in members}
+    rounds[series] += 1
+    store = ranks.store()
     store.set(keys[rank()], json.dumps(message))
-    while not store.check(keys):
+    wait_for(keys, topic)
+    return [json.loads(store.get(key)) for key in keys.values()]
+
+
+def wait_for(keys: dict[int, str], topic: str) -> None:
+    """Waits until each of these ranks has set its key."""
+    store, pause = ranks.store(), 0.0001
+    while not store.check(list(keys.values())):
+        time.sleep(pause)
+        pause = min(1.5 * pause, 0.02)
+        if pause < 0.005:
+            continue
         # The command makes this file if the job hangs while some ranks wait here for the others.
         if folder.has(folder.RELEASE):
             raise Released("other ranks did not reach the same step")
-        if store.check([ranks.key("gave-up")]):
-            raise Unsupported("the probe gave up on another rank")
-        time.sleep(pause)
-        pause = min(2 * pause, 0.05)
-    return [json.loads(store.get(key)) for key in keys]
+        for each in {AUDIT, topic}:
+            if store.check([ranks.key(f"abandoned/{each}")]):
+                raise Unsupported(store.get(ranks.key(f"abandoned/{each}")).decode())
+        for each, key in keys.items() if topic != AUDIT else ():
+            has_gone_on = store.check([ranks.key(f"{AUDIT}/{rounds[AUDIT]}/{each}")])
+            if has_gone_on and not store.check([key]):
+                raise Unsupported("the ranks' backward passes do not match each other")
+
+
+def abandon(topic: str, reason: str) -> None:
+    """Tells the other ranks not to wait for this one."""
+    if world_size() > 1:
+        ranks.store().compare_set(ranks.key(f"abandoned/{topic}"), "", reason)
 
 
 def give_up() -> None:
-    if world_size() > 1:
-        ranks.store().set(ranks.key("gave-up"), "")
+    abandon(AUDIT, "the probe gave up on another rank")
+
+
+def post(name: str, tensors: list[torch.Tensor] | None) -> None:
+    """Leaves CPU tensors for the rank that calls `collect` with this name. It does not wait."""
+    torch.serialization.save(tensors, file := io.BytesIO())
+    data, store = file.getvalue(), ranks.store()
+    starts = range(0, len(data), LARGEST_VALUE)
+    for number, start in enumerate(starts):
+        store.set(ranks.key(f"post/{name}/{number}"), data[start : start + LARGEST_VALUE])
+    store.set(ranks.key(f"post/{name}"), str(len(starts)))
+
+
+def collect(name: str, sender: int, topic: str) -> Any:
+    store, data = ranks.store(), []
+    wait_for({sender: ranks.key(f"post/{name}")}, topic)
+    for number in range(int(store.get(ranks.key(f"post/{name}")))):
+        data.append(store.get(key := ranks.key(f"post/{name}/{number}")))
+        store.set(key, "")
+    return torch.serialization.load(io.BytesIO(b"".join(data)), weights_only=True)
 
 
 def exchange_tensors(message: Any, device: torch.device) -> list[Any]:

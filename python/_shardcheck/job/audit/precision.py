@@ -30,10 +30,10 @@ def amplitude(dtypes: Iterable[torch.dtype]) -> float:
     return max((AMPLITUDES.get(dtype, epsilon(dtype)) for dtype in dtypes), default=0.0)
 
 
-def rounds_to_tf32(has_convolution: bool) -> bool:
-    """Whether float32 products on the GPU use TF32, as convolutions do by default."""
-    backends = [torch.backends.cuda.matmul]
-    if has_convolution:
+def of_products(device: torch.device, operator: str) -> float:
+    """The rounding of TF32, if float32 products on this device use it. Convolutions do by default."""
+    backends = [torch.backends.cuda.matmul] if device.type == "cuda" else []
+    if backends and "convolution" in operator:
         backends.append(getattr(torch.backends.cudnn, "conv", torch.backends.cudnn))
     for backend in backends:
         try:
@@ -41,11 +41,11 @@ def rounds_to_tf32(has_convolution: bool) -> bool:
         except (AttributeError, RuntimeError):
             setting = "tf32" if backend.allow_tf32 else "ieee"
         if setting == "tf32":
-            return True
-    return False
+            return TF32
+    return 0.0
 
 
-def perturb(tensor: torch.Tensor, amplitude: float, run: int, salt: int) -> torch.Tensor:
+def perturb(tensor: torch.Tensor, amplitude: float, run: int, salt: object) -> torch.Tensor:
     """Perturbs a contiguous tensor in place, except in run 0. Runs 1 and 2 are opposite, and so on.
 
     One of two opposite runs crosses any kink, such as a ReLU's, that rounding could have crossed.
@@ -61,6 +61,15 @@ def perturb(tensor: torch.Tensor, amplitude: float, run: int, salt: int) -> torc
     flat[rest:].view(-1, PERIOD).mul_(factors)
     flat[:rest].mul_(factors[:rest])
     return tensor
+
+
+def jittered(tensor: torch.Tensor, amplitude: float, salt: int, crosses_zero: bool) -> torch.Tensor:
+    """A perturbed copy. With `crosses_zero`, small elements move as far as typical ones do."""
+    copy = tensor.clone(memory_format=torch.contiguous_format)
+    if not (crosses_zero and tensor.is_floating_point()):
+        return perturb(copy, amplitude, 1, salt)
+    noise = perturb(torch.ones_like(copy, dtype=torch.float32), amplitude, 1, salt) - 1
+    return copy + (noise * tensor.nan_to_num(0, 0, 0).abs().mean()).to(copy.dtype)
 
 
 @functools.cache

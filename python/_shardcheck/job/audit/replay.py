@@ -1,4 +1,8 @@
-"""Runs a model's recorded calls on its twin: once as they were, and then perturbed."""
+"""Runs a recorded forward on the twin: once as it was, and then with perturbed weights.
+
+The twin has the weights of only one block at a time, besides those outside the blocks. After each
+block it goes on from the job's own output, so that rounding does not add up.
+"""
 
 from __future__ import annotations
 
@@ -6,175 +10,177 @@ import collections
 import contextlib
 import functools
 import hashlib
+import itertools
 import math
+import warnings
 from typing import Any
 
 import torch
 
 from ... import torch_private
-from . import Unsupported, nested, peers, pipeline, precision, sketch
-from .calls import BackwardPass, Output, RecordedForward, floats, forward_outputs, measured
-from .isolation import IsolationMode, check_leaves, unobserved, without_recomputation
+from . import Unsupported, describe, nested, peers, pipeline, precision, sketch
+from .calls import Output, RecordedForward, floats, measured
+from .isolation import IsolationMode, unobserved
 from .layout import Region, chunk_sizes, cut_dimension, full_tensor_of, is_dtensor, reduce_partial
-from .models import Model
-from .parameters import Parameter
+from .models import Model, Slot
 from .randomness import RandomState, preserved, replaying_masks
 from .twin import Twin
 
 # Models with fewer elements get more perturbed runs: each is cheap, and one alone says little.
 SMALL_MODEL = 1 << 22
-# A relative difference above this is more than rounding.
-DISTINCT_SHARE = 0.1
+# An output that is further than this from the twin's may rightly be a part of a sum.
+SAME_TENSOR = 0.25
+replays = itertools.count()
+
+
+def run(model: Model, has_loss: bool) -> list[dict[str, Any]]:
+    """The records of the model's calls, or none if `model.no_twin` is set. All must call it."""
+    topic, records, failure = f"twin/{next(replays)}", [], None
+    try:
+        with preserved(model.device), warnings.catch_warnings():
+            # Checkpoints warn when nothing requires a gradient.
+            warnings.simplefilter("ignore")
+            for _, call in sorted(model.reached.items()):
+                records.append(Replay(model, call, topic).run(has_loss))
+    except peers.Released:
+        raise
+    except Exception as error:
+        failure = describe(error, "the twin")
+        peers.abandon(topic, failure)
+    model.no_twin = next(filter(None, peers.exchange(failure)), None)
+    return [] if model.no_twin else records
 
 
 class Replay:
-    """One replay. Only `gather` runs collectives, so a twin failing on one rank blocks no other."""
-
-    def __init__(self, model: Model, calls: list[RecordedForward]) -> None:
-        self.model, self.calls = model, calls
-        self.gathered: dict[Parameter, torch.Tensor] = {}
-        self.weights: dict[Parameter, torch.Tensor] = {}
-        self.batches: list[str] = []
-        # For each rank, the batch and the dropout masks of each of its calls.
-        self.masks: list[list[tuple[str, list[torch.Tensor]]]] = []
-        self.amplitude = 0.0
-        self.run = self.pass_number = 0
-        self.is_backward_only = False
-        self.isolation = IsolationMode("its forward or backward")
-
-    def gather(self, has_masks: bool) -> None:
-        for parameter in self.model.parameters:
-            self.gathered[parameter] = parameter.whole(parameter.tensor).to(parameter.dtype)
-        for call in self.calls:
-            gather_call(call)
-        if self.model.is_stage:
-            pipeline.join(self.model, self.calls, self.gathered)
-        for call in self.calls:
-            inputs = [sketch.sketch(t.detach()) for _, t in nested.tensors(call.arguments)]
-            self.batches.append(digest(inputs))
-        if self.model.is_split:
-            self.count_gradient_parts()
-        if has_masks:
-            local_masks = [[mask.kept.cpu() for mask in call.masks] for call in self.calls]
-            self.masks = peers.exchange_tensors(
-                list(zip(self.batches, local_masks)), self.model.device
+    def __init__(self, model: Model, call: RecordedForward, topic: str) -> None:
+        self.model, self.call, self.topic = model, call, topic
+        self.isolation = IsolationMode("its forward")
+        self.amplitude, self.number = 0.0, 0
+        self.lenders: dict[Slot, int] = {}
+        # Each weight of the twin with the slots that share it, by the block that it belongs to.
+        self.units: dict[str | None, list[tuple[torch.Tensor, list[Slot]]]] = {}
+        self.weights: dict[Slot, torch.Tensor] = {}
+        tied: dict[int, list[Slot]] = {}
+        templates = model.template_slots()
+        for slot, tensor in templates.items():
+            is_own = slot in model.slots and not model.is_stage
+            tied.setdefault(id(model.slots[slot] if is_own else tensor), []).append(slot)
+        for slots in tied.values():
+            blocks = {model.block_of(name) for name, _ in slots}
+            weight = torch.nn.Parameter(torch.empty(0), requires_grad=False)
+            self.units.setdefault(blocks.pop() if len(blocks) == 1 else None, []).append(
+                (weight, slots)
             )
+            self.weights.update(dict.fromkeys(slots, weight))
 
-    def count_gradient_parts(self) -> None:
-        """Counts the distinct gradients that ranks give to a shared forward. Those add up."""
-        sketches: dict[str, tuple[BackwardPass, str, sketch.Sketch]] = {}
-        for call, batch in zip(self.calls, self.batches):
-            for position, each in enumerate(call.passes.values()):
-                for path, gradient in each.gradients.items():
-                    key = f"{len(sketches)} {call.name} {batch} {position} {path}"
-                    sketches[key] = each, path, sketch.sketch(gradient)
-        ranks = peers.exchange({key: values for key, (_, _, values) in sketches.items()})
-        for key, (each, path, _) in sketches.items():
-            parts: list[sketch.Sketch] = []
-            for values in (rank[key] for rank in ranks if key in rank):
-                if all(
-                    sketch.distance(values, part) > DISTINCT_SHARE * sketch.norm(part)
-                    for part in parts
-                ):
-                    parts.append(values)
-            each.parts[path] = max(len(parts), 1)
+    def meet(self, step: str) -> None:
+        """Waits for all ranks, before the collectives that gather something."""
+        if set(peers.meet(list(range(peers.world_size())), step, self.topic)) != {step}:
+            raise Unsupported("its ranks do not run the same blocks")
 
-    def run_all(self) -> None:
-        for parameter, whole in self.gathered.items():
-            is_trained = parameter.tensor.requires_grad
-            empty = torch.empty_like(whole, memory_format=torch.contiguous_format)
-            weight = self.weights[parameter] = torch.nn.Parameter(empty, is_trained)
-            if is_trained:
-                weight.register_post_accumulate_grad_hook(functools.partial(self.take, parameter))
-        with preserved(self.model.device), without_recomputation():
-            self.run_once()
-            self.amplitude = self.choose_amplitude()
-            is_small = sum(each.numel() for each in self.weights.values()) < SMALL_MODEL
-            pairs = 3 if self.isolation.makes_choices() else 2 if is_small else 1
-            for self.run in range(1, 1 + 2 * pairs):
-                self.run_once()
-            if self.amplitude > precision.TF32 / 2 and self.is_forward_exact():
-                self.run, self.is_backward_only = 1, True
-                self.run_once()
-
-    def release(self) -> None:
-        """Frees the weights now. Their hooks form a reference cycle with this object."""
-        self.gathered.clear()
-        self.weights.clear()
-
-    def is_forward_exact(self) -> bool:
-        """Whether the twin's forward matches the job's bit for bit.
-
-        Then only the backward can round differently, which allows a much tighter tolerance in 16
-        bits.
-        """
-        outputs = [each for call in self.calls for each in call.outputs.values()]
-        is_whole = not (self.model.is_split or self.model.is_compiled or self.model.is_stage)
-        return is_whole and bool(outputs) and all(each.twin == each.job for each in outputs)
+    def run(self, has_loss: bool) -> dict[str, Any]:
+        call, model = self.call, self.model
+        self.meet("begin")
+        gather_call(call)
+        if model.is_stage:
+            self.lenders = pipeline.join(model, call, has_loss)
+        batch = digest([sketch.sketch(t.detach()) for _, t in nested.tensors(call.arguments)])
+        masks = []
+        if any(peers.meet(list(range(peers.world_size())), bool(call.masks), self.topic)):
+            own = batch, peers.rank(), [mask.kept.cpu() for mask in call.masks]
+            masks = [each for each in peers.exchange_tensors(own, model.device) if each[0] == batch]
+        is_small = sum(math.prod(each.shape) for each in model.parameters) < SMALL_MODEL
+        self.run_once(masks)
+        self.amplitude = model.amplitude = self.choose_amplitude()
+        pairs = 3 if self.isolation.makes_choices() else 2 if is_small else 1
+        pairs = max(peers.meet(list(range(peers.world_size())), pairs, self.topic))
+        for self.number in range(1, 1 + 2 * pairs):
+            self.run_once(masks)
+        return call_record(call, batch)
 
     def choose_amplitude(self) -> float:
-        amplitude = precision.amplitude(self.isolation.dtypes | self.model.reduction_dtypes())
-        has_convolution = "convolution" in self.isolation.operators
-        is_tf32 = self.model.device.type == "cuda" and precision.rounds_to_tf32(has_convolution)
-        return max(amplitude, precision.TF32) if is_tf32 else amplitude
+        name = "convolution" if "convolution" in self.isolation.operators else "mm"
+        products = precision.of_products(self.model.device, name)
+        return max(precision.amplitude(self.isolation.dtypes), products)
 
-    def run_once(self) -> None:
-        for salt, (parameter, weight) in enumerate(self.weights.items()):
-            data = weight.detach().copy_(self.gathered[parameter])
-            precision.perturb(data, self.amplitude, 0 if self.is_backward_only else self.run, salt)
-        for index, call in enumerate(self.calls):
-            self.backward(call, self.forward(call, index))
+    def load(self, block: str | None, *_: Any) -> None:
+        unit, model = self.units.get(block, []), self.model
+        with (
+            unobserved(),
+            preserved(model.device),
+            torch.autocast(model.device.type, enabled=False),
+        ):
+            self.meet(f"{self.number} {block}")
+            slots = [slot for _, each in unit for slot in each if slot in model.slots]
+            parameters = dict.fromkeys(model.slots[slot] for slot in slots)
+            wholes = {p: p.whole(p.tensor).to(p.dtype) for p in parameters}
+            own = {slot: wholes[model.slots[slot]] for slot in slots}
+            wanted = [each for _, each in unit]
+            if model.is_stage:
+                found = pipeline.borrow(wanted, own, self.lenders, model.device)
+            else:
+                found = [own[each[0]] for each in wanted]
+            for (weight, names), whole in zip(unit, found):
+                data = whole.clone(memory_format=torch.contiguous_format)
+                weight.data = precision.perturb(data, self.amplitude, self.number, str(names[0]))
 
-    def forward(self, call: RecordedForward, index: int) -> dict[str, torch.Tensor]:
+    def unload(self, block: str | None, *_: Any) -> None:
+        """A weight that is used outside its block then gives NaN, and the twin is not trusted."""
+        for weight, slots in self.units.get(block, []):
+            own = self.model.slots.get(slots[0])
+            like = self.model.template_slots()[slots[0]] if own is None else own
+            with unobserved():
+                nothing = torch.full((), math.nan, device=self.model.device).to(like.dtype)
+                weight.data = nothing.expand(like.shape)
+
+    def run_once(self, masks: list[Any]) -> None:
+        call, device = self.call, self.model.device
         twin = Twin(call, self.weights)
         counts: collections.Counter[str] = collections.Counter()
         for name, module in twin.modules.items():
-            module.register_forward_hook(functools.partial(self.observe, call, name, counts))
-        device = self.model.device
-        autocast = torch.autocast(device.type, call.autocast, enabled=call.autocast is not None)
+            module.register_forward_hook(functools.partial(self.observe, name, counts))
+            if name in self.units:
+                module.register_forward_pre_hook(functools.partial(self.load, name), prepend=True)
+                module.register_forward_hook(functools.partial(self.unload, name))
+        for block in self.units:
+            self.unload(block)
+        self.load(None)
+        if self.model.block_of(call.name) not in (None, call.name):
+            self.load(self.model.block_of(call.name))
+        is_cast = call.autocast is not None
+        autocast = torch.autocast(device.type, call.autocast, is_cast, cache_enabled=False)
         call.random_before.restore()
-        with torch.enable_grad(), autocast, self.dropout(call, index):
+        with autocast, self.dropout(masks):
             arguments, keywords = nested.mapped(call.arguments, self.placed)
-            with self.guard():
-                result = twin.modules[call.name](*arguments, **keywords)
-        if self.run == 0:
-            call.why_inconclusive = call.why_inconclusive or why_inconclusive(
-                call, twin, RandomState(device)
-            )
-            results = (sketch.finite_sketch(tensor.detach()) for _, tensor in floats(result))
-            call.twin_results = functools.reduce(sketch.add, results, sketch.zero())
-        return forward_outputs(twin.modules, result)
-
-    def guard(self) -> Any:
-        """Isolates the unperturbed run only. The perturbed ones repeat its ops."""
-        return self.isolation if self.run == 0 else contextlib.nullcontext()
+            # The perturbed runs repeat the ops of the first, so they need no isolation.
+            with self.isolation if self.number == 0 else contextlib.nullcontext():
+                twin.modules[call.name](*arguments, **keywords)
+        if self.number == 0:
+            reason = why_inconclusive(call, twin, RandomState(device))
+            call.why_inconclusive = call.why_inconclusive or reason
 
     def placed(self, argument: torch.Tensor) -> torch.Tensor:
         """DDP and FSDP move a forward's arguments to their device."""
         moves = self.model.fsdp or (self.model.ddp is not None and self.model.ddp.device_ids)
         return argument.to(self.model.device if moves else argument.device, copy=True)
 
-    def dropout(self, call: RecordedForward, index: int) -> Any:
-        if not call.masks:
+    def dropout(self, masks: list[Any]) -> Any:
+        if not self.call.masks:
             return contextlib.nullcontext()
-        batch = self.batches[index]
-        ranks = [
-            rank
-            for rank, calls in enumerate(self.masks)
-            if index < len(calls) and calls[index][0] == batch
-        ]
-        masks = [self.masks[rank][index][1] for rank in ranks]
-        return replaying_masks(call.masks, masks, ranks.index(peers.rank()))
+        position = [rank for _, rank, _ in masks].index(peers.rank())
+        return replaying_masks(self.call.masks, [each for _, _, each in masks], position)
 
-    def observe(
-        self, call: RecordedForward, name: str, counts: Any, _: Any, __: Any, result: Any
-    ) -> None:
-        number = counts[name]
+    def observe(self, name: str, counts: Any, _: Any, __: Any, result: Any) -> None:
+        call, number = self.call, counts[name]
         counts[name] += 1
         with unobserved():
             for path, tensor in floats(result):
-                if (name, number, path) in call.outputs:
-                    self.compare(call.outputs[name, number, path], tensor.detach())
+                if self.number == 0 and (name == call.name or name in self.model.blocks):
+                    call.twin_results = sketch.add(call.twin_results, sketch.finite_sketch(tensor))
+                output = call.outputs.get((name, number, path))
+                if output is not None:
+                    self.compare(output, tensor)
+                    self.restart(output, tensor)
 
     def compare(self, output: Output, tensor: torch.Tensor) -> None:
         def values(sliced: Region | None) -> sketch.Sketch:
@@ -182,9 +188,12 @@ class Replay:
                 return sketch.finite_sketch(sliced.select(tensor))
             return sketch.finite_sketch(output.region.select(tensor), output.region)
 
-        if self.run == 0 and tuple(tensor.shape) == output.region.shape:
+        if self.number == 0 and tensor.isnan().any() and not output.has_nan:
+            reason = "the twin gives NaN, as it does if a block's weight is used outside the block"
+            self.call.why_inconclusive = self.call.why_inconclusive or reason
+        if self.number == 0 and tuple(tensor.shape) == output.region.shape:
             output.twin = values(None)
-        elif self.run == 0 and not output.is_dtensor:
+        elif self.number == 0 and not output.is_dtensor:
             options = [
                 (values(sliced), sliced)
                 for sliced in possible_slices(output.region.shape, tensor.shape)
@@ -198,60 +207,16 @@ class Replay:
         ):
             output.noise = max(output.noise, sketch.distance(values(output.sliced), output.twin))
 
-    def backward(self, call: RecordedForward, found: dict[str, torch.Tensor]) -> None:
-        if self.run == 0:
-            check_leaves(list(found.values()), {id(each) for each in self.weights.values()})
-        for position, each in enumerate(call.passes.values(), 1):
-            wanted = [
-                weight
-                for p, weight in self.weights.items()
-                if weight.requires_grad
-                and each.number >= p.first_pass
-                and (each.inputs is None or id(p.tensor) in each.inputs)
-            ]
-            # A result that only an argument leads to has no graph in the twin, and no weight in it.
-            paths = [path for path in each.gradients if path in found]
-            if self.run == 0 and len(paths) < len(each.gradients):
-                call.why_inconclusive = (
-                    call.why_inconclusive or "the twin lacks a result that the loss uses"
-                )
-            gradients = [self.incoming(call, path, each, found[path]) for path in paths]
-            self.pass_number = each.number
-            if wanted and paths:
-                outputs, is_last = [found[path] for path in paths], position == len(call.passes)
-                with self.guard():
-                    torch.autograd.backward(outputs, gradients, not is_last, inputs=wanted)
-
-    def incoming(
-        self, call: RecordedForward, path: str, backward: BackwardPass, output: torch.Tensor
-    ) -> torch.Tensor:
-        """The gradient to feed into the twin's output.
-
-        The command averages over ranks, so a gradient that is one term of a sum is scaled up.
-        """
-        gradient = backward.gradients[path]
-        if gradient.shape == output.shape:
-            gradient = (
-                gradient * backward.parts[path] if backward.parts.get(path, 1) > 1 else gradient
-            )
-        else:
-            recorded = call.outputs.get((call.name, 0, path))
-            if recorded is None or recorded.sliced is None:
-                shapes = f"{list(gradient.shape)} in the job and {list(output.shape)} in the twin"
-                raise Unsupported(f"its result{path} is {shapes}")
-            gradient = recorded.sliced.embed(gradient) * recorded.sliced.parts
-        copy = gradient.to(output.device, copy=self.run > 0).contiguous()
-        return precision.perturb(copy, self.amplitude, self.run, -1).to(output.dtype)
-
-    def take(self, parameter: Parameter, weight: torch.Tensor) -> None:
-        """Sketches and frees each of the twin's gradients as soon as it is complete."""
-        with unobserved():
-            run = None if self.is_backward_only else self.run
-            parameter.expect(self.pass_number, run, sketch.sketch(weight.grad))
-        weight.grad = None
-
-    def records(self) -> list[dict[str, Any]]:
-        return [call_record(call, batch) for call, batch in zip(self.calls, self.batches)]
+    def restart(self, output: Output, tensor: torch.Tensor) -> None:
+        """Puts the job's output of a block in the place of the twin's."""
+        region = output.sliced or output.region
+        if self.number == 0 and output.value is not None and output.twin is not None:
+            distance = sketch.distance(output.job, output.twin)
+            output.is_restart = distance <= SAME_TENSOR * sketch.norm(output.twin)
+        if output.is_restart and tuple(tensor.shape) == region.shape:
+            value = output.value.to(tensor)
+            is_held = region.embed(torch.ones_like(value, dtype=torch.bool))
+            tensor.copy_(torch.where(is_held, region.embed(value), tensor))
 
 
 def gather_call(call: RecordedForward) -> None:
@@ -262,8 +227,6 @@ def gather_call(call: RecordedForward) -> None:
     call.arguments = nested.mapped(call.arguments, whole)
     for state in call.attributes.values():
         state[torch_private.BUFFERS] = nested.mapped(state[torch_private.BUFFERS], whole)
-    for each in call.passes.values():
-        each.gradients = nested.mapped(each.gradients, whole)
     for mask in call.masks:
         mask.kept = whole(mask.kept)
     while call.partial_outputs:
@@ -289,7 +252,7 @@ def why_inconclusive(call: RecordedForward, twin: Twin, after: RandomState) -> s
     model = call.model
     has_drawn = not after.has_same_draws(call.random_before)
     is_alike = after.has_same_draws(call.random_after) and not model.is_split
-    if has_drawn and not (is_alike and not model.is_compiled):
+    if has_drawn and (model.is_compiled or not is_alike):
         return "its forward draws random numbers that cannot be replayed; try it without dropout"
     if twin.altered and not model.is_split:
         name = twin.altered[0] or model.name
@@ -304,18 +267,19 @@ def digest(value: Any) -> str:
 
 
 def call_record(call: RecordedForward, batch: str) -> dict[str, Any]:
-    reached = {path for each in call.passes.values() for path in each.gradients}
     outputs = [
         {
             "module": name,
             "call": number,
             "path": path,
-            "is_reached": name == call.name and path in reached,
+            "is_reached": name == call.name and path in call.reached,
+            "is_restart": output.is_restart,
             "is_slab": output.sliced is not None,
             "elements": math.prod(output.region.shape),
             "job": output.job,
             "twin": output.twin,
             "noise": output.noise,
+            "lines": output.site.lines()[:1],
         }
         for (name, number, path), output in call.outputs.items()
     ]

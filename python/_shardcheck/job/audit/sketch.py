@@ -34,9 +34,16 @@ def measure(local: torch.Tensor, region: Region | None = None) -> tuple[Sketch, 
     local = local.to_dense() if local.is_sparse else local
     if local.is_complex():
         local = torch.view_as_real(local.resolve_conj())
-        region = Region((*region.shape, 2), (*region.indices, None))
+        first = None if region.first is None else 2 * region.first
+        region = Region((*region.shape, 2), (*region.indices, None), first=first)
     cut = squarest_cut(region.shape)
     rows, columns = region.positions(0, cut), region.positions(cut, len(region.shape))
+    if region.first is not None:
+        top, before = divmod(region.first, len(columns))
+        after = -(before + local.numel()) % len(columns)
+        if before or after:
+            local = torch.nn.functional.pad(local.reshape(-1), (before, after))
+        rows = range(top, top + local.numel() // len(columns))
     matrix = local.reshape(len(rows), len(columns))
     right = signs(columns, "column", local.device)
     total = torch.zeros(WIDTH + 1, dtype=torch.float64, device=local.device)

@@ -7,9 +7,6 @@ so a replaced head, an adapter or a changed setting is in the twin too.
 from __future__ import annotations
 
 import functools
-import importlib
-import inspect
-import os
 import re
 import sys
 import types
@@ -18,18 +15,18 @@ from typing import Any
 import torch
 
 from ... import places, torch_private
-from . import Unsupported, describe, nested, peers, wrappers
+from . import Unsupported, nested, peers, wrappers
 from .calls import RecordedForward, attributes
 from .layout import is_dtensor
+from .models import Slot
 from .origins import origin
-from .parameters import Parameter
 
 PARALLEL = re.compile("distributed|parallel")
 DATA_PARALLEL = re.compile(r"torch\.distributed\.(fsdp|_composable)\b")
 
 
 class Twin:
-    def __init__(self, call: RecordedForward, weights: dict[Parameter, torch.Tensor]) -> None:
+    def __init__(self, call: RecordedForward, weights: dict[Slot, torch.Tensor]) -> None:
         self.call, self.model = call, call.model
         # The modules with a hook or a replaced `forward` that the twin leaves out.
         self.altered: list[str] = []
@@ -40,7 +37,9 @@ class Twin:
             name: object.__new__(wrappers.original_class(source))
             for name, source in sources.items()
         }
-        self.copies: dict[int, Any] = {id(p.tensor): weight for p, weight in weights.items()}
+        self.copies: dict[int, Any] = {
+            id(p.tensor): weights[slot] for slot, p in self.model.slots.items()
+        }
         self.copies.update({id(sources[name]): module for name, module in self.modules.items()})
         for name, module in self.modules.items():
             self.fill(name, module, sources[name], weights)
@@ -52,7 +51,7 @@ class Twin:
         name: str,
         module: torch.nn.Module,
         source: torch.nn.Module,
-        weights: dict[Parameter, torch.Tensor],
+        weights: dict[Slot, torch.Tensor],
     ) -> None:
         recorded = self.call.attributes.get(name)
         if self.model.has_supplied_twin:
@@ -66,7 +65,7 @@ class Twin:
             if key != torch_private.PARAMETERS
         }
         copied[torch_private.PARAMETERS] = {
-            key: None if value is None else weights[self.model.slots[name, key]]
+            key: None if value is None else weights[name, key]
             for key, value in torch_private.parameters(source).items()
         }
         vars(module).update(copied)
@@ -169,35 +168,3 @@ def cast_as_fsdp_does(module: torch.nn.Module, state: Any) -> None:
         )
     if policy and policy.output_dtype:
         module.register_forward_hook(lambda _, __, result: cast(result, policy.output_dtype))
-
-
-def supplied(specification: str, job_model: torch.nn.Module) -> torch.nn.Module | None:
-    """Calls the function that `--twin` names. Only the shapes of its parameters are kept."""
-    module_name, _, function_name = specification.partition(":")
-    try:
-        function = getattr(imported(module_name), function_name)
-        parameters = inspect.signature(function).parameters.values()
-        takes_model = any(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in parameters)
-        twin = function(job_model) if takes_model else function()
-    except Exception as error:
-        raise Unsupported(describe(error, f"--twin {specification}")) from error
-    if twin is not None and not isinstance(twin, torch.nn.Module):
-        raise Unsupported(f"--twin {specification} returned a {type(twin).__name__}, not a module")
-    theirs = {id(each) for each in job_model.parameters()}
-    for parameter in twin.parameters() if twin is not None else ():
-        if id(parameter) not in theirs:
-            parameter.data = parameter.new_zeros(()).expand(parameter.shape)
-    return twin
-
-
-def imported(name: str) -> types.ModuleType:
-    """Imports a module, but reuses `__main__` for the job's script, which must not run again."""
-    main = sys.modules["__main__"]
-    script = os.path.splitext(os.path.basename(getattr(main, "__file__", "")))[0]
-    if name in (script, getattr(main.__spec__, "name", None)):
-        return main
-    sys.path.append(os.getcwd())
-    try:
-        return importlib.import_module(name)
-    finally:
-        sys.path.remove(os.getcwd())

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import collections
 import copy
+import math
 from typing import Any
 
 import torch
 
 from . import Unsupported, nested, precision, sketch
 from .isolation import IsolationMode
-from .layout import Region, is_dtensor, local_of, reduce_partial
+from .layout import Region, is_dtensor
 from .parameters import Parameter
 from .randomness import preserved
 
@@ -20,6 +21,9 @@ ELEMENTWISE = {
     *("NAdam", "RAdam", "RMSprop", "Rprop", "SGD"),
 }
 WEIGHT = "weight"
+# Any other optimizer is copied with all its parameters whole, if they have at most these elements.
+MOST_GATHERED = 1 << 26
+ALONE = "the optimizer was copied one tensor at a time, and may use statistics of all of them"
 # For a parameter's weight and each of its states: the expected sketch and its rounding noise.
 Prediction = dict[str, dict[str, Any]]
 
@@ -68,18 +72,23 @@ def settings(group: dict[str, Any]) -> dict[str, float]:
 
 
 def predict(
-    optimizer: torch.optim.Optimizer, parameters: list[Parameter], may_gather: bool
-) -> dict[Parameter, Prediction]:
-    if is_builtin(optimizer) and type(optimizer).__name__ in ELEMENTWISE:
-        # One at a time, so that the copies take little memory.
-        copies = (
-            OptimizerCopy(optimizer, [p], is_whole=is_irregular(optimizer, p)) for p in parameters
+    optimizer: torch.optim.Optimizer, parameters: list[Parameter]
+) -> tuple[dict[Parameter, Prediction], str | None]:
+    """The predictions, and why an update that differs from them may still be right."""
+    if hasattr(optimizer, "__del__"):
+        raise Unsupported(f"{type(optimizer).__name__} keeps state outside Python")
+    is_elementwise = is_builtin(optimizer) and type(optimizer).__name__ in ELEMENTWISE
+    is_small = sum(math.prod(each.shape) for each in parameters) <= MOST_GATHERED
+    if not is_elementwise and is_small and not any(each.fragment for each in parameters):
+        return OptimizerCopy(optimizer, parameters, is_whole=True).predict(runs=3), None
+    # One at a time, so that the copies take little memory.
+    predictions = {}
+    for each in parameters:
+        is_whole = not each.fragment and (not is_elementwise or is_irregular(optimizer, each))
+        predictions.update(
+            OptimizerCopy(optimizer, [each], is_whole).predict(1 if is_elementwise else 3)
         )
-        return {key: value for each in copies for key, value in each.predict(runs=1).items()}
-    is_sharded = any(is_dtensor(each.tensor) or each.slices for each in parameters)
-    if is_sharded and not may_gather:
-        raise Unsupported(f"{type(optimizer).__name__} needs whole tensors, as a twin does")
-    return OptimizerCopy(optimizer, parameters, is_whole=True).predict(runs=3)
+    return predictions, None if is_elementwise else ALONE
 
 
 def is_builtin(optimizer: torch.optim.Optimizer) -> bool:
@@ -122,7 +131,7 @@ class OptimizerCopy:
     def plain(self, parameter: Parameter, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
-        return parameter.whole(value) if self.is_whole else local_of(reduce_partial(value))
+        return parameter.whole(value) if self.is_whole else parameter.local(value)
 
     def predict(self, runs: int) -> dict[Parameter, Prediction]:
         """Steps the copy. Further runs perturb the gradients, to measure rounding noise."""

@@ -1,7 +1,8 @@
-"""Looks through DDP, `torch.compile`, activation checkpointing and FSDP2 to the module inside."""
+"""Looks through DDP, FSDP, DeepSpeed, `torch.compile` and checkpointing to the module inside."""
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from ... import torch_private
 
 WRAPPED = {
     "DistributedDataParallel": "module",
+    "DeepSpeedEngine": "module",
+    "FullyShardedDataParallel": torch_private.FSDP1_MODULE,
     "OptimizedModule": torch_private.COMPILED_MODULE,
     "ActivationWrapper": torch_private.CHECKPOINTED_MODULE,
 }
@@ -63,15 +66,12 @@ def fsdp_slots(parameter: Any) -> list[tuple[torch.nn.Module, str]]:
     return [(info.module, info.param_name), *zip(info.shared_modules, info.shared_param_names)]
 
 
-def compresses_gradients(ddp: torch.nn.Module) -> bool:
-    hooks = getattr(ddp, torch_private.DDP_COMM_HOOKS, [])
-    return any("16" in getattr(hook, "__qualname__", "") for hook, _ in hooks)
+def lossy_hook(ddp: torch.nn.Module) -> str | None:
+    """The name of DDP's communication hook, if it is one of PyTorch's that give no exact mean."""
+    hooks = (hook for hook, _ in getattr(ddp, torch_private.DDP_COMM_HOOKS, []))
+    names = (getattr(hook, "__name__", "") for hook in hooks)
+    return next((name for name in names if re.search("powerSGD|quantization|localSGD", name)), None)
 
 
 def is_in_backward() -> bool:
     return bool(torch_private.current_graph_task_id() != -1)
-
-
-def sequence_number() -> int:
-    """The number that autograd will give to this thread's next node."""
-    return int(torch_private.get_sequence_nr())
