@@ -197,4 +197,4 @@ _names(
     "propagate_op_sharding_non_cached op_strategy_funcs op_to_rules op_to_shape_and_stride_idx",
 )
 _names("FSDPParamGroup", "fsdp_params gradient_divide_factor mesh_info")
-_names("FSDPParam", "sharded_param is_dtensor mp_policy param_dtype")
+_names("FSDPParam", "sharded_param sharded_state is_dtensor mp_policy param_dtype")

@@ -15,6 +15,10 @@ pub fn upgrade(step: &mut Value) {
     }
     for model in entries(step, "models") {
         let batches = entries(model, "calls").map(|call| call["batch"].clone()).collect();
+        for call in entries(model, "calls") {
+            let results = call["twin_results"].take();
+            entries(call, "outputs").for_each(|output| output["twin_whole"] = results.clone());
+        }
         let has_twin = model["no_twin"].is_null();
         entries(model, "idle").filter(|_| has_twin).for_each(|idle| idle["scope"] = json!("all"));
         (model["batches"], model["is_divided"]) = (Value::Array(batches), json!(true));

@@ -29,17 +29,20 @@ struct Forward<'a> {
     amplitude: f64,
 }
 
-/// Returns whether the model's outputs differ, in which case its gradients differ too.
-pub fn judge(step: &JoinedStep, model: &PerRank<Model>, scorecard: &mut Scorecard) -> bool {
+/// Returns whether the model's outputs are wrong, if that is known. Its gradients then mean nothing.
+pub fn judge(step: &JoinedStep, model: &PerRank<Model>, scorecard: &mut Scorecard) -> Option<bool> {
     if let Some(reason) = model.no_twin() {
         scorecard.lacks_twin(reason);
-        return false;
+        return None;
     }
-    let (mut differs, mut finding, masks) = (false, None, differing_masks(step, model));
+    let mut is_known = model.any(|local| !local.calls.is_empty());
+    let (mut finding, masks) = (None, differing_masks(step, model));
     for forward in forwards(model) {
         let is_result = |output: &&Output| {
             (output.is_restart || output.module == forward.call.module) && output.twin.is_some()
         };
+        // After the first output that differs, the ranks' twins go on from different values.
+        let mut has_other_twins = None;
         for result in forward.call.outputs.iter().filter(is_result) {
             let is_part = result.is_slice || forward.adds_up(result);
             if forward.agrees(result) {
@@ -51,12 +54,13 @@ pub fn judge(step: &JoinedStep, model: &PerRank<Model>, scorecard: &mut Scorecar
             let cause = forward.first_to_differ().unwrap_or(result);
             let is_guess =
                 forward.model.has_guessed_layout && !forward.adds_up(cause) && masks.is_none();
-            let by_rank = (masks.is_none() && forward.has_other_twins()).then_some(BY_RANK);
+            let is_by_rank = *has_other_twins.get_or_insert_with(|| forward.has_other_twins(result));
+            let by_rank = (masks.is_none() && is_by_rank).then_some(BY_RANK);
             let inconclusive =
                 forward.call.inconclusive.as_deref().or(by_rank).or(is_guess.then_some(GUESSED));
-            differs = true;
             match inconclusive {
                 Some(inconclusive) => {
+                    is_known = false;
                     scorecard.cannot_compare(Check::Outputs, &forward.name(result), inconclusive)
                 }
                 None => {
@@ -66,10 +70,8 @@ pub fn judge(step: &JoinedStep, model: &PerRank<Model>, scorecard: &mut Scorecar
             }
         }
     }
-    if let Some(finding) = finding {
-        scorecard.add_finding(masks.unwrap_or(finding));
-    }
-    differs
+    let is_wrong = finding.map(|finding| scorecard.add_finding(masks.unwrap_or(finding))).is_some();
+    (is_wrong || is_known).then_some(is_wrong)
 }
 
 fn forwards<'a>(model: &PerRank<'a, Model>) -> Vec<Forward<'a>> {
@@ -123,19 +125,19 @@ impl<'a> Forward<'a> {
         self.fits(output, output.job)
     }
 
-    fn has_other_twins(&self) -> bool {
-        let pairs =
-            self.peers.iter().filter_map(|peer| peer.twin_results.zip(self.call.twin_results));
-        self.peers.len() > 1
-            && pairs.into_iter().any(|(a, b)| a.distance(b) > self.amplitude * b.norm())
+    fn has_other_twins(&self, output: &Output) -> bool {
+        let twins = self.same_on_peers(output).filter_map(|same| same.twin_whole.zip(output.twin_whole));
+        twins.into_iter().any(|(a, b)| a.distance(b) > self.amplitude * b.norm())
+    }
+
+    fn same_on_peers(&self, output: &Output) -> impl Iterator<Item = &'a Output> {
+        let key = |output: &Output| (output.module.clone(), output.call, output.path.clone());
+        let wanted = key(output);
+        self.peers.iter().filter_map(move |call| call.outputs.iter().find(|other| key(other) == wanted))
     }
 
     fn on_peers(&self, output: &Output) -> Vec<Sketch> {
-        let key = |output: &Output| (output.module.clone(), output.call, output.path.clone());
-        let same = |call: &&Call| {
-            call.outputs.iter().find(|other| key(other) == key(output)).map(|same| same.job)
-        };
-        self.peers.iter().filter_map(same).collect()
+        self.same_on_peers(output).map(|same| same.job).collect()
     }
 
     fn adds_up(&self, output: &Output) -> bool {

@@ -107,8 +107,6 @@ pub struct Call {
     /// Why outputs that differ may still be right.
     #[serde(rename = "doubt")]
     pub inconclusive: Option<String>,
-    /// The sum of all that the twin returned.
-    pub twin_results: Option<Sketch>,
     /// The outputs of all modules, in the order in which they were returned.
     pub outputs: Vec<Output>,
     /// The module and the digest of each dropout mask that covers a whole activation.
@@ -133,6 +131,8 @@ pub struct Output {
     pub elements: f64,
     pub job: Sketch,
     pub twin: Option<Sketch>,
+    /// For a block or the whole model: the twin's full tensor, of which the job may hold a part.
+    pub twin_whole: Option<Sketch>,
     #[serde(deserialize_with = "real")]
     pub noise: f64,
     /// The call of the module.

@@ -176,6 +176,7 @@ impl<'a> Replicas<'a> {
                 match verdicts.get(name) {
                     Some(true) => _ = self.drifting.insert(name),
                     Some(false) => self.excuse([name]),
+                    None if parameter.any(|local| local.may_be_sharded) => self.excuse([name]),
                     None => gradients.check(name, replicas, tolerance, scorecard),
                 }
                 let before = parameter.weights();

@@ -81,10 +81,10 @@ fn judge_steps<'a>(steps: &'a [JoinedStep<'a>], scorecard: &mut Scorecard) {
             && !step.parameters.iter().any(|each| each.has_gradient());
         has_diverged |= replicas.before(step, scorecard);
         for model in step.models.iter().filter(|_| !has_diverged) {
-            if outputs::judge(step, model, scorecard) {
-                differing_models.insert(&model.first().name);
-            } else if model.any(|local| !local.calls.is_empty()) {
-                differing_models.remove(&model.first().name);
+            match outputs::judge(step, model, scorecard) {
+                Some(true) => _ = differing_models.insert(&model.first().name),
+                Some(false) => _ = differing_models.remove(&model.first().name),
+                None => {}
             }
         }
         let (skipped, parameters): (Vec<_>, Vec<_>) = step.parameters.iter().partition(|param| {

@@ -7,7 +7,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
-from job import Job, cannot_tell, finds, passes
+from job import Job, finds, passes
 
 
 class OneProcess(Job):
@@ -35,14 +35,14 @@ class Ddp(Job):
 
 
 class DdpBypassed(Ddp):
-    expected = finds("gradient-not-averaged", "its own batch")
+    expected = finds("gradient-not-averaged", "its own batch", line="loss.backward()")
 
     def loss(self, tokens, labels):
         return cross_entropy(self.model.module(tokens), labels)
 
 
 class DdpHookSums(Ddp):
-    expected = finds("gradient-factor", "2 times the right value")
+    expected = finds("gradient-factor", "2 times the right value", line="dist.all_reduce(")
 
     def parallelize(self, model):
         def add_up(_, bucket):
@@ -55,7 +55,7 @@ class DdpHookSums(Ddp):
 
 
 class DdpAveragedTwice(Ddp):
-    expected = finds("gradient-factor", "1/2 of the right value")
+    expected = finds("gradient-factor", "1/2 of the right value", line="/= self.dp_size")
 
     def after_backward(self):
         for parameter in self.model.parameters():
@@ -90,7 +90,6 @@ class ByHandSums(ByHand):
 
 
 class ByHandSumsDividedLoss(ByHand):
-    expected = cannot_tell("summed")
     divisor = 1
 
     def loss(self, tokens, labels):

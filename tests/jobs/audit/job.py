@@ -24,14 +24,16 @@ class Expected:
     # The start of the leading finding's cause.
     cause: str = ""
     words: tuple = ()
+    # Text in one of the source lines that the finding points to.
+    line: str = ""
 
 
 def passes(*warning):
     return Expected(0, words=warning)
 
 
-def finds(cause, *words):
-    return Expected(1, cause, words)
+def finds(cause, *words, line=""):
+    return Expected(1, cause, words, line)
 
 
 def cannot_tell(*words):

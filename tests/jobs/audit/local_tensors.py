@@ -58,14 +58,14 @@ class LocalTp(Job):
 
 
 class LocalTpInputGradientUnreduced(LocalTp):
-    expected = finds("gradient-unreduced", "blocks.1.norm2.weight")
+    expected = finds("gradient-unreduced", "blocks.1.norm2.weight", line="def backward")
     reduces_input_gradient = False
 
 
 class LocalTpReducedInBackwardToo(LocalTp):
     """`torch.distributed.nn.all_reduce` does this."""
 
-    expected = finds("gradient-factor", "blocks.1.mlp", "2 times the right value")
+    expected = finds("gradient-factor", "blocks.1.mlp", "2 times the right", line="def backward")
     reduces_output_gradient = True
 
 
@@ -135,7 +135,7 @@ def whole_net():
 
 
 class ShardedByHand(Job):
-    expected = cannot_tell("collectives of its own", "--twin")
+    expected = cannot_tell("gradients, updates and replicas are right", "--twin", "--no-twin")
     mesh_shape = (("tp", 2),)
     net = (("mlp", ShardedMlp),)
 
@@ -195,6 +195,10 @@ class Pipeline(Job):
         self.schedule.step(tokens) if self.rank == 0 else self.schedule.step(target=labels)
 
 
+class PipelineWithoutOutputs(Pipeline):
+    expected, flags = passes(), ("--no-twin",)
+
+
 class PipelineWithTwin(Pipeline):
     expected = passes()
     flags = ("--twin", "local_tensors:Stages")
@@ -215,9 +219,8 @@ class PipelineLayerOnBothStages(PipelineWithTwin):
 
 
 class TooLarge(Job):
-    """It claims to share its machine's memory with a billion other ranks."""
+    """It claims to share its machine's memory with a billion other ranks, and needs no more."""
 
-    expected = cannot_tell("a twin needs", "of host memory for each rank")
     mesh_shape, devices = (), ("cpu",)
 
     def set_up(self):

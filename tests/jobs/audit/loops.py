@@ -10,7 +10,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 from torch.nn import utils
 
-from job import cannot_tell, finds, local, passes
+from job import cannot_tell, finds, local
 
 
 class DdpAccumulates(Ddp):
@@ -50,7 +50,7 @@ class ReducedAfterEachMicroBatch(Tp):
 
 
 class ClearedAfterEachMicroBatch(OneProcess):
-    expected = passes("cleared before any step")
+    expected = finds("gradient-cleared", "1 of the 2", line="zero_grad()")
     micro_batches = 2
 
     def backward(self, tokens, labels, is_last):
@@ -82,7 +82,7 @@ class Autocast(Ddp):
 class AutocastAroundTheLoop(Autocast):
     """Autocast keeps its casts of the weights until it ends, so steps change nothing."""
 
-    expected = finds("value-output", "blocks.0.attention.q", "step 2")
+    expected = finds("value-stale", "blocks.*.attention.q", "step 2")
 
     def train(self):
         with torch.autocast(self.device.type, self.autocast):
@@ -157,7 +157,7 @@ class ClippedByValue(Ddp):
 
 
 class ClippedByLocalNorm(Fsdp):
-    expected = finds("gradient-clipping", "its own shards")
+    expected = finds("gradient-clipping", "its own shards", line="clip_grads_with_norm_")
 
     def after_backward(self):
         norm = utils.get_total_norm([local(it.grad) for it in self.model.parameters()])

@@ -13,7 +13,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from job import Job, cannot_tell, finds, passes
+from job import Job, finds, passes
 
 DROPOUT = (("dropout", 0.2),)
 
@@ -75,7 +75,7 @@ class RecomputedWithOtherMasks(Ddp):
 class RecomputedAfterFrozenEmbedding(OneProcess):
     """A reentrant checkpoint whose inputs need no gradient gives none to its weights."""
 
-    expected = finds("gradient-missing", "blocks.*")
+    expected = finds("gradient-missing", "blocks.*", line="self.run_block(")
 
     def build(self):
         model = super().build()
@@ -191,8 +191,6 @@ class CompiledHeadNormUnreduced(TpHeadNormUnreduced):
 
 
 class CompiledWithItsLoss(OneProcess):
-    expected = cannot_tell("no forward")
-
     def set_up(self):
         super().set_up()
         self.loss = torch.compile(self.loss, backend="aot_eager")

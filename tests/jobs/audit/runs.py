@@ -1,4 +1,4 @@
-"""Pairs of jobs for `shardcheck compare`. Each job is right by itself."""
+"""Pairs of jobs for `shardcheck compare`."""
 
 import torch
 import torch.distributed.checkpoint as checkpoint
@@ -54,6 +54,8 @@ class LoadedTransposed(Fsdp):
 
 
 class AccumulatesWithoutDividing(DdpAccumulates):
+    expected = finds("gradient-loss-undivided", "add up to 2", line="loss.backward()")
+
     def loss(self, tokens, labels):
         return super().loss(tokens, labels) * self.micro_batches
 
@@ -69,6 +71,7 @@ class Padded(OneProcess):
 
 
 class PaddedMeanOfMeans(Ddp):
+    expected = finds("gradient-loss-mean-of-means", "18 to 34", line="F.cross_entropy(")
     loss = Padded.loss
 
 

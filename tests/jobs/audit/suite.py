@@ -25,6 +25,10 @@ def flaws(expected, status, report):
         yield f"the exit status is {status}, not {expected.status}"
     elif findings and not findings[0]["cause"].startswith(expected.cause):
         yield f"the first cause is {findings[0]['cause']}, not {expected.cause}"
+    elif len(findings) > 1:
+        yield f"one mistake gives {len(findings)} findings"
+    elif expected.line and not any(expected.line in it["text"] for it in findings[0].get("lines", [])):
+        yield f"it points to no line with {expected.line!r}"
     warnings = report.get("audit", {}).get("warnings", [])
     texts = {0: warnings, 1: [it["message"] for it in findings[:1]], 3: report["problems"]}
     text = "\n".join(texts[expected.status])
@@ -51,12 +55,15 @@ class Suite:
         self.failures += bool(found)
         errors = report.get("audit", {}).get("gradients", [])
         shares = [it["error"] / it["tolerance"] for it in errors if it["tolerance"]]
-        share = f"{max(shares):9.2f} of the tolerance" if shares else " " * 26
+        sizes = sorted(it["tolerance"] / it["norm"] for it in errors if it["norm"]) or [0]
+        share = f"{max(shares):9.2f} of {sizes[len(sizes) // 2]:8.3%}" if shares else " " * 21
         causes = " ".join(it["cause"] for it in report["findings"][:1])
         verdict, seconds = "FAILED" if found else "ok", time.time() - start
         print(f"{verdict:6} {name:48} {seconds:5.1f} s {share} {report['verdict']} {causes}")
         if found or self.arguments.verbose:
             texts = [it["message"] for it in report["findings"]] + report["problems"]
+            lines = [line for it in report["findings"] for line in it.get("lines", [])]
+            texts += [f"{it['line']}: {it['text'].strip()} <- {it['label']}" for it in lines]
             texts += report.get("audit", {}).get("warnings", [])
             tails = [line for log in logs if found for line in log.read_text().splitlines()[-12:]]
             print("\n".join(found + texts + tails).replace("\n", "\n    ").join(["    ", ""]))
@@ -88,7 +95,8 @@ class Suite:
         outs = [Path(f"{case.__name__}-{dtype}") for case in (first, second)]
         statuses = [self.audit(case, dtype, out)[0] for case, out in zip((first, second), outs)]
         status, report = forked.compare(self.arguments.shardcheck, *outs)
-        found = [*flaws(expected, status, report), *(["an audit fails"] if any(statuses) else [])]
+        is_off = statuses != [case.expected.status for case in (first, second)]
+        found = [*flaws(expected, status, report), *(["an audit has another status"] if is_off else [])]
         name = f"{first.__name__}/{second.__name__} {dtype}"
         self.check(name, found, report, start, [out / "log" for out in outs])
 

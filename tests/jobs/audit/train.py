@@ -3,11 +3,13 @@
 import argparse
 
 import data_parallel  # noqa: F401
+import derivatives  # noqa: F401
 import local_tensors  # noqa: F401
 import loops  # noqa: F401
 import models  # noqa: F401
 import runs  # noqa: F401
 import tensor_parallel  # noqa: F401
+import weighting  # noqa: F401
 
 from job import CASES
 

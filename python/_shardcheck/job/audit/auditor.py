@@ -139,6 +139,8 @@ class Auditor:
         if self.has_stepped:
             self.has_stepped = False
             self.tape.start_step()
+            for model in self.models:
+                model.traced.clear()
         self.tape.recorder.forward_start = next(memory.numbers)
         self.locate_parameters()
         return True

@@ -37,6 +37,8 @@ class Output:
     value: Any = None
     is_restart: bool = False
     twin: Sketch | None = None
+    # For a block or the whole model: the twin's full tensor, which all ranks must agree on.
+    twin_whole: Sketch | None = None
     noise: float = 0.0
     # If the job's plain tensor is smaller than the twin's, the slice of the twin's that it matches.
     sliced: Region | None = None
@@ -59,8 +61,6 @@ class RecordedForward:
         self.reached: set[str] = set()
         # Why a difference from the twin would not prove the job wrong.
         self.why_inconclusive: str | None = None
-        # The sum of the sketches of all tensors that the twin and its blocks returned.
-        self.twin_results = sketch.zero()
         self.counts: collections.Counter[str] = collections.Counter()
         self.stack = [self.name]
 

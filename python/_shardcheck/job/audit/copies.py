@@ -111,7 +111,7 @@ class Job:
         if b.rank in a.sharers:
             return a.name == b.name
         if a.shape != b.shape or a.is_untraced or b.is_untraced:
-            return False
+            return a.shape == b.shape and a.value == b.value and not a.is_constant
         is_synchronized = a.gradient is not None and a.gradient == b.gradient
         if self.stages[a.rank] != self.stages[b.rank]:
             # Stages that were built from one seed have equal values in different layers.

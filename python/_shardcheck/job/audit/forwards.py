@@ -62,6 +62,7 @@ class Forwards:
         if torch.nn.functional.scaled_dot_product_attention is not ATTENTION:
             self.recorder.is_divided = True
             model.no_twin = model.no_twin or "attention is replaced, as under context parallelism"
+        self.recorder.cuts.has_plan |= model.is_split
         if model.is_replayed():
             self.call = RecordedForward(model, module, arguments)
         tensors = (each for _, each in nested.tensors(arguments) if not each.is_nested)
@@ -79,7 +80,7 @@ class Forwards:
             recorder.end_segment()
             recorder.dispatching = None
             self.probe(arguments, model.previous_block, 0, True)
-        if model.has_flat_or_master_weights:
+        if model.has_flat_or_master_weights and name not in model.traced:
             recorder.before_compute = functools.partial(self.name_fragments, model, name)
         if call is not None:
             call.stack.append(name)
@@ -109,6 +110,12 @@ class Forwards:
 
     def name_fragments(self, model: Model, name: str) -> None:
         """Traces a module's weights, which are in place now, back to the optimizer's tensors."""
+        # A weight may be used without a call of its module, so the first op traces all that it can.
+        for each in [name] if model.traced else model.modules:
+            self.trace(model, each)
+        model.traced.add(name)
+
+    def trace(self, model: Model, name: str) -> None:
         module = model.modules[name]
         for key, tensor in {**vars(module), **torch_private.parameters(module)}.items():
             storage = memory.known_storage(tensor) if torch.is_tensor(tensor) else None

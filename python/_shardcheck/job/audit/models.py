@@ -90,6 +90,8 @@ class Model:
         self.is_flat = any(wrappers.is_a(each, "FullyShardedDataParallel") for each in everything)
         self.is_flat |= any(hasattr(each, "ds_id") for each in root.parameters())
         self.has_flat_or_master_weights = self.is_flat
+        # The modules whose weights have been traced to the optimizers' tensors in this step.
+        self.traced: set[str] = set()
         self.has_marks = any(hasattr(each, "tensor_model_parallel") for each in root.parameters())
         # The relative size of the perturbation in the twin's last replay.
         self.amplitude = 0.0
@@ -111,7 +113,9 @@ class Model:
                 if tensor is None:
                     continue
                 group, managed = in_fsdp.get((id(module), key), (None, None))
-                tensor = managed.sharded_param if managed else tensor
+                # Loading may have replaced the shard, which FSDP notices only in its first forward.
+                if managed and managed.sharded_state.name != "SHARDED":
+                    tensor = managed.sharded_param
                 self.is_split |= managed.is_dtensor if managed else is_dtensor(tensor)
                 fresh = Parameter(self.prefix + joined(name, key), tensor, self.name)
                 parameter = self.slots[name, key] = known.setdefault(id(tensor), fresh)

@@ -24,7 +24,7 @@ from ..imports import after_import
 from ..stall_monitor import StallMonitor
 from . import dispatched, origins, update, wrappers
 from .auditor import Auditor, Backward
-from .tape import compiled, functions, sites
+from .tape import compiled, functions, memory, sites
 
 
 def install(monitor: StallMonitor) -> None:
@@ -35,9 +35,10 @@ def install(monitor: StallMonitor) -> None:
     follow_clipping(auditor)
     follow_scalers(auditor)
     follow_steps(auditor)
-    follow_sends(auditor)
+    follow_collectives(auditor)
     follow_functions(auditor)
     follow_hooks(auditor)
+    follow_resizing(auditor)
     follow_compiler(auditor)
     follow = functools.partial(dispatched.follow, is_wanted=lambda: auditor.is_listening)
     after_import({torch_private.SHARDING_PROP: follow})
@@ -234,12 +235,27 @@ def follow_steps(auditor: Auditor) -> None:
     guard.keep_hook(optimizers.register_optimizer_step_post_hook(after_hook))
 
 
-def follow_sends(auditor: Auditor) -> None:
+def follow_collectives(auditor: Auditor) -> None:
     def transfer(original: Function, *arguments: Any, **keywords: Any) -> Any:
         auditor.tape.start()
         return original(*arguments, **keywords)
 
-    for name in ("send", "recv") if dist.is_available() else ():
+    if not dist.is_available():
+        return
+    original = dist.Work.wait
+
+    def wait(*arguments: Any, **keywords: Any) -> Any:
+        """Gloo finishes some collectives here, with a copy that is not the job's."""
+        state = auditor.tape.state
+        was_hidden, state.is_hidden = state.is_hidden, True
+        try:
+            return original(*arguments, **keywords)
+        finally:
+            state.is_hidden = was_hidden
+
+    patching.hide_from_compiler(wait.__code__)
+    guard.patch(dist.Work, "wait", wait)
+    for name in "send", "recv":
         around(dist.ProcessGroup, name, auditor, transfer)
 
 
@@ -324,6 +340,19 @@ def follow_hooks(auditor: Auditor) -> None:
     around(torch.Tensor, "register_post_accumulate_grad_hook", auditor, register_after)
     for name in "register_full_backward_hook", "register_full_backward_pre_hook":
         around(Module, name, auditor, register_on_module)
+
+
+def follow_resizing(auditor: Auditor) -> None:
+    """FSDP frees a storage by resizing it, which no dispatch mode sees."""
+
+    def resize(original: Function, data: torch.UntypedStorage, size: int) -> Any:
+        storage = memory.storages.get(id(data))
+        if storage is not None and size < data.nbytes():
+            auditor.tape.safely(storage.before_write)
+            storage.version = None
+        return original(data, size)
+
+    around(torch.UntypedStorage, "resize_", auditor, resize)
 
 
 def follow_compiler(auditor: Auditor) -> None:

@@ -175,10 +175,10 @@ class Replay:
         counts[name] += 1
         with unobserved():
             for path, tensor in floats(result):
-                if self.number == 0 and (name == call.name or name in self.model.blocks):
-                    call.twin_results = sketch.add(call.twin_results, sketch.finite_sketch(tensor))
                 output = call.outputs.get((name, number, path))
                 if output is not None:
+                    if self.number == 0 and (name == call.name or name in self.model.blocks):
+                        output.twin_whole = sketch.finite_sketch(tensor)
                     self.compare(output, tensor)
                     self.restart(output, tensor)
 
@@ -278,6 +278,7 @@ def call_record(call: RecordedForward, batch: str) -> dict[str, Any]:
             "elements": math.prod(output.region.shape),
             "job": output.job,
             "twin": output.twin,
+            "twin_whole": output.twin_whole,
             "noise": output.noise,
             "lines": output.site.lines()[:1],
         }
@@ -290,7 +291,6 @@ def call_record(call: RecordedForward, batch: str) -> dict[str, Any]:
         "module": call.name,
         "batch": batch,
         "doubt": call.why_inconclusive,
-        "twin_results": call.twin_results,
         "outputs": outputs,
         "masks": masks,
     }

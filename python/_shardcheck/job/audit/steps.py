@@ -230,6 +230,8 @@ class StepRecord:
             for line, name in lines.items():
                 label = f"the backward of `{function.__name__}` calls `{name}` here"
                 edits.note_line(sites.Site(line, ()), 3, label)
+        for site in self.tape.recorder.cuts.detached_by_plan:
+            notes.add_cut(site, "`detach`")
         by_suspicion = sorted(edits.lines.items(), key=lambda each: each[1][0])
         record = {
             "failure": self.tape.failure or notes.gap,

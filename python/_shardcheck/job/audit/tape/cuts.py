@@ -20,6 +20,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from . import sites
 from .memory import Version, View, inner_tensors, is_differentiable, is_tracked, storage_of
 
+MODULE = torch.nn.modules.module.__file__
+
 
 class Mark(NamedTuple):
     """What is known about a tensor and its views, while their storage has this version."""
@@ -28,6 +30,8 @@ class Mark(NamedTuple):
     passes: bool | None
     # The version that stands for it, if an `autograd.Function` returned it unchanged.
     alias: Version | None = None
+    # Whether a parallel plan detached it, which a model on one device would not have done.
+    is_revived: bool = False
 
 
 @dataclass
@@ -42,6 +46,8 @@ class Scope:
     revives: bool = False
     # The number of `no_grad` blocks that the model's code has entered inside it.
     no_grads: int = 0
+    # The marks that its operands had outside it.
+    outer_marks: list[tuple[torch.Tensor, Mark | None]] = field(default_factory=list)
     entries: list[Any] = field(default_factory=list)
     # Whether a kernel that the dispatcher does not see has run in it, as Triton's are.
     is_opaque: bool = False
@@ -51,6 +57,9 @@ class Cuts:
     def __init__(self) -> None:
         self.marks: Any = WeakIdKeyDictionary()
         self.scopes: list[Scope] = []
+        # Whether a plan has parallelized the model, and the lines at which its hooks detach.
+        self.has_plan = False
+        self.detached_by_plan: dict[sites.Site, None] = {}
 
     def is_recording(self) -> bool:
         if not self.scopes:
@@ -79,7 +88,7 @@ class Cuts:
         elif self.scopes:
             view.passes = not is_cut and (version.is_active or bool(mark and mark.passes))
         else:
-            view.passes = not is_cut and version.is_revived
+            view.passes = not is_cut and (version.is_revived or bool(mark and mark.is_revived))
         return view
 
     def enter(self, scope: Scope, operands: list[torch.Tensor]) -> list[View]:
@@ -91,6 +100,7 @@ class Cuts:
                 views.append(view)
                 is_known_to_autograd |= view.passes and outer.requires_grad
                 if view.passes != (tensor.requires_grad or view.version.is_active):
+                    scope.outer_marks.append((tensor, self.marks.get(tensor)))
                     self.set_mark(tensor, view.passes)
         scope.revives = not is_known_to_autograd and all(each.revives for each in self.scopes)
         self.scopes.append(scope)
@@ -98,6 +108,8 @@ class Cuts:
 
     def leave(self) -> None:
         scope = self.scopes.pop()
+        for tensor, mark in reversed(scope.outer_marks):
+            self.marks[tensor] = mark
         if self.scopes:
             self.scopes[-1].entries += scope.entries
             self.scopes[-1].is_opaque |= scope.is_opaque and not scope.is_function
@@ -119,6 +131,14 @@ class Cuts:
         for result in results if mark else ():
             self.marks[result] = mark
 
+    def note_detached(self, source: torch.Tensor, result: torch.Tensor) -> None:
+        """A `detach` in a hook of a parallel plan does not cut."""
+        if self.has_plan and not self.scopes and source.grad_fn is not None and is_in_hook():
+            self.detached_by_plan[sites.here()] = None
+            for tensor in filter(is_tracked, inner_tensors(result)):
+                version = storage_of(tensor).current(tensor.dtype)
+                self.marks[tensor] = Mark(version, None, is_revived=True)
+
     def is_models_own_call(self) -> bool:
         """Whether a `detach` or a `no_grad` cuts. A Function uses them for its own plumbing."""
         scope = self.function()
@@ -131,6 +151,15 @@ class Cuts:
                 return any(each is scope.runner for each in codes_from(frame))
             frame = frame.f_back
         return False
+
+
+def is_in_hook() -> bool:
+    """Whether the innermost call of a module is running one of the job's hooks."""
+    frame: Any = sys._getframe()
+    while frame.f_back and frame.f_back.f_code.co_filename != MODULE:
+        frame = frame.f_back
+    hook = frame.f_back and frame.f_back.f_locals.get("hook")
+    return sites.definition(hook) is not None and sites.code_of(hook) is frame.f_code
 
 
 def codes_from(frame: Any) -> Any:

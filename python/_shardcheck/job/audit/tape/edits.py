@@ -61,6 +61,8 @@ class Edits:
         if is_large:
             self.sent_epsilon = max(self.sent_epsilon, torch.finfo(tensors[0].dtype).eps)
         else:
+            # A rank that holds only copies adds nothing to the norm, and just receives it.
+            self.has_norm = True
             self.note_scalars(tensors[:1])
         function = getattr(torch_private.current_autograd_node(), torch_private.FORWARD_CLASS, None)
         if function is not None:

@@ -16,7 +16,7 @@ from ... import graphs
 from ...stacks import note_if_out_of_memory
 from .. import describe, peers, wrappers
 from ..isolation import unobserved
-from ..layout import is_dtensor, local_of
+from ..layout import is_dtensor, local_of, region_of
 from . import collectives, memory, sites
 from .collectives import Receive, Send
 from .cuts import Scope
@@ -42,7 +42,12 @@ class Mode(torch_private.TorchDispatchMode):  # type: ignore[misc, name-defined]
 
 
 def dispatch(mode: Mode, operator: Any, types: Any, given: Any = (), keywords: Any = None) -> Any:
-    return mode.tape.dispatch(operator, types, given, keywords or {})
+    tape = mode.tape
+    result = tape.dispatch(operator, types, given, keywords or {})
+    if operator is torch.ops.aten.detach.default and result is not NotImplemented:
+        if tape.recorder.cuts.has_plan and tape.is_recording():
+            tape.safely(tape.recorder.cuts.note_detached, given[0], result)
+    return result
 
 
 Mode.__torch_dispatch__ = torch_private.disable_dynamo(dispatch)
@@ -209,6 +214,8 @@ class Tape:
         """Runs an op on wrappers, such as DTensors, so that the ops on their contents are seen."""
         cuts = self.recorder.cuts
         try:
+            if schema_of(operator).name == "embedding":
+                self.recorder.embedded_rows = region_of(given[0]).indices[0]
             cuts.enter(Scope(True, is_function=False), tensors_in((given, keywords)))
         except Exception as error:
             self.fail(error)
@@ -219,6 +226,7 @@ class Tape:
             return operator(*given, **keywords)
         finally:
             self.state.is_unwrapping = False
+            self.recorder.embedded_rows = None
             torch_private.pop_mode()
             cuts.leave()
 

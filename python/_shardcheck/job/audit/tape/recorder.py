@@ -51,6 +51,8 @@ class Recorder:
         # Set while compiled code is run again eagerly: see `Op.drift`.
         self.drift: list[float] | None = None
         self.has_drawn = False
+        # While a DTensor embedding runs: the rows of the table that this rank holds.
+        self.embedded_rows: torch.Tensor | None = None
         self.transfers: list[Send | Receive] = []
         self.transfer_counts: collections.Counter[str] = collections.Counter()
         # How many collectives have exchanged activations, and the all-to-all that is not undone.
@@ -232,6 +234,8 @@ class Recorder:
             return operands[id(value)] if is_read else View(value, view_of(value).buffer)
 
         entry = Op(schema, mapped([list(given), keywords], argument), views)
+        if schema.name == "embedding" and self.embedded_rows is not None:
+            localize_padding(entry.arguments[0], self.embedded_rows)
         entry.drift = self.drift
         tensors = tensors_in((given, keywords))
         # `x.zero_()` cuts the gradient of an activation, and `x.data.zero_()` does not.
@@ -343,6 +347,8 @@ class Recorder:
             ]
             if not exchanges:
                 self.note_unrecorded(targets)
+                for storage in passing.keys() & set(map(storage_of, targets)):
+                    storage.version = None
             if is_differentiable(dtype) and not any(recorded):
                 self.edits.note_collective(schema.name.strip("_"), tensors, is_forward)
 
@@ -432,6 +438,12 @@ class Recorder:
         entry.site = sites.here()
         self.add(entry)
         self.transfers.append(entry)
+
+
+def localize_padding(arguments: list[Any], rows: torch.Tensor) -> None:
+    """DTensor passes the global `padding_idx` to each shard, where it names another row."""
+    if len(arguments) > 2 and arguments[0].shape[0] == len(rows):
+        arguments[2] = next(iter((rows == arguments[2]).nonzero().flatten().tolist()), -1)
 
 
 def whole_view(like: View, version: Version) -> View:

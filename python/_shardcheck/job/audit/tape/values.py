@@ -49,7 +49,7 @@ class Values:
 
     def of_version(self, version: Version) -> torch.UntypedStorage:
         if version not in self.known:
-            if version.roots is None:
+            if version.roots is None or version.live_data() is not None:
                 self.compute(version)
             else:
                 # The copies on the way to a gathered weight are as large as it, so they are freed.
@@ -69,7 +69,9 @@ class Values:
         pending = [wanted]
         while pending:
             version = pending[-1]
-            data = self.known.get(version) or (version.live_data() if version.moves > 0 else None)
+            data = self.known.get(version)
+            if data is None and version.moves > 0:
+                data = version.live_data()
             if data is None:
                 writes = self.writes_of(version)
                 views = [view for each in writes for view in each.writer.sources()]

@@ -24,7 +24,9 @@ def roots_of(version: Version, forward_start: int) -> list[tuple[Version, Kept]]
     while pending:
         current = pending.pop()
         storage = current.buffer.storage
-        is_older = current.number < forward_start and current.live_data() is not None
+        # ZeRO-3's partitions are copies too, but they stay in place from step to step.
+        is_older = current is not version and current.number < forward_start
+        is_older &= current.live_data() is not None and not isinstance(current.writer, Collective)
         if current.moves <= 0 or storage.is_parameter or is_older:
             if current is version or not (current.blank or current.live_data() is not None):
                 return None
