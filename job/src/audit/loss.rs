@@ -136,7 +136,8 @@ impl<'a> Loss<'a> {
         let micro_batches = f64::from(self.micro_batches);
         let mut factors = vec![self.mean(), self.mean() / micro_batches];
         factors.extend(self.normalizing());
-        for size in self.sums().map(f64::from) {
+        let is_averaged = self.normalizing().any(|factor| is_near(factor, self.mean(), SHARE));
+        for size in self.sums().filter(|_| !is_averaged).map(f64::from) {
             let divides =
                 |part: &Part| part.divides_by(size) || part.divides_by(size * micro_batches);
             if self.main.iter().any(divides) {

@@ -119,9 +119,14 @@ class Job:
             return a.value == b.value and not a.is_constant and (is_synchronized or is_tied)
         if a.name != b.name:
             return False
+        are_experts = None not in (a.expert, b.expert) and a.expert != b.expert
+        if (are_experts or a.is_marked) and self.is_divided and a.value != b.value:
+            return False
+        if are_experts and a.is_constant:
+            return self.are_constant_copies(a, b)
         if is_synchronized or not (self.is_divided or a.is_gathered):
             return True
-        if None not in (a.expert, b.expert) and a.expert != b.expert:
+        if are_experts:
             return False
         if a.has_plan or a.is_marked is False:
             return True

@@ -141,8 +141,12 @@ class Collective(Entry):
     def replay(self, values: Values) -> list[Any]:
         meet(self.group, f"{self.name} {self.length} again")
         sources = [values.of(view) for view in self.operands]
-        dtype = self.outputs[0].dtype
-        return self.summed(sources, self.read_at, self.outputs, self.written_at, dtype)
+        dtype, views = self.outputs[0].dtype, self.outputs
+        if self.name != "all_gather" or len({view.numel() for view in views}) > 1:
+            return self.summed(sources, self.read_at, views, self.written_at, dtype)
+        vector = sources[0].new_empty(self.length)
+        dist.all_gather(list(vector.view(self.group.size(), -1)), sources[0].flatten(), self.group)
+        return [part.view(view.shape) for part, view in zip(vector.chunk(len(views)), views)]
 
     def reverse(self, reversal: Reversal) -> None:
         incoming = [reversal.adjoints.take(view) for view in self.outputs]
