@@ -107,6 +107,7 @@ _GLOBALS = {
     "sharding_propagator": _global(
         "torch.distributed.tensor", "DTensor._op_dispatcher.sharding_propagator"
     ),
+    "top_saved_tensors_hooks": _global("torch", "_C._autograd._top_saved_tensors_default_hooks"),
     "storage_id": _global("torch", "_C._storage_id"),
     **{
         name: _global("torch.utils._pytree", name)
@@ -180,6 +181,11 @@ SIMULATED_INTS = _name("LocalIntNode", "_local_ints", absent_in=("2.8",))
 
 # Process groups and the flight recorder. Only builds with NCCL have `_dump_nccl_trace`.
 collective_count = _method("ProcessGroup", "_get_sequence_number_for_group")
+REDUCING_METHODS = _names(
+    "ProcessGroup",
+    "allreduce allreduce_coalesced reduce reduce_scatter _reduce_scatter_base "
+    "reduce_scatter_tensor_coalesced",
+)
 device_types = _attribute("ProcessGroup", "_device_types")
 backend_getter = _attribute("ProcessGroup", "_get_backend")
 dump_flight_recorder = _attribute("torch._C._distributed_c10d", "_dump_fr_trace")

@@ -11,9 +11,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 from _shardcheck.job.audit import (
-    Unsupported,
-    capacity,
-    graph,
+    copies,
     journal,
     layout,
     nested,
@@ -123,17 +121,25 @@ def test_nested_tensors_are_found_and_mapped_with_their_aliases():
     assert (doubled["out"].logits.item(), value["out"].logits.item()) == (2, 1)
 
 
-def test_the_reduction_of_a_loss_is_recognized():
-    x, mse = torch.ones(3, requires_grad=True), torch.nn.functional.mse_loss
-    losses = x.mean().double(), x.sum(), mse(x, x), mse(x, x, reduction="sum"), x.sum() / 3
-    assert list(map(graph.loss_reduction, losses)) == ["mean", "sum", "mean", "sum", "other"]
+def test_the_fragments_of_a_flat_buffer_have_the_sketch_of_the_whole():
+    x, whole = torch.randn(7, 9), Region.whole((7, 9))
+    bounds = [0, 4, 18, 19, 63]
+    parts = [
+        sketch.sketch(x.flatten()[a:b], dataclasses.replace(whole, first=a))
+        for a, b in zip(bounds, bounds[1:])
+    ]
+    assert list(map(sum, zip(*parts))) == pytest.approx(sketch.sketch(x))
+
+
+def test_the_ranks_of_a_pipeline_get_their_stages():
+    assert copies.stages_of([[2], [3], [0, 4], [1, 5], [2], [3], []]) == [0, 0, 1, 1, 2, 2, 0]
 
 
 def test_an_update_is_predicted_without_changing_the_job():
     weight = torch.nn.Parameter(torch.tensor([1.0, 2.0]))
     weight.grad = torch.tensor([4.0, -2.0])
     optimizer, parameter = torch.optim.SGD([weight], lr=0.5, momentum=0.9), Parameter("w", weight)
-    predicted = update.predict(optimizer, [parameter], may_gather=True)[parameter]
+    predicted = update.predict(optimizer, [parameter])[0][parameter]
     assert predicted["weight"]["sketch"] == sketch.sketch(torch.tensor([-1.0, 3.0]))
     assert predicted["momentum_buffer"]["sketch"] == sketch.sketch(weight.grad)
     assert weight.tolist() == [1, 2] and not optimizer.state
@@ -146,11 +152,3 @@ def test_the_numbers_of_a_parameter_group():
 
 def test_records_have_null_for_what_json_cannot_hold():
     assert journal.finite({"a": (1.5, math.nan, [math.inf])}) == {"a": [1.5, None, [None]]}
-
-
-def test_the_ranks_of_a_machine_share_its_free_memory(monkeypatch):
-    monkeypatch.setattr(capacity, "free_host_bytes", lambda: 8 << 30)
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
-    capacity.require(2 << 30, torch.device("cpu"))
-    with pytest.raises(Unsupported, match=r"needs 3\.0 GiB .* 2\.0 GiB are free"):
-        capacity.require(3 << 30, torch.device("cpu"))

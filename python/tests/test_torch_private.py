@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor
 
 from _shardcheck import torch_private
@@ -31,6 +31,12 @@ NOT_PYTORCHS = {
 NOT_NAMES = {"_hook", "_hooks", "concurrent/futures/_base.py"}
 
 
+class Same(torch.autograd.Function):
+    @staticmethod
+    def forward(_, x):
+        return x.clone()
+
+
 @pytest.fixture(scope="module")
 def instances():
     """One object of each class that owns a private name, in the state in which we read it."""
@@ -44,6 +50,10 @@ def instances():
         "Tensor": torch.ones(2),
         "OpOverload": torch.ops.aten.add.Tensor,
         "Node": torch.nn.functional.mse_loss(plain.bias, torch.ones(2)).grad_fn,
+        "FunctionNode": Same.apply(plain.bias).grad_fn,
+        "FullyShardedDataParallel": FullyShardedDataParallel(
+            torch.nn.Linear(2, 2), device_id=torch.device("cpu")
+        ),
         "autocast": torch.autocast("cpu"),
         "Module": plain,
         "OptimizedModule": torch.compile(plain, backend="eager"),

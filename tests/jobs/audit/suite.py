@@ -27,7 +27,9 @@ def flaws(expected, status, report):
         yield f"the first cause is {findings[0]['cause']}, not {expected.cause}"
     elif len(findings) > 1:
         yield f"one mistake gives {len(findings)} findings"
-    elif expected.line and not any(expected.line in it["text"] for it in findings[0].get("lines", [])):
+    elif expected.line and not any(
+        expected.line in it["text"] for it in findings[0].get("lines", [])
+    ):
         yield f"it points to no line with {expected.line!r}"
     warnings = report.get("audit", {}).get("warnings", [])
     texts = {0: warnings, 1: [it["message"] for it in findings[:1]], 3: report["problems"]}
@@ -96,7 +98,10 @@ class Suite:
         statuses = [self.audit(case, dtype, out)[0] for case, out in zip((first, second), outs)]
         status, report = forked.compare(self.arguments.shardcheck, *outs)
         is_off = statuses != [case.expected.status for case in (first, second)]
-        found = [*flaws(expected, status, report), *(["an audit has another status"] if is_off else [])]
+        found = [
+            *flaws(expected, status, report),
+            *(["an audit has another status"] if is_off else []),
+        ]
         name = f"{first.__name__}/{second.__name__} {dtype}"
         self.check(name, found, report, start, [out / "log" for out in outs])
 

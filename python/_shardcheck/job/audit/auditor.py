@@ -30,6 +30,7 @@ from .tape.reverse import Sink
 from .update import tensors_of
 
 STEPS_AFTER_RELEASE = 2
+CLIPS = "the gradients are clipped here"
 
 
 class Backward(NamedTuple):
@@ -182,10 +183,8 @@ class Auditor:
         """The optimizers' tensors, which take their gradients of the backward pass `number`."""
         # A compiled function may call a model without any module's call being seen.
         for tensor in (t for _, tensors in self.optimizers.tensors() for t in tensors):
-            known = self.parameters.get(id(tensor))
-            if not (known and known.model) and (owner := origins.owner(tensor)) is not None:
-                if not self.models:
-                    self.model_of(owner)
+            if not self.models and (owner := origins.owner(tensor)) is not None:
+                self.model_of(owner)
         found: dict[memory.Storage, list[Sink]] = {}
         for parameter in self.locate_parameters():
             if parameter.location is None:
@@ -288,18 +287,19 @@ class Auditor:
                 self.is_state_only_step = True
                 return
             series = self.optimizers.series_of(optimizer)
+            # A stage may have run its backward by `torch.autograd.grad` alone.
+            self.passes += self.tape.is_postponed()
             self.tape.reverse_postponed(self.sinks(self.passes - 1, None))
             members = self.members_of(optimizer)
             if not self.optimizers.is_audited(series):
                 self.step = StepRecord(self, series, members)
             for parameter in members:
                 self.used_passes.update(parameter.gradient.expected)
-                parameter.gradient = Accumulation(self.passes)
             for storage in self.storages_of(members):
                 storage.before_write(keeps_old_bytes=False)
 
     def only_makes_state(self, optimizer: torch.optim.Optimizer) -> bool:
-        """Whether this is a step by which `get_state_dict` or DeepSpeed initializes an optimizer."""
+        """Whether this step only makes state, as those of `get_state_dict` and DeepSpeed do."""
         if any(each.gradient.after_backward for each in self.members_of(optimizer)):
             return False
         if all(group.get("lr", 1) == 0 for group in optimizer.param_groups):
@@ -337,7 +337,11 @@ class Auditor:
     def finish_step(self, series: Series, step: StepRecord | None) -> None:
         self.tape.start()
         self.locate_parameters()
-        for storage in self.storages_of(self.members_of(series.optimizer)):
+        members = self.members_of(series.optimizer)
+        # The step may have evaluated its closure again.
+        for parameter in members:
+            parameter.gradient = Accumulation(self.passes)
+        for storage in self.storages_of(members):
             storage.version, storage.steps = None, storage.steps + 1
         if step is not None and not step.is_skipped:
             self.journal.write("step", {**step.finish(), "ops": sorted(dispatched.OPS)})
@@ -392,9 +396,6 @@ class Auditor:
     def members_of(self, optimizer: torch.optim.Optimizer) -> list[Parameter]:
         wholes = self.parameters_of(optimizer, tensors_of(optimizer))
         return [each for whole in wholes for each in whole.members()]
-
-
-CLIPS = "the gradients are clipped here"
 
 
 def has_gradient(tensor: torch.Tensor) -> bool:

@@ -65,7 +65,9 @@ class Forwards:
         self.recorder.cuts.has_plan |= model.is_split
         if model.is_replayed():
             self.call = RecordedForward(model, module, arguments)
-        tensors = (each for _, each in nested.tensors(arguments) if not each.is_nested)
+        tensors = (
+            each for _, each in nested.tensors(arguments) if not (each.is_nested or each.is_meta)
+        )
         model.batches.append(digest([sketch.sketch(local_of(each)) for each in tensors]))
         return model
 

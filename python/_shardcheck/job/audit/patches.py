@@ -24,7 +24,7 @@ from ..imports import after_import
 from ..stall_monitor import StallMonitor
 from . import dispatched, origins, update, wrappers
 from .auditor import Auditor, Backward
-from .tape import compiled, functions, memory, sites
+from .tape import collectives, compiled, functions, memory, sites
 
 
 def install(monitor: StallMonitor) -> None:
@@ -253,6 +253,17 @@ def follow_collectives(auditor: Auditor) -> None:
         finally:
             state.is_hidden = was_hidden
 
+    def reduce(original: Function, *arguments: Any, **keywords: Any) -> Any:
+        options = [*arguments, *keywords.values()][-1]
+        reduction = getattr(options, "reduceOp", options)
+        collectives.running.reduction = int(getattr(reduction, "op", 0))
+        try:
+            return original(*arguments, **keywords)
+        finally:
+            collectives.running.reduction = 0
+
+    for name in torch_private.REDUCING_METHODS if torch.__version__ < "2.10" else ():
+        around(dist.ProcessGroup, name, auditor, reduce)
     patching.hide_from_compiler(wait.__code__)
     guard.patch(dist.Work, "wait", wait)
     for name in "send", "recv":
@@ -314,10 +325,10 @@ def follow_hooks(auditor: Auditor) -> None:
         line = sites.definition(hook)
 
         def call(leaf: torch.Tensor) -> Any:
-            gradient, collectives = leaf.grad, edits.collectives
+            gradient, before = leaf.grad, edits.collectives
             version = None if gradient is None else torch_private.version_counter(gradient)
             result, parameter = hook(leaf), auditor.parameters.get(id(leaf))
-            if parameter and leaf.grad is not None and collectives == edits.collectives:
+            if parameter and leaf.grad is not None and before == edits.collectives:
                 if leaf.grad is not gradient or version != torch_private.version_counter(gradient):
                     parameter.gradient.why_inconclusive = "a hook of the job changes its gradient"
             return result

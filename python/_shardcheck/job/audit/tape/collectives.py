@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import threading
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +25,15 @@ TOPIC = "tape"
 REDUCTIONS = {0: "sum", 1: "avg"}
 GATHERS = ("all_gather", "broadcast")
 Placed = tuple[torch.Tensor, int]
+
+
+class Running(threading.local):
+    """The reduction of the collective that Python is calling. Before 2.10, the op does not show it."""
+
+    reduction = 0
+
+
+running = Running()
 
 
 @dataclass
@@ -66,7 +76,9 @@ def exchanges_of(schema: Schema, given: dict[str, Any], result: Any) -> list[Exc
     size, rank = group.size(), group.rank()
     reduction = given.get("reduce_op", "sum")
     if not isinstance(reduction, str):
-        reduction = REDUCTIONS.get(reduction.op() if callable(reduction.op) else int(reduction.op))
+        reduction = REDUCTIONS.get(
+            reduction.op() if hasattr(reduction, "op") else running.reduction
+        )
     if reduction not in ("sum", "avg"):
         # A maximum only steadies a softmax, and its derivative cancels.
         return []

@@ -106,6 +106,10 @@ class Op(Entry):
             return torch.empty_strided(value.shape, value.stride, dtype=dtype, device=device)
 
         positional, keywords = mapped(self.arguments, argument)
+        # Attention under `no_grad`, as in a reentrant checkpoint, leaves out what its backward needs.
+        for at, each in enumerate(self.schema.arguments[: len(positional)]):
+            if each.name == "compute_log_sumexp" and torch.is_grad_enabled():
+                positional[at] = True
         with self.same_random_numbers():
             return self.schema.call_on_copies(positional, keywords)
 

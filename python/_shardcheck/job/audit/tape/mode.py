@@ -335,7 +335,7 @@ class Tape:
 
     def run(self, reversal: Reversal, roots: list[Root], transfers: Any, keeps: bool) -> None:
         try:
-            with torch_private.DisableAutocast(), torch_private.DisableTorchFunction():
+            with without_the_jobs_contexts():
                 reversal.run(roots, transfers, self.loss_copies)
             self.loss_copies, self.dtypes = reversal.loss_copies, self.dtypes | reversal.dtypes
             if not keeps:
@@ -349,3 +349,15 @@ class Tape:
     def start_step(self) -> None:
         self.notes = Notes(self.recorder.edits.communicating)
         self.recorder.edits.start_step()
+
+
+@contextlib.contextmanager
+def without_the_jobs_contexts() -> Iterator[None]:
+    """The job may call `backward` under autocast, or under hooks that offload what autograd saves."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch_private.DisableAutocast())
+        stack.enter_context(torch_private.DisableTorchFunction())
+        if torch_private.top_saved_tensors_hooks(True) is not None:
+            hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda each: each)
+            stack.enter_context(hooks)
+        yield

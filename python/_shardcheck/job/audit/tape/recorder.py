@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from .... import torch_private
-from .. import peers
+from .. import peers, wrappers
 from . import collectives, sites
 from .collectives import Collective, Exchange, Receive, Send
 from .cuts import Cuts
@@ -270,6 +270,8 @@ class Recorder:
             return None
         generator = keywords.get("generator")
         device = keywords.get("device") or (tensors[0].device if tensors else torch.device("cpu"))
+        if device.type == "meta":
+            return None
         return device, generator.get_state() if generator else random_state(device)
 
     def note_copies(
@@ -286,6 +288,8 @@ class Recorder:
                 if storage.version is None and not shares_memory(tensor, tensors_in(given)):
                     self.note_blank(tensor, "zeros")
         for source, target in pairs:
+            if not wrappers.is_in_backward():
+                storage_of(source).was_read = True
             self.edits.note_copy(source, target)
             view = self.cuts.operand(source) if is_recording else view_of(source)
             self.note_copy(view, source, target, is_recording)
