@@ -20,7 +20,7 @@ MODELS = {"distilgpt2": (4, 128), "llama": (2, 256), "llama-checkpointed": (2, 2
 
 
 def build(name: str) -> tuple[Any, Any]:
-    """The model and its blocks. The Llama is on the meta device, so no rank ever holds all of it."""
+    """The model and its blocks. The Llama is on the meta device, so no rank holds all of it."""
     import torch
     from torch.distributed._composable import checkpoint
     from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
@@ -80,7 +80,7 @@ def train(folder: str, name: str) -> None:
     dist.destroy_process_group()
 
 
-def measure(prefix: list[str], name: str) -> dict[str, float]:
+def measure(prefix: list[str], name: str) -> dict[str, Any]:
     """The figures of the slowest and of the largest rank."""
     torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
     with tempfile.TemporaryDirectory() as folder:
@@ -102,8 +102,8 @@ def main(shardcheck: str, names: list[str]) -> None:
         print(
             f"{name}: a step takes {seconds[0]:.2f} s alone and {seconds[1]:.2f} s audited, "
             f"{seconds[1] / seconds[0]:.1f} times; a rank's peak is {peaks[0] >> 20} and "
-            f"{peaks[1] >> 20} MiB, {peaks[1] / peaks[0]:.2f} times, or {own[1] / own[0]:.2f} times "
-            "without the libraries",
+            f"{peaks[1] >> 20} MiB, {peaks[1] / peaks[0]:.2f} times, or {own[1] / own[0]:.2f} "
+            "times without the libraries",
             flush=True,
         )
 

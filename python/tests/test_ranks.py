@@ -1,5 +1,6 @@
 """How ranks agree through the job's store, and what they know of their collectives."""
 
+import collections
 import json
 from pathlib import Path
 
@@ -22,7 +23,7 @@ def store(monkeypatch):
     monkeypatch.setattr(ranks, "store", lambda: store)
     for name, value in {"SIGN_IN_SECONDS": 0, "signed_store": None, "run": None}.items():
         monkeypatch.setattr(ranks, name, value)
-    monkeypatch.setattr(peers, "rounds", iter(range(9)))
+    monkeypatch.setattr(peers, "rounds", collections.Counter())
     return store
 
 
@@ -60,7 +61,7 @@ def test_a_restart_uses_fresh_keys(store, monkeypatch):
 
 def test_an_exchange_gives_messages_in_rank_order_until_it_is_called_off(store):
     others_set(store, "probe")
-    others_set(store, "round/0", ["[1]", '"two"'])
+    others_set(store, "audit/0", ["[1]", '"two"'])
     assert peers.exchange({"a": 0}) == [{"a": 0}, [1], "two"]
     peers.give_up()
     with pytest.raises(Unsupported, match="gave up on another rank"):

@@ -41,7 +41,7 @@ def true_gradient(tape, weight, function):
 def changed_in_place(w):
     x = w.exp()
     y = x.clone()
-    y[1:, ::2].mul_(x[:-1, 1::2].clone()).tanh_()
+    y[1:, ::2].mul_(x[:-1, 1::2].clone()).neg_()
     y[0] = 3
     return y.square().sum()
 
@@ -63,6 +63,7 @@ FUNCTIONS = {
     "choices": lambda w: w.topk(2).values.square().sum() + w.relu().amax(),
     "detached": lambda w: (w * w.norm().detach() + w.exp().data).sum(),
     "complex": lambda w: (torch.view_as_complex(w.sin().view(4, 3, 2)).conj() ** 2).imag.sum(),
+    "negated": lambda w: torch.view_as_complex(w.sin().view(4, 3, 2)).conj().imag.exp().sum(),
     "copies": lambda w: F.pad(torch.cat([w, w.double().float()]), (1, 2)).cumsum(1).square().sum(),
     "norm": lambda w: F.batch_norm(w, torch.zeros(6), torch.ones(6), training=True)[0].exp().sum(),
 }

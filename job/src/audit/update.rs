@@ -4,6 +4,7 @@
 use std::collections::BTreeSet;
 
 use super::joined::{JoinedStep, PerRank, largest};
+use super::location::of_all;
 use super::records::{LocalShard, Parameter, Updated, WEIGHT};
 use super::results::Check;
 use super::scorecard::Scorecard;
@@ -19,8 +20,8 @@ struct Miss {
     change: f64,
 }
 
-/// Returns the names of the parameters whose update is wrong.
-pub fn judge<'a>(step: &JoinedStep<'a>, scorecard: &mut Scorecard) -> BTreeSet<&'a str> {
+/// Adds the parameters whose update is wrong to `reported`, which has those of earlier steps.
+pub fn judge<'a>(step: &JoinedStep<'a>, reported: &mut BTreeSet<&'a str>, scorecard: &mut Scorecard) {
     let mut wrong = Vec::new();
     for parameter in step.parameters.iter().filter(|parameter| parameter.has_gradient()) {
         let keys: BTreeSet<_> =
@@ -50,6 +51,7 @@ pub fn judge<'a>(step: &JoinedStep<'a>, scorecard: &mut Scorecard) -> BTreeSet<&
     let excess = |miss: &Miss| miss.error / miss.tolerance;
     if let Some((name, key, miss)) =
         wrong.iter().max_by(|a, b| excess(&a.2).total_cmp(&excess(&b.2)))
+        && !names().any(|name| reported.contains(name))
     {
         let message = format!(
             "{} updates {} differently than it would on one device, at step {}",
@@ -64,9 +66,9 @@ pub fn judge<'a>(step: &JoinedStep<'a>, scorecard: &mut Scorecard) -> BTreeSet<&
             "the change in {subject} is off by about {error}, where rounding explains {tolerance}"
         ));
         let finding = finding.note("it was compared with an unsharded copy of the optimizer, given the same gradients and state");
-        scorecard.add_finding(finding.about(&words::topic("update", names())));
+        scorecard.add_finding(finding.at(of_all(step, |tape| &tape.step)).about(&words::topic("update", names())));
     }
-    names().collect()
+    reported.extend(names());
 }
 
 fn miss(parameter: &PerRank<Parameter>, key: &str) -> Option<Miss> {

@@ -69,7 +69,7 @@ pub fn judge(machines: &[Machine], known: &Known) -> Report {
 }
 
 fn judge_steps<'a>(steps: &'a [JoinedStep<'a>], scorecard: &mut Scorecard) {
-    let mut replicas = Replicas::default();
+    let (mut replicas, mut wrong_updates) = (Replicas::default(), BTreeSet::new());
     // Once replicas differ, there is no single model whose gradients the job could have.
     let mut has_diverged = false;
     let (mut differing_models, mut wrong_steps, mut gradients) =
@@ -98,8 +98,8 @@ fn judge_steps<'a>(steps: &'a [JoinedStep<'a>], scorecard: &mut Scorecard) {
         if !skipped.is_empty() || verdicts.values().any(|is_right| !is_right) {
             wrong_steps.insert(step.number());
         }
-        let wrong = update::judge(step, scorecard);
-        replicas.excuse(wrong);
+        update::judge(step, &mut wrong_updates, scorecard);
+        replicas.excuse(wrong_updates.iter().copied());
         replicas.after(step, &verdicts, scorecard);
         // Wrong gradients that differ between ranks make the replicas diverge, which is not a new
         // finding.

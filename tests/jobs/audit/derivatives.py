@@ -292,7 +292,7 @@ class GradientPenalty(OneProcess):
 
 
 class BackwardInTwoParts(Tp):
-    """The head's backward runs first, and the rest goes on from its result, as for a chunked loss."""
+    """The head's backward runs first, and the rest goes on from it, as for a chunked loss."""
 
     def backward(self, tokens, labels, is_last):
         model, x = self.model, self.model.embed(tokens)

@@ -1,4 +1,4 @@
-"""The weights of tokens in the loss, and what happens to gradients on their way to the optimizer."""
+"""The weights of tokens in the loss, and what happens to gradients before the step."""
 
 import torch
 import torch.distributed as dist

@@ -2,8 +2,8 @@
 
 `patches` hooks an `Auditor` into PyTorch. It records the job's `forwards` on a `tape`, and reverses
 that after each backward, which gives the true gradient of each of the optimizer's `parameters`. At
-an optimizer's step (`steps`) it works out which ranks hold `copies`, replays a divided forward on an
-unsharded `twin`, predicts the `update`, and writes a `sketch` of every tensor. Sketches add up
+an optimizer's step (`steps`) it works out which ranks hold `copies`, replays a divided forward on
+an unsharded `twin`, predicts the `update`, and writes a `sketch` of every tensor. Sketches add up
 across ranks, so the command needs only the ranks' files.
 """
 

@@ -80,24 +80,27 @@ class Forwards:
         call = call if call is not None and call.model is model else None
         if is_block:
             recorder.end_segment()
-            recorder.dispatching = None
             self.probe(arguments, model.previous_block, 0, True)
         if model.has_flat_or_master_weights and name not in model.traced:
             recorder.before_compute = functools.partial(self.name_fragments, model, name)
         if call is not None:
             call.stack.append(name)
         recorder.block_depth += is_block
+        recorder.inner_depth += 1
+        dispatching = recorder.dispatching
         try:
             result = run()
         finally:
             recorder.block_depth -= is_block
+            recorder.inner_depth -= 1
             recorder.before_compute = None
             if call is not None:
                 call.stack.pop()
         self.probe(result, name or model.name, start, is_block)
         if is_block:
             recorder.end_segment()
-            model.previous_block = name
+            # A block may have an odd number of all-to-alls, and still leaves no tokens dispatched.
+            model.previous_block, recorder.dispatching = name, dispatching
         if call is not None and name != call.name:
             with self.auditor.working():
                 call.note_result(name, result)

@@ -39,7 +39,7 @@ class Slices:
 
 
 class Fragment(NamedTuple):
-    """Consecutive elements of a flat partition or a master weight, and the weight they belong to."""
+    """Consecutive elements of a flat partition or a master weight that become one weight."""
 
     name: str
     model: str | None
@@ -122,7 +122,8 @@ class Parameter:
             is_swapped = is_gathered or (self.location and self.location.dtype != view.dtype)
             if self.location is None or not is_swapped:
                 self.location, view.version = view, None
-        return self.location and self.location.buffer.storage
+        storage: memory.Storage | None = self.location and self.location.buffer.storage
+        return storage
 
     def divide(self, fragments: list[Fragment]) -> None:
         """Splits a flat tensor into the weights that its elements become."""

@@ -292,6 +292,9 @@ def follow_functions(auditor: Auditor) -> None:
         for scope in filter(None, [tape.recorder.cuts.function()]):
             scope.is_opaque = True
 
+    def patch_triton(module: Any) -> None:
+        guard.surround(module.JITFunction, "run", note_kernel)
+
     patching.hide_from_compiler(apply.__code__)
     guard.patch(torch.autograd.Function, "apply", classmethod(apply))
     for name, step in ("__enter__", 1), ("__exit__", -1):
@@ -299,9 +302,7 @@ def follow_functions(auditor: Auditor) -> None:
         patching.around(
             torch.no_grad, name, lambda: bool(tape.recorder.cuts.scopes), followed_by(notify)
         )
-    after_import(
-        {"triton.runtime.jit": lambda m: guard.surround(m.JITFunction, "run", note_kernel)}
-    )
+    after_import({"triton.runtime.jit": patch_triton})
 
 
 def followed_by(notify: Function) -> Function:
@@ -328,9 +329,14 @@ def follow_hooks(auditor: Auditor) -> None:
             gradient, before = leaf.grad, edits.collectives
             version = None if gradient is None else torch_private.version_counter(gradient)
             result, parameter = hook(leaf), auditor.parameters.get(id(leaf))
-            if parameter and leaf.grad is not None and before == edits.collectives:
-                if leaf.grad is not gradient or version != torch_private.version_counter(gradient):
-                    parameter.gradient.why_inconclusive = "a hook of the job changes its gradient"
+            is_local = leaf.grad is not None and before == edits.collectives
+            is_same = leaf.grad is gradient and is_local
+            if (
+                parameter
+                and is_local
+                and not (is_same and version == torch_private.version_counter(gradient))
+            ):
+                parameter.gradient.why_inconclusive = "a hook of the job changes its gradient"
             return result
 
         return original(tensor, hook if line is None else call)

@@ -66,9 +66,9 @@ def wait_for(keys: dict[int, str], topic: str) -> None:
         # The command makes this file if the job hangs while some ranks wait here for the others.
         if folder.has(folder.RELEASE):
             raise Released("other ranks did not reach the same step")
-        for each in {AUDIT, topic}:
-            if store.check([ranks.key(f"abandoned/{each}")]):
-                raise Unsupported(store.get(ranks.key(f"abandoned/{each}")).decode())
+        for name in {AUDIT, topic}:
+            if store.check([ranks.key(f"abandoned/{name}")]):
+                raise Unsupported(store.get(ranks.key(f"abandoned/{name}")).decode())
         for each, key in keys.items() if topic != AUDIT else ():
             has_gone_on = store.check([ranks.key(f"{AUDIT}/{rounds[AUDIT]}/{each}")])
             if has_gone_on and not store.check([key]):

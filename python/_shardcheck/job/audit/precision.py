@@ -31,7 +31,7 @@ def amplitude(dtypes: Iterable[torch.dtype]) -> float:
 
 
 def of_products(device: torch.device, operator: str) -> float:
-    """The rounding of TF32, if float32 products on this device use it. Convolutions do by default."""
+    """The rounding of TF32, if float32 products use it here. Convolutions do by default."""
     backends = [torch.backends.cuda.matmul] if device.type == "cuda" else []
     if backends and "convolution" in operator:
         backends.append(getattr(torch.backends.cudnn, "conv", torch.backends.cudnn))

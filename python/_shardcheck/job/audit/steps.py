@@ -106,7 +106,7 @@ class StepRecord:
         ranks = peers.exchange(facts)
         records = []
         for model in self.models:
-            absent = ("not every rank has it, as in a pipeline", [])
+            absent: Any = ("not every rank has it, as in a pipeline", [])
             reasons, calls = zip(*(each.get(model.name, absent) for each in ranks))
             is_divided = model.is_split or model.has_supplied_twin or self.is_divided
             needs_twin = is_divided and not model.leaves_twin_out

@@ -55,7 +55,12 @@ class Adjoints:
         if view.start == view.end:
             return
         dtypes, length = dtypes_for(buffer.dtype), -(-buffer.size // buffer.dtype.itemsize)
-        if buffer not in self.buffers and view.dtype is buffer.dtype and view.is_whole():
+        if (
+            buffer not in self.buffers
+            and view.dtype is buffer.dtype
+            and view.is_whole()
+            and not view.is_negated
+        ):
             flats = (laid_out(a, view, b, may_adopt) for a, b in zip(adjoint, dtypes))
             self.buffers[buffer] = Adjoint(*flats)
             return
@@ -101,13 +106,14 @@ def selected(flat: torch.Tensor, view: View) -> torch.Tensor:
         return torch.nn.functional.pad(values[:, None], (0, ratio - 1)).view(view.shape)
     if view.dtype.is_complex:
         values = torch.complex(values[..., 0], values[..., 1])
-    return values.conj() if view.is_conjugate else values
+    return view.signed(values)
 
 
 def accumulate(flat: torch.Tensor, view: View, values: torch.Tensor) -> None:
     target, ratio = elements(flat, view), view.buffer.dtype.itemsize // view.dtype.itemsize
+    values = view.signed(values)
     if view.dtype.is_complex:
-        values = torch.view_as_real((values.conj() if view.is_conjugate else values).resolve_conj())
+        values = torch.view_as_real(values.resolve_conj())
     elif ratio > 1:
         values = values.reshape(-1, ratio)[:, 0]
     if not view.overlaps():

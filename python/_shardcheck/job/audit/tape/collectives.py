@@ -28,7 +28,7 @@ Placed = tuple[torch.Tensor, int]
 
 
 class Running(threading.local):
-    """The reduction of the collective that Python is calling. Before 2.10, the op does not show it."""
+    """The reduction of the collective that Python is calling, which ops hide before 2.10."""
 
     reduction = 0
 
@@ -84,6 +84,8 @@ def exchanges_of(schema: Schema, given: dict[str, Any], result: Any) -> list[Exc
         return []
     factor = 1 / size if reduction == "avg" else 1.0
     first, second = [*given.values(), None][:2]
+    inputs: Any
+    outputs: Any
     if schema.operator.namespace != "c10d":
         outputs, inputs = result, first
     else:
@@ -95,6 +97,7 @@ def exchanges_of(schema: Schema, given: dict[str, Any], result: Any) -> list[Exc
     if name == "allgathercoalesced":
         outputs = [list(each) for each in zip(*outputs)]
     found = []
+    source: Any
     for output, source in itertools.zip_longest(outputs, inputs):
         written, read = in_order(tensors_in(output)), in_order(tensors_in(source))
         if name.startswith(("allgather", "gather")):

@@ -17,8 +17,9 @@ from .. import Unsupported, precision
 from ..isolation import unobserved
 from ..layout import local_of
 from ..randomness import preserved
+from . import sites
 from .entries import Copy
-from .memory import inner_tensors, is_differentiable, is_tracked
+from .memory import inner_tensors, is_differentiable, is_tracked, numbers
 from .recorder import shares_memory
 from .schemas import tensors_in
 
@@ -32,7 +33,7 @@ RANDOM = "compiled code draws random numbers that the tape cannot repeat; try it
 LARGEST_DRIFT = 0.2
 
 
-class Inlining(torch.fx.Interpreter):  # type: ignore[misc]
+class Inlining(torch.fx.Interpreter):
     def call_function(self, target: Any, arguments: Any, keywords: Any) -> Any:
         skipped = WRAPPERS.get(getattr(target, "__name__", ""))
         if skipped is None:
@@ -82,16 +83,18 @@ def without_side_effects() -> Iterator[None]:
     was_cached = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
-        with torch.set_grad_enabled(torch.is_grad_enabled()):
-            with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: None):
-                yield
+        saving_nothing = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: None)
+        with torch.set_grad_enabled(torch.is_grad_enabled()), saving_nothing:
+            yield
     finally:
         torch.set_autocast_cache_enabled(was_cached)
 
 
 def link(tape: Tape, eager: Any, result: Any, inputs: list[Any], drift: list[float]) -> None:
     """Puts the compiled results on the tape as copies of the eager ones."""
-    recorder = tape.recorder
+    recorder, site, label = tape.recorder, sites.here(), "compiled code runs here"
+    tape.notes.hooks += [(next(numbers), line, label) for line in site.lines()]
+    recorder.edits.note_line(site, 2, label)
     inputs = [t for each in inputs for t in inner_tensors(each) if is_tracked(t)]
     for outer_source, outer in zip(tensors_in(eager), tensors_in(result)):
         for source, target in zip(inner_tensors(outer_source), inner_tensors(outer)):

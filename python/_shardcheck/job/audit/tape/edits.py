@@ -13,11 +13,11 @@ from . import sites
 from .memory import byte_range, is_tracked, known_storage, storage_of
 from .schemas import Schema, tensors_in
 
-SCALINGS = {"mul": 1, "_foreach_mul": 1, "div": -1, "_foreach_div": -1}
-NORMS = {"linalg_vector_norm", "norm", "_foreach_norm", "sum", "dot", "vdot"}
+SCALINGS = {"mul": 1, "foreach_mul": 1, "div": -1, "foreach_div": -1}
+NORMS = {"linalg_vector_norm", "norm", "foreach_norm", "sum", "dot", "vdot"}
 # Norms that are not Euclidean are made with these.
-OTHER_NORMS = {"abs", "max", "amax", "_foreach_max"}
-CLEARING = {"zero_", "_foreach_zero_"}
+OTHER_NORMS = {"abs", "max", "amax", "foreach_max"}
+CLEARING = {"zero_", "foreach_zero_"}
 FINITENESS = {"isnan", "isinf", "isfinite"}
 MOST_LINES, MOST_SCALARS = 24, 12
 
@@ -90,7 +90,7 @@ class Edits:
         if name in FINITENESS and is_large:
             if bool((~result if name == "isfinite" else result).any()):
                 self.overflowed = self.passes - 1
-        elif name == "_local_scalar_dense":
+        elif name == "local_scalar_dense":
             if isinstance(result, float) and not math.isfinite(result):
                 self.overflowed = self.passes - 1
         elif name.rstrip("_") in SCALINGS and self.has_norm and (is_large or "foreach" in name):
@@ -103,7 +103,7 @@ class Edits:
                 self.note_scalars([t.clone() for t in tensors_in(result) if t.numel() == 1])
 
     def note_scaling(self, power: int, given: Any, results: list[torch.Tensor]) -> None:
-        """Notes a multiplication that may be a clip: its factor is no whole number or reciprocal."""
+        """Notes a multiplication that may be a clip, because it does not divide by a count."""
         other = given[1]
         if isinstance(other, list) or (torch.is_tensor(other) and other.numel() != 1):
             return

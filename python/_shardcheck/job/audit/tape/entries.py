@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from .values import Values
 
 # Ops whose derivative jumps where an operand crosses zero or a limit.
-KINKED = {"relu", "leaky_relu", "threshold", "abs", "hardtanh", "_prelu_kernel"}
+KINKED = {"relu", "leaky_relu", "threshold", "abs", "hardtanh", "prelu_kernel"}
 # Batch norm changes its running statistics although its schema does not say so.
 LARGEST_STATISTIC = 1 << 16
 
@@ -75,6 +75,8 @@ class Op(Entry):
 
     # For an op in compiled code, how far the compiled values may be from those of the tape.
     drift: list[float] | None = None
+    # False for an edit that autograd does not see, as `x.data.clamp_()`, which a gradient ignores.
+    is_differentiated = True
 
     def __init__(self, schema: Schema, arguments: Any, operands: list[View]) -> None:
         super().__init__(operands)
@@ -106,7 +108,7 @@ class Op(Entry):
             return torch.empty_strided(value.shape, value.stride, dtype=dtype, device=device)
 
         positional, keywords = mapped(self.arguments, argument)
-        # Attention under `no_grad`, as in a reentrant checkpoint, leaves out what its backward needs.
+        # Attention under `no_grad`, as in a reentrant checkpoint, omits what its backward needs.
         for at, each in enumerate(self.schema.arguments[: len(positional)]):
             if each.name == "compute_log_sumexp" and torch.is_grad_enabled():
                 positional[at] = True
@@ -128,8 +130,7 @@ class Op(Entry):
 
     def reverse(self, reversal: Reversal) -> None:
         wanted = [view for view in self.operands if reversal.wants(view, self)]
-        # An edit that autograd did not see, such as `x.data.clamp_()`, lets the gradient through.
-        if any(view.passes for view in self.operands):
+        if self.is_differentiated:
             incoming = [view and reversal.adjoints.take(view) for view in self.outputs]
             if wanted and any(incoming):
                 reversal.add_all(wanted, self.derivative(reversal.values, wanted, incoming))

@@ -136,7 +136,7 @@ class Application:
                 return
             at = min(alike, key=lambda at: unpaired[at].buffer.storage is not storage_of(tensor))
             entries.append((at, unpaired.pop(at), outer, tensor))
-        observed = []
+        observed: list[tuple[PassThrough, int, int]] = []
         for at, given, outer, tensor in entries:
             if outer.grad_fn is not node:
                 continue
@@ -168,7 +168,7 @@ def watch_backward(tape: Tape, node: Any, observed: list[tuple[PassThrough, int,
 
     def after(gradients: Any, _: Any) -> None:
         with tape.observing():
-            local = [each if each is None else local_of(each) for each in gradients]
+            local: list[Any] = [each if each is None else local_of(each) for each in gradients]
             for entry, at, number in observed:
                 if incoming[number] is not None and entry.operands[0].passes:
                     entry.change.observe(incoming[number], local[at])

@@ -102,6 +102,13 @@ class Loss:
                             "lines": indices,
                         }
                     )
+            late, hook = reversal.output_factor
+            if late != 1:
+                indices = [notes.index(each, f"this hook multiplies by {late:g}") for each in hook]
+                is_users = any(sites.owner_of(file) == sites.USER for file, _ in hook)
+                factors.append(
+                    {"value": late, "is_division": True, "is_users": is_users, "lines": indices}
+                )
             if self.seed != 1:
                 factors.append(
                     {"value": self.seed, "is_division": False, "is_users": True, "lines": []}
@@ -117,7 +124,7 @@ class Loss:
                     "is_criterion": entry.name not in PLAIN,
                     "is_of_tokens": entry.name.startswith("nll_loss") or kind == "sum",
                     "count": count,
-                    "weight": weight,
+                    "weight": weight * late,
                     "value": value,
                     "factors": factors,
                     "lines": [

@@ -60,7 +60,7 @@ class Storage:
         return data
 
     def keep(self, on_host: bool = False) -> Kept:
-        kept = self.kept and self.kept()
+        kept: Kept | None = self.kept and self.kept()
         if kept is None or kept.data is None:
             data: Any = self.data()
             kept = Kept(data.cpu() if on_host else data)
@@ -70,7 +70,8 @@ class Storage:
     def before_write(self, keeps_old_bytes: bool = True) -> None:
         kept, self.kept = self.kept and self.kept(), None
         if kept is not None and kept.data is not None and kept.data is self.data():
-            kept.data = kept.data.clone() if keeps_old_bytes else None
+            old: Any = kept.data
+            kept.data = old.clone() if keeps_old_bytes else None
 
     def current(self, dtype: torch.dtype) -> Version:
         if self.version is None:
@@ -199,14 +200,15 @@ class View:
     """The elements of a buffer that a tensor covers. An operand also has a version of it."""
 
     __slots__ = (
-        *("buffer", "dtype", "end", "is_conjugate", "is_leaf", "is_unseen", "kept", "offset"),
-        *("passes", "shape", "start", "stride", "version"),
+        *("buffer", "dtype", "end", "is_conjugate", "is_leaf", "is_negated", "is_unseen", "kept"),
+        *("offset", "passes", "shape", "start", "stride", "version"),
     )
 
     def __init__(self, tensor: torch.Tensor, buffer: Buffer, version: Any = None) -> None:
         self.buffer, self.version, self.dtype = buffer, version, tensor.dtype
         self.shape, self.stride = tuple(tensor.shape), tensor.stride()
-        self.offset, self.is_conjugate = tensor.storage_offset(), tensor.is_conj()
+        self.offset = tensor.storage_offset()
+        self.is_conjugate, self.is_negated = tensor.is_conj(), tensor.is_neg()
         self.start, self.end = byte_range(tensor)
         buffer.size = max(buffer.size, self.end)
         self.kept: Kept | None = None
@@ -249,7 +251,12 @@ class View:
         if self.start == self.end:
             return tensor.new_empty(self.shape)
         tensor.set_(data, self.offset, self.shape, self.stride)
-        return tensor.conj() if self.is_conjugate else tensor
+        return self.signed(tensor)
+
+    def signed(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Applies what PyTorch keeps as flags, for `x.conj()` and for its imaginary part."""
+        tensor = tensor.conj() if self.is_conjugate else tensor
+        return -tensor if self.is_negated else tensor
 
 
 def byte_range(tensor: torch.Tensor) -> tuple[int, int]:

@@ -28,7 +28,7 @@ from .schemas import schema_of, tensors_in
 from .taps import Change, Hook, Probe, fold
 
 
-class Mode(torch_private.TorchDispatchMode):  # type: ignore[misc, name-defined]
+class Mode(torch_private.TorchDispatchMode):  # type: ignore[name-defined]
     supports_higher_order_operators = True
 
     def __init__(self, tape: Tape) -> None:
@@ -44,9 +44,9 @@ class Mode(torch_private.TorchDispatchMode):  # type: ignore[misc, name-defined]
 def dispatch(mode: Mode, operator: Any, types: Any, given: Any = (), keywords: Any = None) -> Any:
     tape = mode.tape
     result = tape.dispatch(operator, types, given, keywords or {})
-    if operator is torch.ops.aten.detach.default and result is not NotImplemented:
-        if tape.recorder.cuts.has_plan and tape.is_recording():
-            tape.safely(tape.recorder.cuts.note_detached, given[0], result)
+    is_detach = operator is torch.ops.aten.detach.default and result is not NotImplemented
+    if is_detach and tape.recorder.cuts.has_plan and tape.is_recording():
+        tape.safely(tape.recorder.cuts.note_detached, given[0], result)
     return result
 
 
@@ -263,8 +263,8 @@ class Tape:
         [local, *_], is_leaf = inner_tensors(tensor), tensor.is_leaf
         leaf = TensorWeakRef(tensor) if is_leaf else None
         if not is_leaf and self.is_recording() and is_tracked(local):
-            Hook(self.recorder.cuts.operand(local, True), change)
-            self.notes.hooks.append((next(numbers), line))
+            Hook(self.recorder.cuts.operand(local, True), change, not self.recorder.inner_depth)
+            self.notes.hooks.append((next(numbers), line, "this gradient hook runs"))
 
         def call(gradient: Any) -> Any:
             if not (self.is_on and torch.is_tensor(gradient) and is_tracked(local_of(gradient))):
@@ -353,7 +353,7 @@ class Tape:
 
 @contextlib.contextmanager
 def without_the_jobs_contexts() -> Iterator[None]:
-    """The job may call `backward` under autocast, or under hooks that offload what autograd saves."""
+    """The job may call `backward` under autocast, or under hooks that offload saved tensors."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch_private.DisableAutocast())
         stack.enter_context(torch_private.DisableTorchFunction())

@@ -17,9 +17,9 @@ class Notes:
         # Why a gradient that differs may be right, and why even one that agrees is not checked.
         self.doubt: str | None = None
         self.gap: str | None = None
-        # The Functions and hooks that the forward passed, each with its number on the tape.
+        # The Functions, hooks and compiled code in the forward, each with its number on the tape.
         self.functions: list[tuple[int, type, Site]] = []
-        self.hooks: list[tuple[int, Line]] = []
+        self.hooks: list[tuple[int, Line, str]] = []
         self.culprits: dict[Line, str] = {}
         self.cuts: dict[Line, str] = {}
         self.warnings: dict[str, None] = {}
@@ -60,7 +60,7 @@ class Notes:
 
     def suspects(self) -> list[tuple[float, Line, str]]:
         """The lines of the Functions and hooks, each with its number on the tape."""
-        found = [(float(n), line, "this gradient hook runs") for n, line in self.hooks]
+        found = [(float(number), line, label) for number, line, label in self.hooks]
         for number, function, site in self.functions:
             name, sent = f"`{function.__name__}`", self.communicating.get(function, {})
             definition = sites.definition(function.backward)  # type: ignore[attr-defined]

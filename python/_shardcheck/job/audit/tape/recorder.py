@@ -43,7 +43,8 @@ class Recorder:
         self.cuts, self.edits = Cuts(), Edits()
         # A segment is the part of the tape that is recomputed together: usually one block.
         self.segment = self.segment_length = 0
-        self.module_depth = self.block_depth = 0
+        # The running calls of a model with its wrappers, of the model's own modules, and of blocks.
+        self.module_depth = self.inner_depth = self.block_depth = 0
         # The number at which the outermost running forward, or the last one, began.
         self.forward_start = 0
         # Called before the next op that computes, by when a module's weights have been gathered.
@@ -109,14 +110,14 @@ class Recorder:
         return operands
 
     def is_plain_copy(self, schema: Schema, given: Any, operands: Any, targets: Any) -> bool:
-        """Whether an op is recorded as `Copy` entries. Activations are, if it makes a new tensor."""
-        if schema.name in ("clone", "_to_copy"):
+        """Whether an op becomes `Copy` entries. On activations, only clones and casts do."""
+        if schema.name in ("clone", "to_copy"):
             return True
         storages = (known_storage(each) for each in tensors_in([given, targets]))
         return not any(each and each.version and each.version.moves < 0 for each in storages)
 
     def is_local(self, targets: list[torch.Tensor]) -> bool:
-        """Whether these tensors were made in this segment, so that changing them can be replayed."""
+        """Whether these tensors were made in this segment, so that a change can be replayed."""
         versions = (storage_of(each).version for each in targets)
         return all(each and each.number and each.segment == self.segment for each in versions)
 
@@ -135,7 +136,7 @@ class Recorder:
         """Notes writes that are not on the tape. A gradient passes through them unchanged."""
         for tensor in targets:
             storage = known_storage(tensor)
-            old = storage and storage.version
+            old = storage.version if storage else None
             if storage is None or old is None:
                 continue
             if storage.is_parameter or (old.writer is None and old.previous is None):
@@ -209,6 +210,9 @@ class Recorder:
     def revives(self, tensors: list[torch.Tensor], operands: list[View]) -> bool:
         if not any(view.passes for view in operands):
             return False
+        # PyTorch resolves such a view below autograd, into a copy that requires no gradient.
+        if any(view.is_conjugate or view.is_negated for view in operands):
+            return True
         if self.cuts.scopes:
             return self.cuts.scopes[-1].revives and self.cuts.function() is None
         return not any(each.requires_grad for each in tensors)
@@ -216,8 +220,8 @@ class Recorder:
     def begin_op(
         self, schema: Schema, given: Any, keywords: Any, operands: dict[int, View], targets: Any
     ) -> Finish:
-        if self.before_compute is not None:
-            self.before_compute, call = None, self.before_compute
+        if (call := self.before_compute) is not None:
+            self.before_compute = None
             call()
         is_long = self.segment_length > LONGEST_SEGMENT
         if is_long and (self.drift is not None or not (self.block_depth or self.cuts.scopes)):
@@ -239,7 +243,7 @@ class Recorder:
         entry.drift = self.drift
         tensors = tensors_in((given, keywords))
         # `x.zero_()` cuts the gradient of an activation, and `x.data.zero_()` does not.
-        covers = any(view.passes for view in operands.values())
+        covers = entry.is_differentiated = any(view.passes for view in operands.values())
         revives = self.revives(tensors, views)
         before = self.random_state_for(schema, tensors, keywords)
         self.before_writes(targets)
@@ -327,7 +331,9 @@ class Recorder:
         is_data = is_differentiable(view.dtype) or view.dtype is torch.uint8
         return is_data and 0 <= view.version.moves < MOST_MOVES
 
-    def begin_collective(self, schema: Schema, given: Any, keywords: Any, is_forward: bool) -> Any:
+    def begin_collective(
+        self, schema: Schema, given: Any, keywords: Any, is_forward: bool
+    ) -> Finish | None:
         named, tensors = schema.named(given, keywords), tensors_in((given, keywords))
         targets = collectives.targets_of(schema, given, keywords)
         self.before_writes(targets)

@@ -63,6 +63,8 @@ class Reversal:
         # The number of ranks that hold a copy of this rank's loss.
         self.loss_copies: int | None = None
         self.dtypes: set[torch.dtype] = set()
+        # The factor that a hook puts on the gradient of the model's output, and the hook's line.
+        self.output_factor: tuple[float, list[sites.Line]] = 1.0, []
         self.is_inner = False
 
     def flows(self, view: View, entry: Entry | None) -> bool:
@@ -161,7 +163,7 @@ class Reversal:
         self.notes.add_activations(self.compare_activations())
 
     def reverse_all(self, losses: list[Loss]) -> None:
-        measured = {entry: loss for loss in losses for entry in loss.entries()}
+        measured: dict[Entry, Loss] = {entry: loss for loss in losses for entry in loss.entries()}
         done: dict[float, list[Buffer]] = collections.defaultdict(list)
         for buffer, number in self.last_use.items():
             done[number].append(buffer)
@@ -181,7 +183,7 @@ class Reversal:
             if entry in self.kept:
                 self.check_replay(self.kept.pop(entry))
             if entry in measured:
-                measured[entry].measure(entry, self)  # type: ignore[index, arg-type]
+                measured[entry].measure(entry, self)  # type: ignore[arg-type]
             entry.reverse(self)
             self.values.forget(entry)
             if not ordered or ordered[-1].number != entry.number:
@@ -200,7 +202,7 @@ class Reversal:
                 self.notes.doubt = DIFFERENT
 
     def finish(self, buffer: Buffer, reader: Entry | None) -> None:
-        """Frees a complete adjoint, after giving it to the optimizer's tensors that it belongs to."""
+        """Frees a complete adjoint, after giving it to the optimizer's tensors in its buffer."""
         storage = buffer.storage
         for sink in self.sinks.get(storage, ()) if buffer in self.adjoints.buffers else ():
             view = copy.copy(sink.location)

@@ -11,7 +11,7 @@ from .... import torch_private
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 # Ops that return their operand's memory, although their schemas do not say so.
-ALIASING = {"wait_tensor", "wait_tensors", "_wrap_tensor_autograd", "_unsafe_view", "set_"}
+ALIASING = {"wait_tensor", "wait_tensors", "wrap_tensor_autograd", "unsafe_view", "set_"}
 ALIASING |= {"unsafe_split", "unsafe_split_with_sizes", "record_stream", "lift_fresh"}
 BLANKS = {
     **dict.fromkeys(["empty", "empty_like", "empty_strided", "empty_permuted"], "empty"),
@@ -27,7 +27,8 @@ class Schema:
         self.operator = operator
         # A higher-order op, such as flex attention, has no schema.
         schema = getattr(operator, torch_private.OP_SCHEMA, None)
-        self.name: str = getattr(operator, torch_private.OP_NAME, None) or operator.name()
+        name: str = getattr(operator, torch_private.OP_NAME, None) or operator.name()
+        self.name = name.lstrip("_")
         self.arguments = list(getattr(schema, "arguments", ()))
         namespace, tags = getattr(operator, "namespace", ""), getattr(operator, "tags", ())
         self.is_aten = namespace == "aten"
@@ -139,12 +140,12 @@ def copied_out(given: Any, *_: Any) -> list[Pair] | None:
 # more. Weights move by these ops, many of which have no derivative.
 COPIES: dict[str, Callable[[Any, dict[str, Any], Any], list[Pair] | None]] = {
     "copy_": lambda given, *_: [(given[1], given[0])] if torch.is_tensor(given[1]) else None,
-    "_foreach_copy_": lambda given, *_: list(zip(given[1], given[0])),
-    "_to_copy": lambda given, _, result: [(given[0], result)],
+    "foreach_copy_": lambda given, *_: list(zip(given[1], given[0])),
+    "to_copy": lambda given, _, result: [(given[0], result)],
     "clone": lambda given, _, result: [(given[0], result)],
     "cat": concatenated,
     "constant_pad_nd": padded,
     "all_gather_copy_in": copied_in,
     "split_with_sizes_copy": split_out,
-    "_all_gather_copy_out_": copied_out,
+    "all_gather_copy_out_": copied_out,
 }

@@ -178,11 +178,17 @@ class Change:
 class Hook(Tap):
     """A gradient hook of the job's that runs no collective. Its change is taken as intended."""
 
-    def __init__(self, view: View, change: Change) -> None:
+    def __init__(self, view: View, change: Change, is_on_output: bool = False) -> None:
         super().__init__(view)
-        self.change = change
+        self.change, self.is_on_output = change, is_on_output
 
     def reverse(self, reversal: Reversal) -> None:
         adjoint = reversal.adjoints.take(self.view)
-        if adjoint is not None:
+        factor = self.change.multiplier
+        if adjoint is not None and self.is_on_output and isinstance(factor, float) and factor > 0:
+            # A factor on a model's output scales the loss. DeepSpeed averages micro-batches so.
+            if self.view.numel() > 1:
+                reversal.output_factor = factor, self.change.lines
+            reversal.adjoints.add(self.view, adjoint.map(lambda each: each * factor))
+        elif adjoint is not None:
             reversal.adjoints.add(self.view, self.change.applied(adjoint, reversal))

@@ -1,4 +1,4 @@
-"""Follows the copies that lead from the optimizer's tensors to the weights that the forward reads."""
+"""Follows the copies from the optimizer's tensors to the weights that the forward reads."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def roots_of(version: Version, forward_start: int) -> list[tuple[Version, Kept]]
 
 
 class Span(NamedTuple):
-    """`length` elements of an optimizer's tensor that become a weight's, from its element `first`."""
+    """Elements of an optimizer's tensor that become those of a weight from `first` on."""
 
     storage: Storage
     # The offset in the storage, in elements.
