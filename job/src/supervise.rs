@@ -329,7 +329,7 @@ impl<C: Checker> Supervisor<'_, C> {
 
     fn lead(&mut self) {
         let (folders, runs): (Vec<_>, Vec<_>) = self.peers().unzip();
-        // Under `audit`, a hang after a rank ran out of memory may be caused by the twin's memory.
+        // Under `audit`, a hang after a rank ran out of memory may be caused by the probe's memory.
         let is_probes_fault =
             self.settings.records == folder::AUDIT && runs.iter().any(|run| run.ran_out_of_memory);
         let has_news = self.stall_monitor.poll(&folders, is_probes_fault, &mut self.run);

@@ -6,14 +6,17 @@ use shardcheck_report::base::figures::amount;
 
 const MOST_NAMED: usize = 4;
 
+/// The name with `*` for each layer's number.
+pub fn family(name: &str) -> String {
+    let words = name.split('.').map(|word| if word.parse::<u64>().is_ok() { "*" } else { word });
+    words.collect::<Vec<_>>().join(".")
+}
+
 /// Names that differ only in a layer's number become one, such as `blocks.*.mlp.weight`.
 pub fn families<'a>(names: impl IntoIterator<Item = &'a str>) -> Vec<String> {
     let mut families: Vec<(String, &str, bool)> = Vec::new();
     for name in names {
-        let is_number = |word: &str| word.parse::<u64>().is_ok();
-        let words: Vec<_> =
-            name.split('.').map(|word| if is_number(word) { "*" } else { word }).collect();
-        let family = words.join(".");
+        let family = family(name);
         match families.iter_mut().find(|(known, ..)| *known == family) {
             Some((_, first, is_many)) => *is_many |= *first != name,
             None => families.push((family, name, false)),

@@ -29,6 +29,7 @@ fn a_job_that_cannot_be_audited_never_passes() {
     assert_eq!(report["audit"]["jobs"][0]["exit_status"], 7);
     assert!(scratch.run("audit -- true", 3).1.contains("no Python process"));
     assert!(scratch.run("audit -- ./missing", 3).1.contains("cannot run ./missing"));
+    assert!(scratch.run("audit --twin a:b --no-twin -- true", 2).1.contains("cannot be used with"));
     assert!(scratch.run("audit --twin model.py:build -- true", 2).1.contains("model:build"));
 }
 
@@ -50,7 +51,12 @@ fn short_a_missing_all_reduce_is_named_under_torchrun_and_after_a_merge() {
     // A stored replay has only the words that name files.
     fs::write(scratch.path("job.sh"), job).unwrap();
     let (out, _) = scratch.run("audit --steps 2 --out both -- sh job.sh", 1);
-    for words in ["blocks.*.attention.q_norm.weight", "an all-reduce is missing", "--steps 2"] {
+    for words in [
+        "blocks.*.attention.q_norm.weight",
+        "an all-reduce is missing",
+        "loss.backward()",
+        "--steps 2",
+    ] {
         assert!(out.contains(words), "{out}");
     }
     assert!(scratch.read("both/report.html").contains(r#"<li class="fail"><code>blocks.0."#));
@@ -78,10 +84,37 @@ fn short_a_missing_all_reduce_is_named_under_torchrun_and_after_a_merge() {
 
 #[test]
 #[ignore = "needs PyTorch 2.10.0; ci/pytorch runs it"]
+fn short_the_python_module_asserts_with_the_findings() {
+    let root = env!("CARGO_MANIFEST_DIR");
+    let script = format!(
+        "import shardcheck, sys
+report = shardcheck.audit([sys.executable, '{JOBS}/train.py', 'NeverCleared'], out='out', steps=2)
+print(report.status, [each['cause'] for each in report.findings])
+report.assert_passed()"
+    );
+    let scratch = Scratch::new();
+    let commands = std::path::Path::new(env!("CARGO_BIN_EXE_shardcheck")).parent().unwrap();
+    let mut command = Command::new(python("2_10"));
+    command.args(["-B", "-c", &script]).current_dir(scratch.path("."));
+    // The rest of `python/` has the probe's `sitecustomize.py`, which is not in the wheel.
+    std::os::unix::fs::symlink(format!("{root}/python/shardcheck"), scratch.path("shardcheck"))
+        .unwrap();
+    command.env("PATH", commands);
+    let (out, err) = expect_status(command.output().unwrap(), 1);
+    assert_eq!(out, "1 ['gradient-not-cleared-embed.weight']\n");
+    for words in
+        ["AssertionError: shardcheck audit: fail", "`zero_grad()` was not called", "job.py:"]
+    {
+        assert!(err.contains(words), "{err}");
+    }
+}
+
+#[test]
+#[ignore = "needs PyTorch 2.10.0; ci/pytorch runs it"]
 fn short_right_and_wrong_jobs_get_their_verdicts() {
     let jobs = "OneProcess NeverCleared DdpBypassed DdpSameBatch Hsdp FsdpOverTp SpNormsUnreduced \
         LocalTp ShardedByHand ShardedByHandBiasOnEachRank Scaler ClippedByLocalNorm RecomputedSelectively \
-        OnMetaUntied TooLarge Saves/Resumes OneProcess/LoadedTransposed";
+        OnMetaUntied Compiled PipelineWithoutOutputs WrongBackward Saves/Resumes OneProcess/LoadedTransposed";
     suite("2_10", &format!("--dtype float32 {jobs}"));
     suite("2_10", "--dtype bfloat16 Fsdp TpHeadNormUnreduced");
     suite("2_10", "--dtype float32 --unchanged FsdpDropout");

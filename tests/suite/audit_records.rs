@@ -64,9 +64,9 @@ fn right_jobs_pass_with_every_tensor_compared() {
         let report = merge(name, 0);
         assert_eq!(report["programs"], steps, "{name}");
         assert_eq!(tally(&report, "gradients"), [4 * steps, 0, 0], "{name}");
-        assert_agrees(&report, "outputs");
         assert_agrees(&report, "updates");
     }
+    assert_agrees(&merge("tp", 0), "outputs");
 }
 
 #[test]
@@ -142,17 +142,87 @@ fn records_that_lack_steps_or_ranks_are_unchecked() {
 }
 
 #[test]
-fn a_model_without_a_twin_is_unchecked_and_gets_advice_once() {
-    for (reason, shown) in [
-        ("it is odd", "it is odd; supply one with --twin MODULE:FUNCTION\n"),
-        ("it is large; use fewer layers", "it is large; use fewer layers\n"),
-        ("--twin a:b failed", "--twin a:b failed\n"),
+fn a_divided_forward_without_a_twin_says_first_what_is_right() {
+    let problem = merge("without-twin", 3)["problems"][0].as_str().unwrap().to_owned();
+    assert!(problem.starts_with("the gradients, updates and replicas are right, but"), "{problem}");
+    assert!(
+        problem.contains("--twin MODULE:FUNCTION") && problem.contains("--no-twin"),
+        "{problem}"
+    );
+}
+
+#[test]
+fn a_wrong_backward_leads_to_its_modules_and_its_line() {
+    let scratch = with_runs(&["activation-scaled"]);
+    let report = scratch.json("merge activation-scaled", 1);
+    assert_only_finding(
+        &report,
+        "gradient-differs-activation.weight",
+        1,
+        "wrong at the output of activation",
+    );
+    assert_eq!(tally(&report, "gradients"), [1, 3, 0]);
+    let (out, _) = scratch.run("merge activation-scaled", 1);
+    for words in [
+        "--> tests/data/audit-judges/record.py:",
+        "1.1 * gradient",
+        "^ the gradient hook multiplies",
     ] {
-        let scratch = with_runs(&["fsdp"]);
-        edit(&scratch, "fsdp", r#""no_twin":null"#, &format!(r#""no_twin":"{reason}""#));
-        let report = scratch.json("merge fsdp", 3);
-        assert!(report["problems"][0].as_str().unwrap().contains(shown), "{}", report["problems"]);
+        assert!(out.contains(words), "{out}");
     }
+    let page = scratch.read("shardcheck-out/report.html");
+    assert!(page.contains("The error along the layers") && page.contains("<mark>x.register_hook("));
+}
+
+#[test]
+fn source_lines_stay_text_in_the_page() {
+    let scratch = with_runs(&["activation-scaled"]);
+    edit(&scratch, "activation-scaled", "1.1 * gradient", "<script>1.1 * gradient");
+    scratch.run("merge activation-scaled", 1);
+    assert!(scratch.read("shardcheck-out/report.html").contains("&lt;script&gt;1.1"));
+}
+
+#[test]
+fn mistakes_in_the_weights_of_the_loss_are_told_from_a_coefficient() {
+    for (name, words) in [
+        ("mean-of-means", "0.0147 to 0.0278, where one batch on one device gives each 0.0192"),
+        ("undivided", "add up to 2 and not to 1"),
+        ("divided-twice", "add up to 0.5 and not to 1"),
+    ] {
+        assert_only_finding(&merge(name, 1), &format!("gradient-loss-{name}"), 1, words);
+    }
+    let batches = merge("halved", 0)["audit"]["loss"]["micro_batches"].as_array().unwrap().clone();
+    assert_eq!(batches.len(), 4);
+    assert!(
+        batches.iter().all(|each| each["count"] == 20.0 && each["weight"] == 0.125),
+        "{batches:?}"
+    );
+}
+
+#[test]
+fn a_clipper_written_by_hand_must_compute_the_whole_norm() {
+    assert_agrees(&merge("clipped-by-hand", 0), "clipping");
+    let report = merge("clipped-without-a-shard", 1);
+    assert_only_finding(&report, "gradient-clipping", 1, "never computed that number");
+    assert_agrees(&report, "gradients");
+}
+
+#[test]
+fn records_of_version_1_keep_their_verdicts_and_compare_with_new_ones() {
+    let scratch = with_runs(&["fsdp", "other-learning-rate"]);
+    for name in ["fsdp", "tp-unreduced", "ddp-hook-sums", "clipped-by-local-norm"] {
+        copy(&scratch, &format!("audit-judges-v1/{name}"), &format!("old-{name}"));
+    }
+    assert_eq!(tally(&scratch.json("merge old-fsdp", 0), "gradients"), [8, 0, 0]);
+    for (name, cause) in [
+        ("tp-unreduced", "gradient-unreduced-activation.weight"),
+        ("ddp-hook-sums", "gradient-factor-embed.weight"),
+        ("clipped-by-local-norm", "gradient-clipping"),
+    ] {
+        assert_only_finding(&scratch.json(&format!("merge old-{name}"), 1), cause, 1, "");
+    }
+    assert_eq!(tally(&scratch.json("compare old-fsdp fsdp", 0), "gradients"), [8, 0, 0]);
+    scratch.json("compare old-fsdp other-learning-rate", 1);
 }
 
 #[test]

@@ -59,7 +59,9 @@ pub fn of(step: &JoinedStep, loss: &Loss, gradients: &[Gradient], others: &[f64]
     let norm = gradients.iter().map(|gradient| gradient.job[0].squares).sum::<f64>().sqrt();
     let is_steady = others.iter().any(|&other| is(other));
     let of_group = words::group_factor(median / right[0], &step.group_sizes(), share);
-    if may_be_clipped && !is_steady && of_group.is_none() && words::is_round(norm, share) {
+    // A norm may be round by chance, but not in every step.
+    if may_be_clipped && (of_group.is_none() || !others.is_empty()) && words::is_round(norm, share)
+    {
         return uniform(median, Verdict::Right);
     }
     let verdict = match of_group {

@@ -2,10 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Mul;
+use std::rc::Rc;
 
 use super::records::{LocalShard, Model, Parameter, ParameterInfo, Rank, Step, Unoptimized};
 use super::sketch::{self, Sketch};
 use super::tape_records::Tape;
+use super::words;
 
 /// The perturbation that is used in float32. It is the default for a parameter that has no model.
 pub const LEAST_AMPLITUDE: f64 = 1.0 / (1 << 17) as f64;
@@ -26,6 +28,7 @@ pub struct JoinedStep<'a> {
     pub parameters: Vec<PerRank<'a, Parameter>>,
     /// The parameters of its models that are in no optimizer.
     pub unoptimized: Vec<PerRank<'a, Unoptimized>>,
+    typical_noise: Rc<BTreeMap<String, f64>>,
 }
 
 /// Each rank's record of one model or parameter, with that rank's number. It is never empty.
@@ -65,7 +68,27 @@ impl Mul<f64> for Reference {
 pub fn steps<'a>(ranks: &[&'a Rank]) -> Vec<JoinedStep<'a>> {
     let all = ranks.iter().flat_map(|rank| rank.steps.iter().map(|step| (rank.process.rank, step)));
     let steps = grouped(all, |step| (step.index, step.number));
-    steps.into_iter().filter(|step| step.0.len() == ranks.len()).map(JoinedStep::new).collect()
+    let complete = steps.into_iter().filter(|step| step.0.len() == ranks.len());
+    let mut steps: Vec<_> = complete.map(JoinedStep::new).collect();
+    let typical_noise = Rc::new(typical_noise(&steps));
+    steps.iter_mut().for_each(|step| step.typical_noise = Rc::clone(&typical_noise));
+    steps
+}
+
+/// For each family of parameters, the median noise over its layers and steps as a share of the
+/// gradient. One measurement of a small tensor may be several times too low by chance.
+fn typical_noise(steps: &[JoinedStep]) -> BTreeMap<String, f64> {
+    let mut shares: BTreeMap<String, Vec<f64>> = BTreeMap::new();
+    for parameter in steps.iter().flat_map(|step| &step.parameters) {
+        let (sum, noise) = parameter.on_tape();
+        let share = Some(noise / sum.norm()).filter(|share| *share < 0.5);
+        shares.entry(words::family(parameter.name())).or_default().extend(share);
+    }
+    let median = |mut shares: Vec<f64>| {
+        shares.sort_by(f64::total_cmp);
+        shares.get(shares.len() / 2).copied().unwrap_or(0.0)
+    };
+    shares.into_iter().map(|(family, shares)| (family, median(shares))).collect()
 }
 
 fn grouped<'a, T, K: Ord>(
@@ -99,6 +122,7 @@ impl<'a> JoinedStep<'a> {
             models,
             parameters,
             unoptimized,
+            typical_noise: Rc::default(),
         }
     }
 
@@ -133,15 +157,15 @@ impl<'a> JoinedStep<'a> {
     pub fn reference(&self, parameter: &PerRank<'a, Parameter>) -> Reference {
         let terms: Vec<_> =
             parameter.0.iter().filter_map(|(_, local)| local.tape.as_ref()).collect();
-        let runs = terms.iter().map(|term| term.deviations.len()).max().unwrap_or(0);
-        let deviation =
-            |run| terms.iter().filter_map(move |term| term.deviations.get(run)).copied();
-        let noise = largest((0..runs).map(|run| deviation(run).sum::<Sketch>().norm()));
-        let sum: Sketch = terms.iter().map(|term| term.sketch).sum();
+        let (sum, noise) = parameter.on_tape();
         let magnitude = terms.iter().map(|term| term.magnitude.powi(2)).sum::<f64>().sqrt();
         let rounding = largest(terms.iter().map(|term| term.rounding)) * magnitude.max(sum.norm());
         let elements = parameter.first().info.elements();
-        let is_whole = terms.iter().any(|term| term.is_whole);
+        // A twin gave each rank the whole gradient of its batches, and the right one was their mean.
+        let is_whole = self.first.tape.is_from_twin;
+        let typical =
+            self.typical_noise.get(&words::family(parameter.name())).filter(|_| !is_whole);
+        let noise = largest([noise, typical.unwrap_or(&0.0) * sum.norm()]);
         let tolerance = |noise: f64| {
             // A gradient that is pure rounding noise, as that of attention's key bias is, does not
             // grow with a perturbation, so it gets a wider margin.
@@ -239,6 +263,15 @@ impl PerRank<'_, Model> {
 impl<'a> PerRank<'a, Parameter> {
     pub fn name(&self) -> &'a str {
         &self.first().info.name
+    }
+
+    /// The sum of the ranks' terms of the gradient, and how far rounding moved that sum.
+    fn on_tape(&self) -> (Sketch, f64) {
+        let terms = || self.0.iter().filter_map(|(_, local)| local.tape.as_ref());
+        let runs = terms().map(|term| term.deviations.len()).max().unwrap_or(0);
+        let deviation =
+            |run| terms().filter_map(|term| term.deviations.get(run).copied()).sum::<Sketch>();
+        (terms().map(|term| term.sketch).sum(), largest((0..runs).map(|run| deviation(run).norm())))
     }
 
     /// What tells it from the other parameters of a step.

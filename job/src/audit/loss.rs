@@ -142,7 +142,8 @@ impl<'a> Loss<'a> {
                 |part: &Part| part.divides_by(size) || part.divides_by(size * micro_batches);
             if self.main.iter().any(divides) {
                 // A loss that is divided by a number of ranks is meant to be summed over them.
-                let is_whole = self.normalizing().any(|each| is_near(each, size * self.mean(), SHARE));
+                let is_whole =
+                    self.normalizing().any(|each| is_near(each, size * self.mean(), SHARE));
                 factors.insert(if is_whole { 0 } else { factors.len() }, size * self.mean());
             } else if self.is_plain_sum() || self.is_batch_mean() {
                 factors.push(size * self.mean());

@@ -29,7 +29,10 @@ pub fn upgrade(step: &mut Value) {
         _ => json!([]),
     };
     if let Some(step) = step.as_object_mut() {
-        step.insert("tape".into(), json!({ "losses": passes, "terms": terms }));
+        step.insert(
+            "tape".into(),
+            json!({ "is_from_twin": true, "losses": passes, "terms": terms }),
+        );
     }
 }
 
@@ -56,7 +59,6 @@ fn upgrade_parameter(parameter: &mut Value, model: Option<&Value>) {
         let amplitude = model.and_then(|model| model["amplitude"].as_f64()).unwrap_or(0.0);
         let epsilon = parameter["epsilon"].as_f64().unwrap_or(0.0);
         twin["rounding"] = json!(2.0 * amplitude.max(epsilon).max(super::joined::LEAST_AMPLITUDE));
-        twin["is_whole"] = json!(true);
     }
     parameter["tape"] = twin;
 }

@@ -35,7 +35,8 @@ pub fn judge(step: &JoinedStep, model: &PerRank<Model>, scorecard: &mut Scorecar
         scorecard.lacks_twin(reason);
         return None;
     }
-    let mut is_known = model.any(|local| !local.calls.is_empty());
+    let has_calls = model.any(|local| !local.calls.is_empty());
+    let mut is_known = has_calls;
     let (mut finding, masks) = (None, differing_masks(step, model));
     for forward in forwards(model) {
         let is_result = |output: &&Output| {
@@ -54,7 +55,8 @@ pub fn judge(step: &JoinedStep, model: &PerRank<Model>, scorecard: &mut Scorecar
             let cause = forward.first_to_differ().unwrap_or(result);
             let is_guess =
                 forward.model.has_guessed_layout && !forward.adds_up(cause) && masks.is_none();
-            let is_by_rank = *has_other_twins.get_or_insert_with(|| forward.has_other_twins(result));
+            let is_by_rank =
+                *has_other_twins.get_or_insert_with(|| forward.has_other_twins(result));
             let by_rank = (masks.is_none() && is_by_rank).then_some(BY_RANK);
             let inconclusive =
                 forward.call.inconclusive.as_deref().or(by_rank).or(is_guess.then_some(GUESSED));
@@ -71,6 +73,8 @@ pub fn judge(step: &JoinedStep, model: &PerRank<Model>, scorecard: &mut Scorecar
         }
     }
     let is_wrong = finding.map(|finding| scorecard.add_finding(masks.unwrap_or(finding))).is_some();
+    // The gradients of version 1 came from the twin, so any difference makes them useless.
+    let is_wrong = is_wrong || (has_calls && !is_known && step.first.tape.is_from_twin);
     (is_wrong || is_known).then_some(is_wrong)
 }
 
@@ -126,14 +130,17 @@ impl<'a> Forward<'a> {
     }
 
     fn has_other_twins(&self, output: &Output) -> bool {
-        let twins = self.same_on_peers(output).filter_map(|same| same.twin_whole.zip(output.twin_whole));
+        let twins =
+            self.same_on_peers(output).filter_map(|same| same.twin_whole.zip(output.twin_whole));
         twins.into_iter().any(|(a, b)| a.distance(b) > self.amplitude * b.norm())
     }
 
     fn same_on_peers(&self, output: &Output) -> impl Iterator<Item = &'a Output> {
         let key = |output: &Output| (output.module.clone(), output.call, output.path.clone());
         let wanted = key(output);
-        self.peers.iter().filter_map(move |call| call.outputs.iter().find(|other| key(other) == wanted))
+        self.peers
+            .iter()
+            .filter_map(move |call| call.outputs.iter().find(|other| key(other) == wanted))
     }
 
     fn on_peers(&self, output: &Output) -> Vec<Sketch> {

@@ -154,7 +154,7 @@ pub struct Reported<'a> {
     /// The first line of each mistake that was located in the backward.
     lines: BTreeSet<(&'a str, u32)>,
     /// Each pattern with the backward that showed it. Several optimizers may step after that.
-    patterns: BTreeSet<(Option<u64>, &'static str)>,
+    patterns: BTreeSet<(u64, &'static str)>,
 }
 
 impl<'a> Reported<'a> {
@@ -189,7 +189,7 @@ impl<'a> Reported<'a> {
             let is_new = [
                 members.iter().any(|gradient| !self.parameters.contains(gradient.name())),
                 first.is_none_or(|line| self.lines.insert((&line.file, line.line))),
-                step.first.tape.last_pass.is_none()
+                step.first.tape.is_from_twin
                     || self.patterns.insert((step.first.tape.last_pass, pattern.topic())),
             ];
             if is_new.contains(&false) {

@@ -220,9 +220,6 @@ pub struct TapeGradient {
     pub magnitude: f64,
     /// The share by which adding up the passes and the ranks may round it.
     pub rounding: f64,
-    /// Whether it is instead the whole gradient of this rank's batches, as in version 1.
-    #[serde(default)]
-    pub is_whole: bool,
     /// In version 1, a smaller deviation that holds between a job and its own twin.
     pub backward_deviation: Option<Sketch>,
 }

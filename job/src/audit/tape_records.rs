@@ -11,13 +11,15 @@ pub type Lines = Vec<usize>;
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Tape {
+    /// Whether the record is of version 1, whose gradients are a twin's.
+    pub is_from_twin: bool,
     /// Why no gradient can be compared.
     pub failure: Option<String>,
     /// The number of backward passes in the step that began at a loss on this rank.
     pub losses: u32,
     /// The number of backward passes since the job began. Optimizers that step after the same
     /// backward have the same.
-    pub last_pass: Option<u64>,
+    pub last_pass: u64,
     /// The number of ranks that compute the same loss, as those of tensor parallelism do.
     pub loss_copies: Option<u32>,
     pub terms: Vec<Term>,

@@ -21,7 +21,11 @@ struct Miss {
 }
 
 /// Adds the parameters whose update is wrong to `reported`, which has those of earlier steps.
-pub fn judge<'a>(step: &JoinedStep<'a>, reported: &mut BTreeSet<&'a str>, scorecard: &mut Scorecard) {
+pub fn judge<'a>(
+    step: &JoinedStep<'a>,
+    reported: &mut BTreeSet<&'a str>,
+    scorecard: &mut Scorecard,
+) {
     let mut wrong = Vec::new();
     for parameter in step.parameters.iter().filter(|parameter| parameter.has_gradient()) {
         let keys: BTreeSet<_> =
@@ -66,7 +70,9 @@ pub fn judge<'a>(step: &JoinedStep<'a>, reported: &mut BTreeSet<&'a str>, scorec
             "the change in {subject} is off by about {error}, where rounding explains {tolerance}"
         ));
         let finding = finding.note("it was compared with an unsharded copy of the optimizer, given the same gradients and state");
-        scorecard.add_finding(finding.at(of_all(step, |tape| &tape.step)).about(&words::topic("update", names())));
+        scorecard.add_finding(
+            finding.at(of_all(step, |tape| &tape.step)).about(&words::topic("update", names())),
+        );
     }
     reported.extend(names());
 }

@@ -19,10 +19,13 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import data_parallel
 import forked
+import local_tensors
 import loops
+import runs
 import tensor_parallel
 import torch
 import torch._dynamo  # Optimizers import it, which would take each rank seconds.
+import weighting
 from net import VOCABULARY
 from torch import nn
 from torch.distributed.tensor import Partial
@@ -77,6 +80,24 @@ class LossDoubled(data_parallel.OneProcess):
         return 2 * super().loss(tokens, labels)
 
 
+class ActivationScaled(data_parallel.Ddp):
+    def parallelize(self, model):
+        def scale(_, __, x):
+            x.register_hook(lambda gradient: 1.1 * gradient)
+
+        model.activation.register_forward_hook(scale)
+        return super().parallelize(model)
+
+
+class WithoutTwin(data_parallel.Job):
+    mesh_shape = (("tp", 2),)
+
+    def parallelize(self, model):
+        model.activation.forward = lambda x: local_tensors.Reduce.apply(x.tanh(), True, True) / 2
+        model.activation.weight.requires_grad_(False)
+        return model
+
+
 def normalized_by_shard(job):
     return [loops.Normalized(job.model.parameters(), loops.UpdateNormalizedByShard.length)]
 
@@ -97,12 +118,20 @@ JOBS = {
     "tp-output-left-partial": (TpOutputLeftPartial, 1, {}),
     "clipped": (loops.Clipped, 1, {}),
     "clipped-by-local-norm": (loops.ClippedByLocalNorm, 1, {}),
+    "clipped-by-hand": (loops.ClippedByHand, 1, {}),
+    "clipped-without-a-shard": (weighting.ClippedByHandWithOneShardLeftOut, 1, {}),
+    "activation-scaled": (ActivationScaled, 1, {}),
+    "without-twin": (WithoutTwin, 1, {}),
+    "mean-of-means": (runs.PaddedMeanOfMeans, 1, {}),
+    "undivided": (runs.AccumulatesWithoutDividing, 1, {}),
+    "divided-twice": (weighting.DividedTwice, 1, {}),
+    "halved": (weighting.HalvedByTheUser, 1, {}),
     "update-by-shard": (data_parallel.Fsdp, 1, {"make_optimizers": normalized_by_shard}),
 }
 
 
 def store(machine, target):
-    """Copies the records without the host's name, and without the command, which names a path."""
+    """Copies the records without the host's name, and without paths of the machine."""
     shutil.rmtree(target, ignore_errors=True)
     target.mkdir(parents=True)
     host = socket.gethostname()
@@ -111,6 +140,7 @@ def store(machine, target):
     for journal in machine.glob("*.jsonl"):
         records = [json.loads(line) for line in journal.read_text().splitlines()]
         text = "".join(json.dumps(record, separators=(",", ":")) + "\n" for record in records)
+        text = text.replace(f"{HERE.parents[2]}/", "")
         name = journal.name.replace(host, "node")
         lengths[name] = (target / name).write_text(text)
     job.update(command="python train.py", host="node")

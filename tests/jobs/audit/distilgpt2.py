@@ -11,7 +11,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingA
 
 NAME = "distilbert/distilgpt2"
 LENGTH = 32
-SHARDED = []
 
 
 def examples():
@@ -65,10 +64,7 @@ def with_accelerate(model, arguments, _):
 
 
 def require_fsdp(block, _):
-    """The twin's copy of the block runs this too, after the job's."""
-    if not SHARDED:
-        assert isinstance(block, FSDPModule), "the trainer has not sharded the model"
-        SHARDED.append(block)
+    assert isinstance(block, FSDPModule), "the trainer has not sharded the model"
 
 
 def main():
