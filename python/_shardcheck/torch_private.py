@@ -98,6 +98,7 @@ _GLOBALS = {
     "dtensor_dispatch": _global("torch.distributed.tensor", "_dispatch"),
     "get_default_store": _global(_C10D, "_get_default_store"),
     "get_eval_frame_callback": _global("torch", "_C._dynamo.eval_frame.get_eval_frame_callback"),
+    "has_storage": _global("torch", "_C._has_storage"),
     "native_c10d": _global("torch", "_C._distributed_c10d"),
     "op_db": _global("torch.testing._internal.common_methods_invocations", "op_db"),
     "pop_mode": _global(_DISPATCH, "_pop_mode"),
@@ -125,7 +126,11 @@ _GLOBALS = {
 def __getattr__(name: str) -> Any:
     if name not in _GLOBALS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return _GLOBALS[name]()
+    # The tape reads some of these for every op.
+    value = _GLOBALS[name]()
+    if name in ("current_graph_task_id", "has_storage"):
+        globals()[name] = value
+    return value
 
 
 def file_of(path: str) -> str:

@@ -48,6 +48,7 @@ const FILES: &[(&str, &str)] = files![
     "_shardcheck/job/audit/tape/memory.py",
     "_shardcheck/job/audit/tape/mode.py",
     "_shardcheck/job/audit/tape/notes.py",
+    "_shardcheck/job/audit/tape/readings.py",
     "_shardcheck/job/audit/tape/recorder.py",
     "_shardcheck/job/audit/tape/reverse.py",
     "_shardcheck/job/audit/tape/schemas.py",

@@ -132,3 +132,15 @@ def test_only_what_crosses_a_segment_is_kept_and_it_is_freed_without_the_collect
         assert storages[1]() is None
     finally:
         gc.enable()
+
+
+def test_detached_results_do_not_keep_the_forwards_that_no_backward_reached(tape):
+    weight, losses, inputs = torch.ones(3, requires_grad=True), [], []
+    for _ in range(20):
+        tape.recorder.begin_forward()
+        data = torch.ones(3)
+        loss = (weight + data).sum()
+        tape.recorder.note_results([loss.grad_fn])
+        losses.append(loss.detach())
+        inputs.append(weakref.ref(data.untyped_storage()))
+    assert sum(each() is not None for each in inputs) <= 6

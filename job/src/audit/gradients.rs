@@ -136,7 +136,7 @@ impl<'a> Gradients<'a> {
         } else if !gradients.is_empty() && verdicts.len() == gradients.len() {
             match still_scaled(step, &gradients).filter(|_| is_scaled) {
                 Some(finding) => scorecard.add_finding(finding),
-                None => loss.judge(factor.expected, scorecard),
+                None => loss.judge(factor.expected, takes_turns(step, steps), scorecard),
             }
         }
         if undoes_clip {
@@ -148,6 +148,12 @@ impl<'a> Gradients<'a> {
         }
         verdicts
     }
+}
+
+fn takes_turns(step: &JoinedStep, steps: &[JoinedStep]) -> bool {
+    let mut others = steps.iter().filter(|other| other.first.index != step.first.index).peekable();
+    others.peek().is_some()
+        && others.all(|other| other.first.tape.last_pass != step.first.tape.last_pass)
 }
 
 type Sorted<'a, 'b> = (BTreeMap<&'a str, bool>, Vec<(Pattern, &'b Gradient<'a>)>);

@@ -175,13 +175,17 @@ impl<'a> Loss<'a> {
     }
 
     /// Reports the weights, given the factor between the job's gradients and the tape's.
-    pub fn judge(&self, factor: f64, scorecard: &mut Scorecard) {
+    /// `takes_turns` says that other optimizers step after other backward passes.
+    pub fn judge(&self, factor: f64, takes_turns: bool, scorecard: &mut Scorecard) {
         let weight = factor / self.step.first.loss_scale;
         if total(&self.main) <= 0.0 {
             return;
         }
         scorecard.audit.note_loss(self.weights(weight));
-        if let Some(finding) = self.wrong_total(factor, weight) {
+        let totals = [&self.main, &self.all].map(|parts| weight * total(parts));
+        let is_one = totals.iter().any(|&total| is_near(total, 1.0, SHARE));
+        let wrong = |total| self.wrong_total(factor, total, takes_turns);
+        if let Some(finding) = totals.into_iter().filter(|_| !is_one).find_map(wrong) {
             scorecard.add_finding(finding);
         } else {
             self.judge_counts(weight, scorecard);
@@ -201,11 +205,8 @@ impl<'a> Loss<'a> {
         LossWeights { step: self.step.number(), unit, copies, micro_batches }
     }
 
-    fn wrong_total(&self, factor: f64, weight: f64) -> Option<Finding> {
-        let (main, all) = (weight * total(&self.main), weight * total(&self.all));
-        if is_near(main, 1.0, SHARE) || is_near(all, 1.0, SHARE) {
-            return None;
-        }
+    /// `main` is the weight of the largest term, or of all terms, as in a mix of two losses.
+    fn wrong_total(&self, factor: f64, main: f64, takes_turns: bool) -> Option<Finding> {
         let own: Vec<_> =
             self.main.iter().filter(|p| p.rank == self.main[0].rank).copied().collect();
         let (part, passes) = (own[0], grouped(&own, |part| part.term.pass).len() as f64);
@@ -214,6 +215,8 @@ impl<'a> Loss<'a> {
         let is_loop = grouped(&own, |part| (&part.term.callers, part.term.occurrence))
             .iter()
             .any(|parts| parts.len() > 1);
+        // A discriminator adds its losses on real and on fake data.
+        let is_loop = is_loop && !(takes_turns && passes == 2.0);
         let (topic, mistake, remedy) = if is_mean && is_loop && is_near(main, passes, SHARE) {
             let mistake =
                 format!("the means of {passes} micro-batches are added, and never divided");
@@ -236,7 +239,10 @@ impl<'a> Loss<'a> {
             self.step.number()
         );
         let factors = part.term.factors.iter().flat_map(|factor| part.tape.at(&factor.lines));
-        let finding = Finding::new(Kind::Gradient, message).note(mistake).note(remedy);
+        let finding = Finding::new(Kind::Gradient, message)
+            .note(mistake)
+            .note(remedy)
+            .note(format!("if that is meant, add `gradient-loss-{topic}` to the file of --known"));
         let finding = finding.at(factors.chain(part.tape.at(&part.term.lines)));
         Some(finding.at(of_all(self.step, |tape| &tape.backward)).about(&format!("loss-{topic}")))
     }

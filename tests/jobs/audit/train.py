@@ -4,6 +4,7 @@ import argparse
 
 import data_parallel  # noqa: F401
 import derivatives  # noqa: F401
+import habits  # noqa: F401
 import local_tensors  # noqa: F401
 import loops  # noqa: F401
 import models  # noqa: F401

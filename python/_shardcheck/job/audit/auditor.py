@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
-import math
 import os
 from collections.abc import Iterator
 from typing import Any, Callable, NamedTuple
@@ -15,7 +14,7 @@ import torch
 from .. import ending, folder, graphs, guard, ranks
 from ..stacks import note_if_out_of_memory
 from ..stall_monitor import StallMonitor
-from . import describe, dispatched, origins, peers, sketch, wrappers
+from . import describe, dispatched, origins, peers, wrappers
 from .forwards import Forwards
 from .isolation import unobserved
 from .journal import Journal
@@ -48,6 +47,7 @@ class Auditor:
     def __init__(self, monitor: StallMonitor) -> None:
         self.monitor, self.journal, self.tape = monitor, Journal(), Tape()
         self.forwards = Forwards(self)
+        self.tape.recorder.edits.before_clamp = self.note_clamp
         self.optimizers = Optimizers(int(os.environ["SHARDCHECK_AUDIT_STEPS"]))
         self.keeps_running = bool(os.environ.get("SHARDCHECK_AUDIT_KEEP_RUNNING"))
         self.models: list[Model] = []
@@ -142,7 +142,7 @@ class Auditor:
             self.tape.start_step()
             for model in self.models:
                 model.traced.clear()
-        self.tape.recorder.forward_start = next(memory.numbers)
+        self.tape.recorder.begin_forward()
         self.locate_parameters()
         return True
 
@@ -254,13 +254,8 @@ class Auditor:
             site = sites.here()
             known = (self.parameters.get(id(each)) for each in tensors if each.grad is not None)
             for parameter in (each for whole in known if whole for each in whole.members()):
-                record = records[parameter] = clip_record(parameter, order or 2)
-                kind = "value" if order is None else "max" if order == math.inf else "norm"
-                record.update(number=self.clips, kind=kind, limit=limit, order=order)
+                record = records[parameter] = clip_record(parameter, self.clips, limit, order)
                 record["lines"] = self.tape.notes.indices(dict.fromkeys(site.lines(), CLIPS))
-                if order is None:
-                    clamped = parameter.local(parameter.tensor.grad).clamp(-limit, limit)
-                    record["clamped"] = sketch.piece(clamped, parameter.region(parameter.tensor))
         # PyTorch's clipping functions call each other, and only the outermost is recorded.
         was_busy, self.is_busy = self.is_busy, True
         try:
@@ -273,6 +268,19 @@ class Auditor:
                 after = parameter.piece(parameter.tensor.grad)
                 parameter.gradient.clips.append({**record, "members": len(records), "after": after})
         return result
+
+    def note_clamp(self, gradient: torch.Tensor, limit: float) -> None:
+        """Records `p.grad.clamp_(-limit, limit)` as the clipping by value that it is."""
+        storage, place = memory.storage_of(gradient), memory.byte_range(gradient)
+        self.clips += 1
+        for parameter in (each for each in self.members() if each.gradient_storage is storage):
+            own = parameter.tensor.grad
+            if own is not None and memory.byte_range(memory.inner_tensors(own)[0]) == place:
+                with self.working():
+                    record = clip_record(parameter, self.clips, limit, None)
+                    parameter.gradient.clips.append(
+                        {**record, "members": 1, "after": record["clamped"]}
+                    )
 
     def note_unscaled(self, optimizer: torch.optim.Optimizer) -> None:
         with self.working():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from typing import TYPE_CHECKING, Any, Callable
 
@@ -44,12 +45,13 @@ class Forwards:
             return run()
         self.recorder.module_depth += 1
         try:
-            if self.call is None:
-                return self.auditor.run_for_job(lambda: self.inner(run, module, arguments))
-            with self.call.recording():
+            with self.call.recording() if self.call else contextlib.nullcontext():
                 result = self.auditor.run_for_job(lambda: self.inner(run, module, arguments))
             with self.auditor.working():
-                self.call.finish(result)
+                nodes = (each.grad_fn for _, each in floats(result, enters_objects=True))
+                self.recorder.note_results([each for each in nodes if each is not None])
+                if self.call is not None:
+                    self.call.finish(result)
             return result
         finally:
             self.recorder.module_depth -= 1

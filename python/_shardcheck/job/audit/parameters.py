@@ -122,6 +122,7 @@ class Parameter:
             is_swapped = is_gathered or (self.location and self.location.dtype != view.dtype)
             if self.location is None or not is_swapped:
                 self.location, view.version = view, None
+                view.buffer.storage.is_gathered |= self.managed is not None
         storage: memory.Storage | None = self.location and self.location.buffer.storage
         return storage
 

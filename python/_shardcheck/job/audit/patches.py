@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 import sys
 import traceback
 import weakref
@@ -25,6 +26,7 @@ from ..stall_monitor import StallMonitor
 from . import dispatched, origins, update, wrappers
 from .auditor import Auditor, Backward
 from .tape import collectives, compiled, functions, memory, sites
+from .tape.mode import Tape
 
 
 def install(monitor: StallMonitor) -> None:
@@ -314,6 +316,22 @@ def followed_by(notify: Function) -> Function:
     return follow
 
 
+class ModuleHook:
+    """A module's backward hook. Pickled or copied with its module, it is the job's own again."""
+
+    def __init__(self, tape: Tape, hook: Any) -> None:
+        self.tape, self.hook = tape, hook
+
+    def __call__(self, *arguments: Any) -> Any:
+        result = self.hook(*arguments)
+        if result is not None:
+            self.tape.notes.doubt = "a module's backward hook may change gradients on purpose"
+        return result
+
+    def __reduce__(self) -> Any:
+        return operator.getitem, ((self.hook,), 0)
+
+
 def follow_hooks(auditor: Auditor) -> None:
     """Follows the gradient hooks of the job and its libraries. PyTorch's own change nothing."""
     tape, edits = auditor.tape, auditor.tape.recorder.edits
@@ -344,14 +362,8 @@ def follow_hooks(auditor: Auditor) -> None:
     def register_on_module(
         original: Function, module: Module, hook: Any, *rest: Any, **keywords: Any
     ) -> Any:
-        def call(*arguments: Any) -> Any:
-            result = hook(*arguments)
-            if result is not None:
-                tape.notes.doubt = "a module's backward hook may change gradients on purpose"
-            return result
-
-        is_own = sites.definition(hook) is None
-        return original(module, hook if is_own else functools.wraps(hook)(call), *rest, **keywords)
+        is_pytorchs = sites.definition(hook) is None
+        return original(module, hook if is_pytorchs else ModuleHook(tape, hook), *rest, **keywords)
 
     around(torch.Tensor, "register_hook", auditor, register)
     around(torch.Tensor, "register_post_accumulate_grad_hook", auditor, register_after)

@@ -9,7 +9,7 @@ import torch
 
 from ... import torch_private
 from . import copies, describe, peers, precision, replay, sketch, update
-from .layout import local_of, region_of
+from .layout import local_of, reduce_partial, region_of
 from .models import Model, joined
 from .optimizers import Series
 from .parameters import Parameter
@@ -193,7 +193,7 @@ class StepRecord:
             "may_be_sharded": parameter.may_be_sharded,
             "asked_factor": parameter.asked_factor,
             "discarded_passes": sum(not self.is_used(each) for each in state.discarded),
-            "was_discarded_read": state.was_discarded_read,
+            "was_discarded_read": state.was_discarded_read or edits.differentiates_inputs,
             "is_unscaled": state.is_unscaled,
             "fused_scale": 1.0 if fused_scale is None else float(fused_scale),
             "tape": parameter.tape_gradient(rounding),
@@ -327,14 +327,23 @@ def is_copied_into(tensor: torch.Tensor) -> bool:
     return bool(storage and storage.version and storage.version.moves > 0)
 
 
-def clip_record(parameter: Parameter, order: float) -> dict[str, Any]:
-    """The record of a gradient before clipping, with the local shard's norm of that order."""
+def clip_record(
+    parameter: Parameter, number: int, limit: float, order: float | None
+) -> dict[str, Any]:
+    """The record of a gradient before clipping. `order` is None for clipping by value."""
     gradient = parameter.tensor.grad
     record: dict[str, Any] = {
+        "number": number,
+        "kind": "value" if order is None else "max" if order == math.inf else "norm",
+        "limit": limit,
+        "order": order,
         "before": parameter.piece(gradient),
         "is_unscaled": parameter.gradient.is_unscaled,
     }
-    if order != 2:
+    if order is None:
+        clamped = parameter.local(gradient).clamp(-limit, limit)
+        record["clamped"] = sketch.piece(clamped, parameter.region(reduce_partial(gradient)))
+    elif order != 2:
         local = parameter.local(gradient)
         share = torch.linalg.vector_norm(local.double(), order) if local.numel() else 0.0
         record["norm"] = float(share)

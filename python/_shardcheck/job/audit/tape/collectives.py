@@ -160,7 +160,9 @@ class Collective(Entry):
         if self.name != "all_gather" or len({view.numel() for view in views}) > 1:
             return self.summed(sources, self.read_at, views, self.written_at, dtype)
         vector = sources[0].new_empty(self.length)
-        dist.all_gather(list(vector.view(self.group.size(), -1)), sources[0].flatten(), self.group)
+        dist.all_gather(
+            list(vector.view(self.group.size(), -1)), sources[0].flatten().contiguous(), self.group
+        )
         return [part.view(view.shape) for part, view in zip(vector.chunk(len(views)), views)]
 
     def reverse(self, reversal: Reversal) -> None:

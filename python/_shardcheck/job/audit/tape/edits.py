@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
-from typing import Any
+from typing import Any, Callable
 
 import torch
 
@@ -14,7 +14,8 @@ from .memory import byte_range, is_tracked, known_storage, storage_of
 from .schemas import Schema, tensors_in
 
 SCALINGS = {"mul": 1, "foreach_mul": 1, "div": -1, "foreach_div": -1}
-NORMS = {"linalg_vector_norm", "norm", "foreach_norm", "sum", "dot", "vdot"}
+ORDERED_NORMS = {"linalg_vector_norm", "norm", "foreach_norm"}
+NORMS = {*ORDERED_NORMS, "sum", "dot", "vdot"}
 # Norms that are not Euclidean are made with these.
 OTHER_NORMS = {"abs", "max", "amax", "foreach_max"}
 CLEARING = {"zero_", "foreach_zero_"}
@@ -35,6 +36,10 @@ class Edits:
         self.sent_epsilon = 0.0
         # The last backward whose gradients the job found not to be finite.
         self.overflowed = -1
+        # Whether the forward has an input that requires a gradient, as in adversarial training.
+        self.differentiates_inputs = False
+        # Called with a gradient and a limit, before the job clamps the one to the other.
+        self.before_clamp: Callable[[torch.Tensor, float], None] = lambda *_: None
         self.start_pass()
 
     def start_pass(self) -> None:
@@ -77,6 +82,12 @@ class Edits:
         if self.clip_site is None:
             self.scalars.extend(t for t in results if t.numel() == 1 and t.is_floating_point())
 
+    def before_op(self, schema: Schema, given: Any) -> None:
+        if schema.name == "clamp_" and len(given) == 3 and isinstance(given[2], (int, float)):
+            storage = known_storage(given[0])
+            if storage and storage.is_gradient and given[1] == -given[2]:
+                self.before_clamp(given[0], float(given[2]))
+
     def note_op(self, schema: Schema, given: Any, tensors: Any, targets: Any, result: Any) -> None:
         if not (self.passes and tensors):
             return
@@ -93,16 +104,18 @@ class Edits:
         elif name == "local_scalar_dense":
             if isinstance(result, float) and not math.isfinite(result):
                 self.overflowed = self.passes - 1
-        elif name.rstrip("_") in SCALINGS and self.has_norm and (is_large or "foreach" in name):
-            self.note_scaling(SCALINGS[name.rstrip("_")], given, targets or tensors_in(result))
+        elif name.rstrip("_") in SCALINGS and self.has_norm and (is_large or targets or gradients):
+            is_gradient = is_large or bool(gradients)
+            results = targets or tensors_in(result)
+            self.note_scaling(SCALINGS[name.rstrip("_")], given, results, is_gradient)
         elif tensors[0].is_floating_point():
             self.has_norm |= is_large and (name in NORMS or name in OTHER_NORMS)
-            order = given[1] if "norm" in name and len(given) > 1 else 2
+            order = given[1] if name in ORDERED_NORMS and len(given) > 1 else 2
             self.has_other_norm |= is_large and (name in OTHER_NORMS or order not in (2, None))
             if not targets or name in ("sqrt_", "pow_"):
                 self.note_scalars([t.clone() for t in tensors_in(result) if t.numel() == 1])
 
-    def note_scaling(self, power: int, given: Any, results: list[torch.Tensor]) -> None:
+    def note_scaling(self, power: int, given: Any, results: list[Any], is_gradient: bool) -> None:
         """Notes a multiplication that may be a clip, because it does not divide by a count."""
         other = given[1]
         if isinstance(other, list) or (torch.is_tensor(other) and other.numel() != 1):
@@ -110,7 +123,7 @@ class Edits:
         factor = float(other) ** power if float(other) else 0.0
         is_exact = not torch.is_tensor(other) or other.itemsize >= 4
         is_clip = 0 < factor < 1 and not (is_exact and is_whole(1 / factor))
-        if is_clip and self.clip_site is None:
+        if is_clip and is_gradient and self.clip_site is None:
             self.clip_site = sites.here()
         for source, target in zip(tensors_in(given[0]), results):
             if target is not source:

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
 # Ops whose derivative jumps where an operand crosses zero or a limit.
 KINKED = {"relu", "leaky_relu", "threshold", "abs", "hardtanh", "prelu_kernel"}
-# Batch norm changes its running statistics although its schema does not say so.
+# Batch norm changes its running statistics, and cuDNN its bytes of random state, although their
+# schemas do not say so.
 LARGEST_STATISTIC = 1 << 16
 
 
@@ -55,6 +56,8 @@ class Copy(Entry):
     name = "copy"
     # Whether the source was detached. Then the gradient passes only if the copy was sent on.
     is_detached = False
+    # Whether it copies weights without autograd's knowledge.
+    is_unseen = False
 
     def replay(self, values: Values) -> list[Any]:
         return [values.of(self.operands[0])]
@@ -89,9 +92,8 @@ class Op(Entry):
 
     def value(self, view: View, values: Values) -> torch.Tensor:
         value = values.of(view)
-        may_change = not self.schema.is_aten or (
-            not view.passes and view.numel() <= LARGEST_STATISTIC
-        )
+        is_state = view.numel() <= LARGEST_STATISTIC or view.dtype is torch.uint8
+        may_change = not self.schema.is_aten or (is_state and not view.passes)
         return value.clone() if may_change and view.kept else value
 
     def run(self, tensor_for: Callable[[View], torch.Tensor], widens: bool = False) -> list[Any]:
@@ -130,6 +132,8 @@ class Op(Entry):
 
     def reverse(self, reversal: Reversal) -> None:
         wanted = [view for view in self.operands if reversal.wants(view, self)]
+        if self.name == "cudnn_rnn" and self.schema.named(*self.arguments).get("dropout"):
+            reversal.notes.gap = "the dropout of cuDNN's RNN cannot be repeated; try without it"
         if self.is_differentiated:
             incoming = [view and reversal.adjoints.take(view) for view in self.outputs]
             if wanted and any(incoming):

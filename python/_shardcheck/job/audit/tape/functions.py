@@ -4,24 +4,23 @@ The tape records the ops inside one, and so has its true derivative. That is the
 Function that communicates, or that is PyTorch's own. The backward of any other may be untrue on
 purpose, as those of a straight-through estimator and of gradient reversal are. Such a backward is
 taken as it is, and the report says so. So is that of a kernel whose ops the tape cannot see.
+
+The job's own backward is observed where that is enough. Calling the Function again is the last
+resort, since it may have effects.
 """
 
 from __future__ import annotations
 
-import contextlib
+import functools
 from typing import TYPE_CHECKING, Any, Callable
 
 import torch
 
-from .. import Unsupported, describe, nested, precision
-from ..isolation import IsolationMode
 from ..layout import local_of
-from ..randomness import RandomState, preserved
 from . import sites
-from .adjoints import Adjoint, Adjoints, precise_dtype
 from .collectives import Collective, Transfer
 from .cuts import Scope
-from .entries import Entry, Op, backward
+from .entries import Entry, Op
 from .memory import (
     COMPUTED,
     Buffer,
@@ -35,6 +34,7 @@ from .memory import (
     storage_of,
     view_of,
 )
+from .readings import Call, Rerun
 from .schemas import tensors_in
 from .taps import Change, fold
 
@@ -43,9 +43,6 @@ if TYPE_CHECKING:
     from .reverse import Reversal
     from .values import Values
 
-# Ops that are flat on a whole range. A backward that ignores this is a known technique.
-STEPS = {"round", "floor", "ceil", "trunc", "sign", "sgn", "heaviside", "bernoulli", "relu"}
-STEPS |= {"clamp", "clamp_min", "clamp_max", "maximum", "minimum", "hardtanh", "topk", "sort"}
 # The class that `torch.compile` makes of the job's Function.
 COMPILED = "ApplyTemplate"
 
@@ -103,7 +100,7 @@ class Application:
         is_opaque = self.scope.is_opaque or any(each.blank == "empty" for each in versions)
         is_opaque |= any(each.number == 0 for each in versions) and not self.returns_input(outputs)
         if is_opaque or any(isinstance(each, Op) for each in entries):
-            self.add_call(tensors_in(result), is_opaque)
+            self.add_call(node, tensors_in(result), is_opaque)
         elif node is not None:
             self.add_pass_through(node, outers, outputs)
 
@@ -111,10 +108,11 @@ class Application:
         inputs = {view.buffer.storage for view in self.inputs}
         return all(storage_of(each) in inputs for each in outputs)
 
-    def add_call(self, results: list[torch.Tensor], is_opaque: bool) -> None:
+    def add_call(self, node: Any, results: list[torch.Tensor], is_opaque: bool) -> None:
         if self.rerun is None:
             return
-        call = Call(self, self.rerun, is_opaque)
+        call = Call(self.rerun, Change(self.name, self.lines()), self.scope.entries, is_opaque)
+        call.segment = self.recorder.segment
         for tensor in results:
             if not (is_tracked(tensor) and is_differentiable(tensor.dtype)):
                 call.outputs.append(None)
@@ -127,6 +125,9 @@ class Application:
             version.taps.append(call)
             call.outputs.append(View(tensor, version.buffer))
         call.number = next(numbers)
+        if node is not None:
+            call.numbers = [each.output_nr if each.grad_fn is node else None for each in results]
+            watch_backward(self.tape, node, call.observe)
 
     def add_pass_through(self, node: Any, outers: list[Any], outputs: list[torch.Tensor]) -> None:
         unpaired, entries = dict(enumerate(self.inputs)), []
@@ -155,28 +156,34 @@ class Application:
             entry.outputs.append(View(tensor, version.buffer))
             self.recorder.cuts.set_mark(tensor, None, alias=version)
             observed.append((entry, at, outer.output_nr))
-        watch_backward(self.tape, node, observed)
+        watch_backward(self.tape, node, functools.partial(observe_passing, observed))
 
 
-def watch_backward(tape: Tape, node: Any, observed: list[tuple[PassThrough, int, int]]) -> None:
+def observe_passing(observed: list[tuple[PassThrough, int, int]], before: Any, after: Any) -> None:
+    for entry, at, number in observed:
+        if before[number] is not None and entry.operands[0].passes:
+            entry.change.observe(before[number], after[at])
+        entry.attached = {
+            view: after[at].clone()
+            for at, view in entry.others.items()
+            if view.passes and after[at] is not None and after[at].shape == view.shape
+        }
+
+
+def watch_backward(tape: Tape, node: Any, observe: Callable[[Any, Any], None]) -> None:
+    """Calls `observe` with the gradients of the node's outputs and with those of its inputs."""
     incoming: list[Any] = []
 
     def before(gradients: Any) -> None:
-        with tape.observing():
-            # The backward may change its argument in place.
-            incoming[:] = [each if each is None else local_of(each).clone() for each in gradients]
+        if tape.is_on and tape.is_in_backward:
+            with tape.observing():
+                # The backward may change its argument in place.
+                incoming[:] = [None if t is None else local_of(t).clone() for t in gradients]
 
     def after(gradients: Any, _: Any) -> None:
-        with tape.observing():
-            local: list[Any] = [each if each is None else local_of(each) for each in gradients]
-            for entry, at, number in observed:
-                if incoming[number] is not None and entry.operands[0].passes:
-                    entry.change.observe(incoming[number], local[at])
-                entry.attached = {
-                    view: local[at].clone()
-                    for at, view in entry.others.items()
-                    if view.passes and local[at] is not None and local[at].shape == view.shape
-                }
+        if incoming:
+            with tape.observing():
+                observe(incoming, [None if t is None else local_of(t) for t in gradients])
             incoming.clear()
 
     node.register_prehook(before)
@@ -212,130 +219,6 @@ class PassThrough(Entry):
             reversal.notes.add_intended(self.change.name, self.change.lines)
             reversal.add_given(view, gradient, fold(gradient))
         self.attached = {}
-
-
-class Rerun:
-    """Calls a Function again, on copies of its arguments."""
-
-    def __init__(self, function: Any, given: Any, tensors: list[Any], inputs: list[View]) -> None:
-        self.function, self.inputs = function, inputs
-        views = dict(zip(map(id, tensors), inputs))
-        self.positional = [views.get(id(each), each) for each in given[0]]
-        self.keywords = {key: views.get(id(each), each) for key, each in given[1].items()}
-        self.random = RandomState(device := tensors[0].device)
-        is_autocast = torch.is_autocast_enabled(device.type)
-        self.autocast = device.type, torch.get_autocast_dtype(device.type), is_autocast
-
-    def gradients(self, values: Values, incoming: list[Any]) -> dict[View, Any]:
-        leaves: dict[View, torch.Tensor] = {}
-
-        def argument(value: Any) -> Any:
-            if not isinstance(value, View):
-                return nested.mapped(value, lambda tensor: tensor.detach().clone())
-            if value.passes and value not in leaves:
-                leaves[value] = values.of(value).detach().requires_grad_()
-            return (leaves[value] if value.passes else values.of(value)).clone()
-
-        isolation = IsolationMode(self.function.__name__, writes_only_its_own=True)
-        with preserved(self.random.device), torch.enable_grad(), isolation:
-            positional = [argument(each) for each in self.positional]
-            keywords = {key: argument(each) for key, each in self.keywords.items()}
-            self.random.restore()
-            with torch.autocast(*self.autocast, cache_enabled=False):
-                results = tensors_in(self.function.apply(*positional, **keywords))
-            copies = [each if each is None else each.clone() for each in incoming]
-            return dict(zip(leaves, backward(results, list(leaves.values()), copies)))
-
-
-class Call(Entry):
-    """A Function that computes. It chooses between the true derivative and its own backward."""
-
-    def __init__(self, application: Application, rerun: Rerun, is_opaque: bool) -> None:
-        super().__init__(application.inputs)
-        self.rerun, self.is_opaque, self.segment = rerun, is_opaque, application.recorder.segment
-        self.name, self.lines = application.name, application.lines()
-        self.inner = list(application.scope.entries)
-
-    def reverse(self, reversal: Reversal) -> None:
-        incoming = [view and reversal.adjoints.read(view) for view in self.outputs]
-        if not any(incoming):
-            return
-        try:
-            if self.rerun.function in reversal.notes.communicating:
-                raise Unsupported(f"{self.name} communicates")
-            own = self.own(reversal, incoming)
-        except Exception as error:
-            if self.is_opaque:
-                reason = describe(error, "calling it again")
-                reversal.notes.gap = f"the tape cannot see the kernel of {self.name}, and {reason}"
-            return
-        true = None
-        if not self.is_opaque:
-            with contextlib.suppress(Unsupported):
-                true = reversal.through(self.inner, self.outputs, incoming)
-        if true is None:
-            reversal.notes.add_opaque(self.name, self.lines)
-            self.take_over(reversal, own, own)
-        elif (difference := self.difference(own, true)) is None:
-            self.take_over(reversal, true, own)
-        elif self.is_untrue_on_purpose(reversal.values, own, true):
-            reversal.notes.add_intended(self.name, self.lines)
-            self.take_over(reversal, own, own)
-        else:
-            label = f"{self.name} is off by {difference:.1%} from the derivative of its forward"
-            reversal.notes.add_culprit(self.lines, label)
-
-    def own(self, reversal: Reversal, incoming: list[Any]) -> Adjoints:
-        amplitude = precision.amplitude(view.dtype for view in self.operands)
-        perturbed = [
-            each and precision.perturb(each.rounded.contiguous().clone(), amplitude / 2, 1, 0)
-            for each in incoming
-        ]
-        first = self.rerun.gradients(reversal.values, [each and each.precise for each in incoming])
-        second, adjoints = self.rerun.gradients(reversal.values, perturbed), Adjoints()
-        for view, gradient in first.items():
-            if gradient is not None:
-                adjoints.add(view, Adjoint(gradient.to(precise_dtype(view.dtype)), second[view]))
-        return adjoints
-
-    def pairs(self, own: Adjoints, true: Adjoints) -> list[tuple[Any, Any]]:
-        return [(own.read(view), true.read(view)) for view in self.operands if view.passes]
-
-    def difference(self, own: Adjoints, true: Adjoints) -> float | None:
-        """The largest relative difference between the two readings, unless rounding explains it."""
-        amplitude, found = precision.amplitude(view.dtype for view in self.operands), []
-        for pair in self.pairs(own, true):
-            first, second = (each.precise if each else torch.zeros(()) for each in pair)
-            noise = sum(float((each.precise - each.rounded).norm()) for each in pair if each)
-            size, distance = float(second.norm()), float((first - second).norm())
-            if distance > 2 * noise + amplitude * size:
-                found.append(distance / (size or distance))
-        return max(found, default=None)
-
-    def is_untrue_on_purpose(self, values: Values, own: Adjoints, true: Adjoints) -> bool:
-        active = [each for each in self.inner if any(view.passes for view in each.operands)]
-        for entry in active:
-            is_discrete = not any(view and is_differentiable(view.dtype) for view in entry.outputs)
-            if is_discrete or entry.name in STEPS:
-                return True
-        pairs = self.pairs(own, true)
-        if any(a is not None and (b is None or not b.precise.any()) for a, b in pairs):
-            return True
-        # `x * 1.0` is another way to return the input.
-        if len(pairs) != 1 or not all(pairs[0]) or [each.name for each in active] != ["mul"]:
-            return False
-        change, source = Change(self.name, self.lines), next(v for v in self.operands if v.passes)
-        change.observe(pairs[0][1].precise.to(source.dtype), pairs[0][0].precise.to(source.dtype))
-        return change.slip is None and torch.equal(active[0].replay(values)[0], values.of(source))
-
-    def take_over(self, reversal: Reversal, precise: Adjoints, rounded: Adjoints) -> None:
-        for view in filter(None, self.outputs):
-            reversal.adjoints.take(view)
-        for view in self.operands:
-            first = precise.take(view) if reversal.wants(view, self) else None
-            second = first if rounded is precise else rounded.take(view)
-            if first is not None:
-                reversal.add(view, Adjoint(first.precise, (second or first).rounded))
 
 
 def apply(tape: Tape, run: Callable[[], Any], function: Any, arguments: Any, keywords: Any) -> Any:

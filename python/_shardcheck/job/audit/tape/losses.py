@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 from typing import TYPE_CHECKING, Any
 
 from . import sites
@@ -19,6 +20,7 @@ PLAIN = {"sum": "sum", "nansum": "sum", "mean": "mean"}
 # The values of a loss function's `reduction` argument.
 REDUCTIONS = {1: "mean", 2: "sum"}
 MOST_TERMS = 64
+NOWHERE = sites.Site(None, ())
 
 
 def writer_of(view: View) -> Any:
@@ -71,7 +73,9 @@ class Loss:
         results = entry.replay(values)
         count: float = source.numel()
         if entry.name.startswith("nll_loss"):
-            count = float(results[1])
+            # Its second result is no count if the classes have weights.
+            given = entry.schema.named(*entry.arguments)
+            count = int((values.of(given["target"]) != given["ignore_index"]).sum())
         elif reduction_of(entry) == "sum":
             count = int(values.of(mask_of(source) or source).count_nonzero())
         self.measured[entry] = count, float(adjoint.precise), float(results[0])
@@ -79,61 +83,61 @@ class Loss:
     def records(self, reversal: Reversal) -> list[dict[str, Any]]:
         found, occurrences = [], collections.Counter[Any]()
         for entry in sorted(self.terms.keys() & self.measured.keys(), key=lambda op: op.number):
-            site, notes = entry.site or sites.Site(None, ()), reversal.notes
+            site, kind = entry.site or NOWHERE, reduction_of(entry)
+            # Label smoothing adds a second term, and both together are the criterion's mean.
+            if site.is_in_criterion and entry.name in PLAIN:
+                continue
             count, weight, value = self.measured[entry]
-            kind = reduction_of(entry)
-            factors = []
-            for scaling in self.terms[entry]:
-                lines = scaling.site.lines() if scaling.site else []
-                if (factor := self.measured.get(scaling)) not in (None, 1):
-                    is_division = scaling.name != "mul"
-                    verb = (
-                        f"divided by {1 / factor:g}" if is_division else f"multiplied by {factor:g}"
-                    )
-                    indices = [notes.index(each, f"the loss is {verb} here") for each in lines]
-                    is_users = bool(
-                        scaling.site and scaling.site.user[:1] == (scaling.site.caller,)
-                    )
-                    factors.append(
-                        {
-                            "value": factor,
-                            "is_division": is_division,
-                            "is_users": is_users,
-                            "lines": indices,
-                        }
-                    )
-            late, hook = reversal.output_factor
-            if late != 1:
-                indices = [notes.index(each, f"this hook multiplies by {late:g}") for each in hook]
-                is_users = any(sites.owner_of(file) == sites.USER for file, _ in hook)
-                factors.append(
-                    {"value": late, "is_division": True, "is_users": is_users, "lines": indices}
-                )
-            if self.seed != 1:
-                factors.append(
-                    {"value": self.seed, "is_division": False, "is_users": True, "lines": []}
-                )
+            smoothing = (
+                each for each in self.terms[entry] if (each.site or NOWHERE).is_in_criterion
+            )
+            weight /= math.prod(self.measured.get(each) or 1 for each in smoothing)
+            labels = dict.fromkeys(site.lines(), f"the loss is a {kind} here")
+            line = site.caller and sites.record(site.caller, "")
             found.append(
                 {
-                    "place": f"{entry.name} {site.caller and sites.record(site.caller, '')['file']}"
-                    f":{site.caller and site.caller[1]}",
-                    "callers": [line for _, line in site.user],
+                    "place": f"{entry.name} {line['file']}:{line['line']}" if line else entry.name,
+                    "callers": [number for _, number in site.user],
                     "occurrence": occurrences[site.caller],
                     "pass": self.number,
                     "reduction": kind,
                     "is_criterion": entry.name not in PLAIN,
                     "is_of_tokens": entry.name.startswith("nll_loss") or kind == "sum",
                     "count": count,
-                    "weight": weight * late,
+                    "weight": weight * reversal.output_factor[0],
                     "value": value,
-                    "factors": factors,
-                    "lines": [
-                        notes.index(line, f"the loss is a {kind} here") for line in site.lines()
-                    ],
+                    "factors": self.factors(entry, reversal),
+                    "lines": reversal.notes.indices(labels),
                 }
             )
             occurrences[site.caller] += 1
         return found
+
+    def factors(self, term: Op, reversal: Reversal) -> list[dict[str, Any]]:
+        """Each has its value, whether it is a division, and its lines from the inside out."""
+        late, hook = reversal.output_factor
+        found: list[tuple[Any, bool, list[sites.Line]]] = [
+            (late, True, hook),
+            (self.seed, False, []),
+        ]
+        for scaling in self.terms[term]:
+            site = scaling.site or NOWHERE
+            if not site.is_in_criterion:
+                found.append((self.measured.get(scaling), scaling.name != "mul", site.lines()))
+        records = []
+        for value, is_division, lines in (each for each in found if each[0] not in (None, 0, 1)):
+            verb = f"divided by {1 / value:g}" if is_division else f"multiplied by {value:g}"
+            records.append(
+                {
+                    "value": value,
+                    "is_division": is_division,
+                    "is_users": not lines or sites.owner_of(lines[0][0]) == sites.USER,
+                    "lines": reversal.notes.indices(
+                        dict.fromkeys(lines, f"the loss is {verb} here")
+                    ),
+                }
+            )
+        return records
 
 
 def holds_losses(view: View) -> bool:

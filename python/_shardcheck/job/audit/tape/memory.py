@@ -47,6 +47,8 @@ class Storage:
         # For a parameter: whether a collective gathers it. At its first use, how many collectives
         # had run, and this rank's place in an all-to-all that had dispatched tokens to it.
         self.is_gathered = False
+        # Whether autograd has seen the forward read it, which is not so for a master weight.
+        self.is_read_directly = False
         self.first_use: tuple[int, int | None] | None = None
         # For a gradient: whether the job has read it since the backward, and how it was scaled.
         self.is_gradient = self.was_read = False
@@ -119,6 +121,7 @@ def is_tracked(tensor: torch.Tensor) -> bool:
         tensor.layout is torch.strided
         and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
         and not tensor.is_nested
+        and torch_private.has_storage(tensor)
         and tensor.untyped_storage().device.type != "meta"
     )
 
@@ -200,6 +203,7 @@ class View:
     """The elements of a buffer that a tensor covers. An operand also has a version of it."""
 
     __slots__ = (
+        "__weakref__",
         *("buffer", "dtype", "end", "is_conjugate", "is_leaf", "is_negated", "is_unseen", "kept"),
         *("offset", "passes", "shape", "start", "stride", "version"),
     )

@@ -28,7 +28,7 @@ from .schemas import schema_of, tensors_in
 from .taps import Change, Hook, Probe, fold
 
 
-class Mode(torch_private.TorchDispatchMode):  # type: ignore[name-defined]
+class Mode(torch_private.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, tape: Tape) -> None:
@@ -262,19 +262,20 @@ class Tape:
         change, edits = Change("the gradient hook", [line]), self.recorder.edits
         [local, *_], is_leaf = inner_tensors(tensor), tensor.is_leaf
         leaf = TensorWeakRef(tensor) if is_leaf else None
-        if not is_leaf and self.is_recording() and is_tracked(local):
-            Hook(self.recorder.cuts.operand(local, True), change, not self.recorder.inner_depth)
-            self.notes.hooks.append((next(numbers), line, "this gradient hook runs"))
+        if not is_leaf and self.is_recording():
+            self.safely(self.add_hook, local, change)
 
         def call(gradient: Any) -> Any:
-            if not (self.is_on and torch.is_tensor(gradient) and is_tracked(local_of(gradient))):
-                return hook(gradient)
             before, collectives_before = None, edits.collectives
-            with self.observing():
-                before = local_of(gradient).clone()
+            if self.is_on and self.is_in_backward and torch.is_tensor(gradient):
+                with self.observing():
+                    is_plain = is_tracked(inner_tensors(gradient)[0])
+                    before = local_of(gradient).clone() if is_plain else None
+            if before is None:
+                return hook(gradient)
             result = hook(gradient)
             with self.observing():
-                if before is not None and edits.collectives == collectives_before:
+                if edits.collectives == collectives_before:
                     change.observe(before, local_of(gradient if result is None else result))
                 if leaf is not None:
                     self.note_leaf_hook(leaf(), change, line)
@@ -282,6 +283,11 @@ class Tape:
 
         del tensor, local
         return call
+
+    def add_hook(self, tensor: torch.Tensor, change: Change) -> None:
+        if is_tracked(tensor):
+            Hook(self.recorder.cuts.operand(tensor, True), change, not self.recorder.inner_depth)
+            self.notes.hooks.append((next(numbers), change.lines[0], "this gradient hook runs"))
 
     def note_leaf_hook(self, leaf: Any, change: Change, line: sites.Line) -> None:
         self.recorder.edits.note_line(sites.Site(line, ()), 1, "this gradient hook runs")

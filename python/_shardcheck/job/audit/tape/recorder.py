@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import weakref
 from typing import Any, Callable
 
 import torch
@@ -33,7 +34,19 @@ from .weights import MOST_MOVES, roots_of
 
 # Outside the model's blocks, and in compiled code, a segment ends after this many entries.
 LONGEST_SEGMENT = 160
+# A job may drop a model's results and use only what a hook has captured, so a few forwards stay.
+MOST_DROPPED = 4
 Finish = Callable[[Any], None]
+
+
+class Forward:
+    """One outermost forward, and the ops that follow it."""
+
+    def __init__(self) -> None:
+        # The operands whose values are kept.
+        self.keeping: weakref.WeakSet[View] = weakref.WeakSet()
+        # It is dead once the job has dropped the forward's autograd graph.
+        self.graph: Callable[[], Any] | None = None
 
 
 class Recorder:
@@ -47,6 +60,7 @@ class Recorder:
         self.module_depth = self.inner_depth = self.block_depth = 0
         # The number at which the outermost running forward, or the last one, began.
         self.forward_start = 0
+        self.forwards = [Forward()]
         # Called before the next op that computes, by when a module's weights have been gathered.
         self.before_compute: Callable[[], None] | None = None
         # Set while compiled code is run again eagerly: see `Op.drift`.
@@ -64,6 +78,29 @@ class Recorder:
         self.is_in_batch_norm = False
         # The ranks of the pipeline stages next to this one.
         self.neighbours: set[int] = set()
+
+    def begin_forward(self) -> None:
+        """Frees what was kept for old forwards whose graphs the job has dropped.
+
+        A detached loss that the job still holds would otherwise keep its whole forward.
+        """
+        self.forward_start = next(numbers)
+        dropped = [
+            each for each in self.forwards if each.graph is not None and each.graph() is None
+        ]
+        for each in [] if self.transfers else dropped[:-MOST_DROPPED]:
+            self.forwards.remove(each)
+            for view in each.keeping:
+                view.kept = view.kept if view.buffer.storage.is_parameter else None
+        self.forwards = [each for each in self.forwards if each.keeping] + [Forward()]
+
+    def note_results(self, nodes: list[Any]) -> None:
+        """Ties the forward that has just ended to the autograd nodes of its results."""
+        if nodes:
+            token = Forward()
+            self.forwards[-1].graph = weakref.ref(token)
+            for node in nodes:
+                node.metadata.setdefault("shardcheck", []).append(token)
 
     def end_segment(self) -> None:
         self.segment, self.segment_length = self.segment + 1, 0
@@ -89,6 +126,8 @@ class Recorder:
             return lambda result: self.note_copies(schema, given, keywords, result, is_recording)
         if is_active or (is_recording and self.module_depth and self.is_local(targets)):
             return self.begin_op(schema, given, keywords, operands, targets)
+        if is_forward and targets:
+            self.edits.before_op(schema, given)
         self.before_writes(targets)
 
         def finish(result: Any) -> None:
@@ -103,6 +142,10 @@ class Recorder:
         operands = {id(each): self.cuts.operand(each) for each in tensors if id(each) not in unread}
         for tensor in tensors:
             view = operands.get(id(tensor))
+            if view and view.passes and view.buffer.storage.is_parameter:
+                view.buffer.storage.is_read_directly |= self.module_depth > 0
+            elif view and tensor.requires_grad and tensor.is_leaf and not self.cuts.scopes:
+                self.edits.differentiates_inputs |= not isinstance(tensor, torch.nn.Parameter)
             if view and tensor.grad_fn is not None and view.passes and not view.version.is_active:
                 base = torch_private.view_base(tensor) if torch_private.is_view(tensor) else tensor
                 is_weight = view.buffer.storage.is_parameter or view.version.moves > 0
@@ -165,6 +208,7 @@ class Recorder:
             self.note_gathered(version)
         if version.roots is None:
             view.kept = storage.keep(on_host=version.moves < 0 and storage.device.type != "cpu")
+            self.forwards[-1].keeping.add(view)
 
     def note_gathered(self, version: Version) -> None:
         is_gathered = any(isinstance(each.writer, Collective) for each in version.history(0, 1))
@@ -308,6 +352,7 @@ class Recorder:
             entry: Copy = Copy([view])
             revives = self.revives([source], [view])
             version = self.write(entry, target)
+            entry.is_unseen = not view.passes
             view.passes, version.moves = True, old.moves + 1
             if view.buffer.storage.is_parameter and is_recording:
                 entry.site = sites.here()

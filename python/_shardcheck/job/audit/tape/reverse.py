@@ -21,7 +21,7 @@ from .notes import Notes
 from .taps import Probe, Tap, agreement, copies_in
 from .values import Values
 
-UNSEEN = "a part of the forward ran where the tape cannot see it, as on another thread"
+UNSEEN = "the tape lacks a part of the forward, such as one on sparse tensors or on another thread"
 DIFFERENT = "the tape's replay of the forward gives other values than the job had"
 
 
@@ -69,6 +69,14 @@ class Reversal:
 
     def flows(self, view: View, entry: Entry | None) -> bool:
         if view.is_leaf and not view.buffer.is_continued:
+            return False
+        # The model trains this weight itself, so a copy of it is another leaf, such as a teacher's.
+        storage = view.buffer.storage
+        if (
+            getattr(entry, "is_unseen", False)
+            and storage.is_read_directly
+            and not storage.is_gathered
+        ):
             return False
         is_detached = getattr(entry, "is_detached", False)
         return view.passes and (not is_detached or entry.outputs[0].buffer.is_sent)  # type: ignore[union-attr]

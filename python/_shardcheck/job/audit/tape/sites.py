@@ -24,6 +24,8 @@ class Site(NamedTuple):
     caller: Line | None
     # The lines of the user's own code on the stack, from the inside out.
     user: tuple[Line, ...]
+    # Whether the op is a part of `F.cross_entropy`, as the mixing of label smoothing is.
+    is_in_criterion: bool = False
 
     def lines(self) -> list[Line]:
         """The caller, and the user's innermost line if that is a different one."""
@@ -41,7 +43,7 @@ def owner_of(filename: str) -> int:
 
 def here(ends_at: str = "") -> Site:
     """The current site. The stack is read up to the first function named `ends_at`."""
-    caller, user = None, []
+    caller, user, is_in_criterion = None, [], False
     frame: Any = sys._getframe(1)
     while frame and frame.f_code.co_name != ends_at:
         owner = owner_of(frame.f_code.co_filename)
@@ -50,8 +52,9 @@ def here(ends_at: str = "") -> Site:
             caller = caller or line
             if owner == USER:
                 user.append(line)
+        is_in_criterion |= caller is None and frame.f_code.co_name == "cross_entropy"
         frame = frame.f_back
-    return Site(caller, tuple(user))
+    return Site(caller, tuple(user), is_in_criterion)
 
 
 def code_of(function: Any) -> Any:
