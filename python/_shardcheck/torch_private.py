@@ -141,6 +141,7 @@ def file_of(path: str) -> str:
 # Tensors, ops and autograd.
 view_base = _attribute("Tensor", "_base")
 is_view = _method("Tensor", "_is_view")
+is_zero_tensor = _method("Tensor", "_is_zerotensor")
 version_counter = _attribute("Tensor", "_version")
 FIX_WEAKREF = _name("torch", "UntypedStorage._fix_weakref").rpartition(".")[2]
 OP_NAME, OP_SCHEMA = _names("OpOverload", "_opname _schema")

@@ -55,6 +55,9 @@ def accumulated(w):
 
 FUNCTIONS = {
     "views": lambda w: (w.T[1:] @ w[:, :3]).softmax(-1)[:, 0].sum(),
+    "one operand twice": lambda w: (lambda x: (x * x + torch.cat([x, x])[2:6] @ x.T @ x).sum())(
+        w.sin()
+    ),
     "expanded": lambda w: (w[:1].expand(4, 6) * w).cos().sum(),
     "windows": lambda w: w.sin().unfold(1, 3, 1).prod(-1).sum(),
     "in place": changed_in_place,

@@ -1,6 +1,6 @@
 //! Checks clipping that the job does by its own code: the factor must come from the whole norm.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::joined::{JoinedStep, PerRank, largest};
 use super::location::of_all;
@@ -107,11 +107,15 @@ fn by_factor<'a>(
     members: &[&'a PerRank<'a, Parameter>],
 ) -> Vec<Clip<'a>> {
     let (mut clips, share): (Vec<Clip>, _) = (Vec::new(), share(step, members));
+    // Ranks may round one factor differently. But if a rank has several, they are of several clips.
+    let held = members.iter().flat_map(|member| &member.0).filter(|(_, local)| local.hand_clip != 1.0);
+    let factors: BTreeSet<_> = held.map(|(rank, local)| (*rank, local.hand_clip.to_bits())).collect();
+    let is_one = factors.len() == factors.iter().map(|(rank, _)| rank).collect::<BTreeSet<_>>().len();
     for &member in members {
         let Some(factor) = member.hand_clip() else { continue };
         let at = clips
             .iter()
-            .position(|clip| is_near(clip.factor, factor, share))
+            .position(|clip| is_one || clip.factor == factor)
             .unwrap_or(clips.len());
         if at == clips.len() {
             clips.push(Clip { step, members: Vec::new(), factor, norm: 0.0, share });

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Callable
 
 import torch
 
+from .... import torch_private
 from .. import Unsupported, describe, precision
 from .adjoints import Adjoint, precise_dtype
 from .memory import View, numbers
@@ -177,6 +178,9 @@ class Op(Entry):
         leaves: dict[View, torch.Tensor] = {}
 
         def leaf(view: View) -> torch.Tensor:
+            # An op may get one tensor twice, as in `x * x`.
+            if view in leaves:
+                return leaves[view]
             value = self.value(view, values)
             if widens and value.is_floating_point():
                 value = value.to(precise_dtype(value.dtype))
@@ -201,6 +205,9 @@ def backward(results: list[Any], leaves: list[torch.Tensor], incoming: list[Any]
         return [None] * len(leaves)
     outputs, gradients = zip(*pairs)
     found = torch.autograd.grad(outputs, leaves, gradients, retain_graph=True, allow_unused=True)
+    found = [
+        each if each is None or not torch_private.is_zero_tensor(each) else None for each in found
+    ]
     return [each.to_dense() if each is not None and each.is_sparse else each for each in found]
 
 
