@@ -83,6 +83,7 @@ _GLOBALS = {
     "DisableTorchFunction": _global("torch", "_C.DisableTorchFunction"),
     "DTensorSpec": _global(DTENSOR_SPEC, "DTensorSpec"),
     "FakeStore": _global("torch.testing._internal.distributed.fake_pg", "FakeStore"),
+    "HigherOrderOperator": _global("torch._ops", "HigherOrderOperator"),
     "LocalTensor": _global(LOCAL_TENSOR, "LocalTensor", absent_in=("2.8",)),
     "LocalTensorMode": _global(LOCAL_TENSOR, "LocalTensorMode", absent_in=("2.8",)),
     "TensorMeta": _global(DTENSOR_SPEC, "TensorMeta"),

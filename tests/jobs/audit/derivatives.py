@@ -203,7 +203,7 @@ class CompiledWithDropout(OneProcess):
     net, dtypes = (("dropout", 0.2),), ("float32",)
 
     def parallelize(self, model):
-        model.blocks[0].dropout.compile()
+        model.blocks[0].mlp.compile()
         return model
 
 

@@ -396,6 +396,18 @@ def follow_compiler(auditor: Auditor) -> None:
 
         guard.patch(module.OutputGraph, "call_user_compiler", call_user_compiler)
 
+    def add_rule(operator: Any, *_: Any, **__: Any) -> None:
+        """PyTorch 2.8 refuses a higher-order op under any mode that it has no rule for."""
+
+        def rule(mode: Any, *given: Any, **keywords: Any) -> Any:
+            return mode.__torch_dispatch__(operator, (), given, keywords)
+
+        operator.python_key_table.setdefault(type(tape.mode), rule)
+
+    if not hasattr(torch_private.TorchDispatchMode, "supports_higher_order_operators"):
+        operators = torch_private.HigherOrderOperator
+        patching.hide_from_compiler(guard.surround(operators, "dispatch", add_rule).__code__)
+
     def patch_tracing(module: Any) -> None:
         original = getattr(module, torch_private.DYNAMO_COMPILE)
 

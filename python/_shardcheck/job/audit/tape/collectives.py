@@ -138,8 +138,10 @@ def all_to_all(name: str, given: dict[str, Any], inputs: Any, outputs: Any, size
 def meet(group: Any, step: str, message: Any = None) -> list[Any]:
     """Waits for the group's other ranks, which must be at the same step of their reverse passes."""
     answers = peers.meet(dist.get_process_group_ranks(group), [step, message], TOPIC)
-    if any(other != step for other, _ in answers):
-        raise Unsupported("the ranks' forwards do not run the same collectives on their results")
+    steps = sorted({other for other, _ in answers})
+    if len(steps) > 1:
+        reached = " and ".join(f"`{each}`" for each in steps)
+        raise Unsupported(f"the ranks' tapes differ, and at one point they have {reached}")
     return [each for _, each in answers]
 
 

@@ -93,7 +93,7 @@ def without_side_effects() -> Iterator[None]:
 def link(tape: Tape, eager: Any, result: Any, inputs: list[Any], drift: list[float]) -> None:
     """Puts the compiled results on the tape as copies of the eager ones."""
     recorder, site, label = tape.recorder, sites.here(), "compiled code runs here"
-    tape.notes.hooks += [(next(numbers), line, label) for line in site.lines()]
+    tape.notes.hooks += [(next(numbers), line, label) for line in {*site.lines(), *site.user[:2]}]
     recorder.edits.note_line(site, 2, label)
     inputs = [t for each in inputs for t in inner_tensors(each) if is_tracked(t)]
     for outer_source, outer in zip(tensors_in(eager), tensors_in(result)):

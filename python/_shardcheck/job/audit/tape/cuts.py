@@ -123,7 +123,8 @@ class Cuts:
         version = storage_of(source).version
         mark = version and self.mark_of(source, version)
         if detaches:
-            is_cut = self.is_models_own_call()
+            # Before 2.10, one `detach` in a hook dispatches two.
+            is_cut = self.is_models_own_call() and not (mark and mark.is_revived and is_in_hook())
             if not is_cut and source.requires_grad and not mark:
                 mark = Mark(storage_of(source).current(source.dtype), True)
             elif is_cut and version and (mark or version.is_active):

@@ -149,7 +149,17 @@ class Version:
 
     __slots__ = (
         *("base", "blank", "buffer", "covers", "end", "is_active", "is_replayable", "is_revived"),
-        *("moves", "number", "previous", "roots", "segment", "start", "taps", "writer"),
+        *(
+            "is_persistent",
+            "moves",
+            "number",
+            "previous",
+            "roots",
+            "segment",
+            "start",
+            "taps",
+            "writer",
+        ),
     )
 
     def __init__(self, buffer: Buffer, previous: Version | None = None) -> None:
@@ -173,6 +183,8 @@ class Version:
         self.base: View | None = None
         # For a copy of weights, the bytes from which it can be made again.
         self.roots: list[tuple[Version, Kept]] | None = None
+        # Whether it was made before the forward that reads it, as ZeRO's flat buffer of weights is.
+        self.is_persistent = False
         # Entries that see or change this version's complete adjoint, as a gradient hook does.
         self.taps: list[Any] = []
 

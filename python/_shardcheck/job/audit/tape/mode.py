@@ -58,6 +58,8 @@ class State(threading.local):
     is_hidden = False
     # Whether the next op is one on wrappers that the mode has already seen.
     is_unwrapping = False
+    # Before 2.10, the `detach` that saves a tensor for autograd calls `detach` again.
+    is_detaching = False
 
 
 class Tape:
@@ -213,6 +215,8 @@ class Tape:
     def unwrap(self, operator: Any, given: Any, keywords: Any) -> Any:
         """Runs an op on wrappers, such as DTensors, so that the ops on their contents are seen."""
         cuts = self.recorder.cuts
+        if self.state.is_detaching:
+            return NotImplemented
         try:
             if schema_of(operator).name == "embedding":
                 self.recorder.embedded_rows = region_of(given[0]).indices[0]
@@ -222,10 +226,11 @@ class Tape:
             return NotImplemented
         torch_private.push_mode(self.mode)
         self.state.is_unwrapping = True
+        self.state.is_detaching = operator is torch.ops.aten.detach.default
         try:
             return operator(*given, **keywords)
         finally:
-            self.state.is_unwrapping = False
+            self.state.is_unwrapping = self.state.is_detaching = False
             self.recorder.embedded_rows = None
             torch_private.pop_mode()
             cuts.leave()
@@ -307,7 +312,11 @@ class Tape:
                 seed: Any = 1.0 if gradient is None else float(local_of(gradient))
                 for axis, each in enumerate(tensor.placements if is_dtensor(tensor) else ()):
                     # The ranks' parts add up to one loss, where copies would add up to several.
-                    seed *= tensor.device_mesh.size(axis) if each.is_partial("sum") else 1
+                    seed *= (
+                        tensor.device_mesh.size(axis)
+                        if getattr(each, "reduce_op", "") == "sum"
+                        else 1
+                    )
             elif tuple(local_of(gradient).shape) == view.shape:
                 seed, view.buffer.is_continued = (
                     local_of(gradient).clone(),

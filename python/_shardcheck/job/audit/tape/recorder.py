@@ -205,6 +205,7 @@ class Recorder:
             return
         if version.moves > 0 and version.roots is None and not storage.is_parameter:
             version.roots = roots_of(version, self.forward_start)
+            version.is_persistent = version.number < self.forward_start
             self.note_gathered(version)
         if version.roots is None:
             view.kept = storage.keep(on_host=version.moves < 0 and storage.device.type != "cpu")

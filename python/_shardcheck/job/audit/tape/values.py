@@ -49,8 +49,13 @@ class Values:
 
     def of_version(self, version: Version) -> torch.UntypedStorage:
         if version not in self.known:
-            if version.roots is None or version.live_data() is not None:
+            # A backend may hold the result of a recent collective on some ranks only, and all ranks
+            # must gather again alike.
+            is_reliable = version.is_persistent or not is_gathered(version)
+            if version.roots is None:
                 self.compute(version)
+            elif is_reliable and (data := version.live_data()) is not None:
+                self.known[version] = data
             else:
                 # The copies on the way to a gathered weight are as large as it, so they are freed.
                 copies = Values()
@@ -70,8 +75,6 @@ class Values:
         while pending:
             version = pending[-1]
             data = self.known.get(version)
-            if data is None and version.moves > 0:
-                data = version.live_data()
             if data is None:
                 writes = self.writes_of(version)
                 views = [view for each in writes for view in each.writer.sources()]
@@ -117,7 +120,8 @@ class Values:
 
 
 def is_gathered(key: Any) -> bool:
-    return isinstance(key, Version) and getattr(key.writer, "group", None) is not None
+    writes = key.history(0, key.buffer.size) if isinstance(key, Version) else ()
+    return any(hasattr(each.writer, "group") for each in writes)
 
 
 def zeros(buffer: Buffer) -> torch.UntypedStorage:
