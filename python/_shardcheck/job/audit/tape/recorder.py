@@ -7,18 +7,18 @@ import weakref
 from typing import Any, Callable
 
 import torch
-import torch.distributed as dist
 
 from .... import torch_private
-from .. import peers, wrappers
-from . import collectives, sites
-from .collectives import Collective, Exchange, Receive, Send
+from .. import wrappers
+from . import communication, sites
+from .collectives import Receive, Send
 from .cuts import Cuts
 from .edits import Edits
 from .entries import Copy, Entry, Op, random_state
 from .memory import (
     COMPUTED,
     Buffer,
+    Storage,
     Version,
     View,
     byte_range,
@@ -108,7 +108,7 @@ class Recorder:
     def begin(self, schema: Schema, given: Any, keywords: Any, is_forward: bool) -> Finish | None:
         """`is_forward` is false in a backward, where only the copies of weights are recorded."""
         if schema.is_collective:
-            return self.begin_collective(schema, given, keywords, is_forward)
+            return communication.begin(self, schema, given, keywords, is_forward)
         if schema.blank:
             return lambda result: self.note_blank(result, schema.blank)
         targets = schema.targets(given, keywords) if schema.written else []
@@ -197,8 +197,8 @@ class Recorder:
         """Makes sure that the reverse pass can get an operand's value."""
         version, storage = view.version, view.buffer.storage
         self.note_read(version)
-        if storage.is_parameter and storage.first_use is None:
-            storage.first_use = self.exchanges, self.dispatching and self.dispatching.rank()
+        if storage.is_parameter:
+            self.note_use(storage)
         if version.blank == "empty" and self.cuts.scopes and view.start < view.end:
             self.cuts.scopes[-1].is_opaque = True
         if version.blank == "zeros" or (version.is_replayable and version.segment == self.segment):
@@ -206,18 +206,20 @@ class Recorder:
         if version.moves > 0 and version.roots is None and not storage.is_parameter:
             version.roots = roots_of(version, self.forward_start)
             version.is_persistent = version.number < self.forward_start
-            self.note_gathered(version)
+            for root, _ in version.roots or ():
+                self.note_use(root.buffer.storage)
         if version.roots is None:
             view.kept = storage.keep(on_host=version.moves < 0 and storage.device.type != "cpu")
             self.forwards[-1].keeping.add(view)
 
-    def note_gathered(self, version: Version) -> None:
-        is_gathered = any(isinstance(each.writer, Collective) for each in version.history(0, 1))
-        for root, _ in version.roots or ():
-            storage = root.buffer.storage
-            storage.is_gathered |= is_gathered
-            if storage.first_use is None:
-                storage.first_use = self.exchanges, self.dispatching and self.dispatching.rank()
+    def note_read(self, version: Version) -> None:
+        if isinstance(version.writer, Receive) and not version.writer.is_read:
+            version.writer.is_read = True
+            version.writer.number = version.number = next(numbers)
+
+    def note_use(self, storage: Storage) -> None:
+        if storage.first_use is None:
+            storage.first_use = self.exchanges, self.dispatching and self.dispatching.rank()
 
     def add(self, entry: Entry) -> None:
         entry.segment = self.segment
@@ -376,124 +378,6 @@ class Recorder:
         """Whether a view may hold weights: floats, or their bytes, that were at most copied."""
         is_data = is_differentiable(view.dtype) or view.dtype is torch.uint8
         return is_data and 0 <= view.version.moves < MOST_MOVES
-
-    def begin_collective(
-        self, schema: Schema, given: Any, keywords: Any, is_forward: bool
-    ) -> Finish | None:
-        named, tensors = schema.named(given, keywords), tensors_in((given, keywords))
-        targets = collectives.targets_of(schema, given, keywords)
-        self.before_writes(targets)
-        has_group = "process_group" in named or "group_name" in named
-        if not (has_group and tensors and all(map(is_tracked, tensors))):
-            return lambda _: self.note_unrecorded(targets)
-        if schema.name in ("send", "recv_", "isend", "irecv"):
-            return lambda _: self.note_transfer(schema.name, named, tensors[0], is_forward)
-        is_recording = is_forward and self.cuts.is_recording()
-        # A split of an operand inherits its marks only through this table.
-        passing = {
-            storage_of(t): t for t in tensors if is_recording and self.cuts.operand(t).passes
-        }
-
-        def finish(result: Any) -> None:
-            group, dtype = collectives.group_of(named), tensors[0].dtype
-            is_data = is_differentiable(dtype) or dtype is torch.uint8
-            exchanges = collectives.exchanges_of(schema, named, result) if is_data else []
-            recorded = [
-                self.note_exchange(each, group, passing, is_recording) for each in exchanges
-            ]
-            if not exchanges:
-                self.note_unrecorded(targets)
-                for storage in passing.keys() & set(map(storage_of, targets)):
-                    storage.version = None
-            if is_differentiable(dtype) and not any(recorded):
-                self.edits.note_collective(schema.name.strip("_"), tensors, is_forward)
-
-        return finish
-
-    def note_exchange(
-        self, exchange: Exchange, group: Any, passing: Any, is_recording: bool
-    ) -> bool:
-        views = []
-        for tensor, _ in exchange.inputs:
-            whole = passing.get(storage_of(tensor))
-            version = self.cuts.operand(tensor if whole is None else whole).version
-            views.append(View(tensor, version.buffer, version))
-            views[-1].passes = whole is not None
-        targets = [tensor for tensor, _ in exchange.outputs]
-        is_active = any(view.passes for view in views)
-        # Only the root of a broadcast knows what it sends, so every rank assumes an activation.
-        is_rooted = exchange.kind in ("broadcast", "scatter") and self.forward_start > 0
-        is_float = is_differentiable([*targets, *views][0].dtype)
-        is_active |= is_rooted and is_recording and is_float and self.module_depth > 0
-        is_of_weights = exchange.kind in collectives.GATHERS and all(map(self.is_weight, views))
-        is_of_weights &= not (is_rooted and is_active) and (
-            exchange.kind != "broadcast" or is_rooted
-        )
-        if not (is_active or is_of_weights):
-            self.note_unrecorded(targets)
-            return False
-        for view in views:
-            self.note_read(view.version)
-        entry = Collective(exchange, group, views)
-        entry.is_of_weights = is_of_weights
-        self.add(entry)
-        for tensor in targets:
-            version = self.write(entry, tensor)
-            version.is_active |= is_active
-            version.is_revived |= is_active and not self.cuts.scopes
-            if is_of_weights:
-                version.moves = 1 + max((view.version.moves for view in views), default=0)
-        for view in views:
-            view.passes |= is_of_weights
-        if not is_of_weights:
-            self.note_activation_exchange(entry, targets)
-        return True
-
-    def note_read(self, version: Version) -> None:
-        if isinstance(version.writer, Receive) and not version.writer.is_read:
-            version.writer.is_read = True
-            version.writer.number = version.number = next(numbers)
-
-    def note_activation_exchange(self, entry: Collective, targets: list[torch.Tensor]) -> None:
-        entry.site = sites.here()
-        if entry.group.size() > 1:
-            self.exchanges += 1
-            is_all_to_all = entry.name == "all_to_all"
-            if is_all_to_all:
-                self.dispatching = None if self.dispatching else entry.group
-            # Gathering a matrix of features, as a contrastive loss does, divides only the batch.
-            is_matrix = all(each.ndim <= 2 for each in targets) and not self.block_depth
-            is_of_batch = self.is_in_batch_norm or (is_matrix and not is_all_to_all)
-            self.is_divided |= self.module_depth > 0 and not is_of_batch
-
-    def note_transfer(self, name: str, given: Any, tensor: torch.Tensor, is_forward: bool) -> None:
-        is_send = name.endswith("send")
-        peer = dist.get_global_rank(collectives.group_of(given), given["dst" if is_send else "src"])
-        route = f"{peers.rank()}-{peer}" if is_send else f"{peer}-{peers.rank()}"
-        route += f"/{given['tag']}/{tensor.numel() * tensor.itemsize}"
-        self.transfer_counts[route] += 1
-        key, is_in_module = f"{route}/{self.transfer_counts[route]}", self.module_depth > 0
-        if not (is_forward and is_differentiable(tensor.dtype)):
-            self.edits.note_collective(name.strip("_"), [tensor], is_forward)
-            return self.note_unrecorded([] if is_send else [tensor])
-        entry: Send | Receive
-        if is_send:
-            view = self.cuts.operand(tensor)
-            self.note_read(view.version)
-            entry = Send(key, peer, is_in_module, [view])
-            # A pipeline detaches what it sends, and its gradient still has to come back.
-            is_detached = getattr(view.version.writer, "is_detached", False)
-            view.passes = view.version.is_active or tensor.requires_grad or is_detached
-            view.is_leaf, view.buffer.is_sent = False, True
-            if not view.passes:
-                self.edits.note_collective("send", [tensor], is_forward)
-        else:
-            entry = Receive(key, peer, is_in_module, [])
-            version = self.write(entry, tensor)
-            version.is_active = version.is_revived = True
-        entry.site = sites.here()
-        self.add(entry)
-        self.transfers.append(entry)
 
 
 def localize_padding(arguments: list[Any], rows: torch.Tensor) -> None:

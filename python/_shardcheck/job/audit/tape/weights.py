@@ -9,6 +9,7 @@ from typing import NamedTuple
 from .collectives import Collective
 from .entries import Copy
 from .memory import Kept, Storage, Version, View
+from .values import is_gathered
 
 # A longer chain of copies is not a weight's. A cache of keys and values makes one.
 MOST_MOVES = 16
@@ -19,28 +20,38 @@ def roots_of(version: Version, forward_start: int) -> list[tuple[Version, Kept]]
 
     Keeping a gathered or cast weight would leave the whole model on each rank.
     """
-    roots: dict[Version, None] = {}
-    pending, seen, is_weight = [version], {version}, False
-    while pending:
-        current = pending.pop()
-        storage = current.buffer.storage
-        # ZeRO-3's partitions are copies too, but they stay in place from step to step.
-        is_older = current is not version and current.number < forward_start
-        is_older &= current.live_data() is not None and not isinstance(current.writer, Collective)
-        if current.moves <= 0 or storage.is_parameter or is_older:
-            if current is version or not (current.blank or current.live_data() is not None):
-                return None
-            roots.update({} if current.blank == "zeros" else {current: None})
-            is_weight |= storage.is_parameter
-            continue
-        for write in current.history(0, current.buffer.size):
-            if write.writer is None and not write.blank:
-                return None
-            is_weight |= isinstance(write.writer, Collective)
-            sources = {view.version for view in write.writer.operands} if write.writer else set()
-            pending += sources - seen
-            seen |= sources
-    return [(root, root.buffer.storage.keep()) for root in roots] if is_weight else None
+    found: dict[Version, set[Version] | None] = {}
+
+    def roots(current: Version) -> set[Version] | None:
+        if current not in found:
+            is_live = current.live_data() is not None and not is_gathered(current)
+            is_parameter = current.buffer.storage.is_parameter
+            # ZeRO-3's partitions are copies too, but they stay in place from step to step.
+            is_old = is_live and current.number < forward_start
+            is_source = current.moves <= 0 or is_parameter or is_old
+            # A copy whose source is gone is as good as a source, such as a shard that FSDP pads.
+            itself = {current} if is_live else set() if current.blank else None
+            earlier = None if is_source else sources(current)
+            found[current] = itself if earlier is None else earlier
+        return found[current]
+
+    def sources(current: Version) -> set[Version] | None:
+        writes = [each for each in current.history(0, current.buffer.size) if not each.blank]
+        if any(each.writer is None for each in writes):
+            return None
+        parts = [roots(view.version) for each in writes for view in each.writer.operands]
+        return None if None in parts else {root for part in parts for root in part or ()}
+
+    kept = sources(version)
+    has_gather = any(map(is_gathered, [version, *found]))
+    is_weight = has_gather or any(each.buffer.storage.is_parameter for each in found)
+    # The two functions refer to each other, and through `found` to the tape.
+    found.clear()
+    if kept is None or not is_weight:
+        return None
+    for root in kept:
+        root.buffer.storage.is_gathered |= has_gather
+    return [(root, root.buffer.storage.keep()) for root in kept]
 
 
 class Span(NamedTuple):
