@@ -2,6 +2,7 @@
 
 import copy
 import io
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import torch.nn.functional as F
@@ -40,6 +41,11 @@ class EvaluatedBetweenSteps(OneProcess):
         with torch.no_grad():
             self.model(self.batch(9, 0)[0])
         self.losses = [self.loss(*self.batch(each, 0)).detach() for each in range(8)]
+
+
+class TrainedOnAnotherThread(OneProcess):
+    def train(self):
+        ThreadPoolExecutor(1).submit(super().train).result()
 
 
 def ignore(*_):

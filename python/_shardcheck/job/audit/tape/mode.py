@@ -76,14 +76,22 @@ class Tape:
         self.postponed: list[Root] = []
         self.loss_copies: int | None = None
         self.dtypes: set[torch.dtype] = set()
-        os.register_at_fork(after_in_child=self.stop)
+        os.register_at_fork(after_in_child=self.after_fork)
 
     def start(self) -> None:
         """Puts the mode under all others, whose `with` blocks may end before the audit does."""
-        if self.thread is None:
+        # A job may make its optimizer on one thread, and train on another.
+        may_move = self.is_on and not (self.recorder.forward_start or self.is_own_thread())
+        if self.thread is None or may_move:
             self.thread, self.is_on = threading.get_ident(), True
             with unobserved():
                 torch_private.push_mode(self.mode)
+
+    def after_fork(self) -> None:
+        """A DataLoader worker runs without the mode. A forked rank starts the tape again."""
+        was_on = self.is_on or self.thread is None
+        self.stop()
+        self.thread = None if was_on else self.thread
 
     def stop(self) -> None:
         """Frees the tape. A mode that cannot be removed from here passes every op on."""
