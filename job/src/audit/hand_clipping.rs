@@ -108,15 +108,16 @@ fn by_factor<'a>(
 ) -> Vec<Clip<'a>> {
     let (mut clips, share): (Vec<Clip>, _) = (Vec::new(), share(step, members));
     // Ranks may round one factor differently. But if a rank has several, they are of several clips.
-    let held = members.iter().flat_map(|member| &member.0).filter(|(_, local)| local.hand_clip != 1.0);
-    let factors: BTreeSet<_> = held.map(|(rank, local)| (*rank, local.hand_clip.to_bits())).collect();
-    let is_one = factors.len() == factors.iter().map(|(rank, _)| rank).collect::<BTreeSet<_>>().len();
+    let held =
+        members.iter().flat_map(|member| &member.0).filter(|(_, local)| local.hand_clip != 1.0);
+    let factors: BTreeSet<_> =
+        held.map(|(rank, local)| (*rank, local.hand_clip.to_bits())).collect();
+    let is_one =
+        factors.len() == factors.iter().map(|(rank, _)| rank).collect::<BTreeSet<_>>().len();
     for &member in members {
         let Some(factor) = member.hand_clip() else { continue };
-        let at = clips
-            .iter()
-            .position(|clip| is_one || clip.factor == factor)
-            .unwrap_or(clips.len());
+        let at =
+            clips.iter().position(|clip| is_one || clip.factor == factor).unwrap_or(clips.len());
         if at == clips.len() {
             clips.push(Clip { step, members: Vec::new(), factor, norm: 0.0, share });
         }

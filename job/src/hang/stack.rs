@@ -8,7 +8,9 @@ const C10D: &str = "torch/distributed/distributed_c10d.py";
 const FUNCTIONAL: &str = "torch/distributed/_functional_collectives.py";
 const DDP: &str = "torch/nn/parallel/distributed.py";
 const AUDIT_WAIT: &str = "_shardcheck/job/audit/peers.py";
-const AUDIT_STEP: &str = "_shardcheck/job/audit/steps.py";
+/// The files in which `audit` runs collectives of its own.
+const AUDIT_WORK: [&str; 2] =
+    ["_shardcheck/job/audit/steps.py", "_shardcheck/job/audit/tape/reverse.py"];
 /// The calls in which a host waits for its GPU.
 const DEVICE_WAITS: [&str; 5] = [".item(", "synchronize(", ".cpu(", ".tolist(", ".to("];
 const ENGINE: &str = "_engine_run_backward";
@@ -96,14 +98,14 @@ impl StackSnapshot {
         }
     }
 
-    /// Whether the rank is in the work that `audit` does at an optimizer step.
+    /// Whether the rank is in the work that `audit` does after a backward or at a step.
     pub fn is_in_audit(&self) -> bool {
-        self.any(AUDIT_STEP)
+        AUDIT_WORK.iter().any(|file| self.any(file))
     }
 
     /// Whether `audit` is holding the rank at an optimizer step until all ranks arrive.
     pub fn waits_for_audit(&self) -> bool {
-        self.stack.first().is_some_and(|frame| frame.is_in(AUDIT_WAIT) && frame.name == "exchange")
+        self.stack.first().is_some_and(|frame| frame.is_in(AUDIT_WAIT) && frame.name == "wait_for")
     }
 
     /// The function of `torch.distributed` that was called, such as `all_reduce`.

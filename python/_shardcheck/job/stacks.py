@@ -20,6 +20,14 @@ from . import folder, guard
 WORKERS = (b"gloo", b"pt_gloo", b"pt_autograd")
 # A rank that uses less than this share of a CPU is idle. Gloo polls a little even then.
 IDLE_SHARE = 0.05
+# These files only pass the job's calls on, so a stack reads the same with and without `audit`.
+FORWARDING_FILES = (
+    "_shardcheck/job/patching.py",
+    "_shardcheck/job/audit/tape_patches.py",
+    "_shardcheck/job/audit/tape/mode.py",
+    "torch/_compile.py",
+    "torch/_dynamo/eval_frame.py",
+)
 Place = tuple[FrameType, int]
 
 
@@ -77,7 +85,7 @@ def note_if_out_of_memory(error: BaseException) -> bool:
 def stack_of(thread: int) -> list[Place]:
     """A thread's frames, innermost first. On a GPU, backward continues on an autograd thread."""
     current = sys._current_frames()
-    places = list(traceback.walk_stack(current[thread])) if thread in current else []
+    places = walk(current[thread]) if thread in current else []
     if places and places[0][0].f_code.co_name == torch_private.RUN_BACKWARD:
         pythons = {
             each.ident for each in threading.enumerate() if not each.name.startswith("Dummy")
@@ -85,8 +93,13 @@ def stack_of(thread: int) -> list[Place]:
         for other in current.keys() - pythons:
             inner = list(traceback.walk_stack(current[other]))
             if folder.PROBE not in inner[-1][0].f_code.co_filename:
-                return inner + places
+                return walk(current[other]) + places
     return places
+
+
+def walk(innermost: FrameType) -> list[Place]:
+    places = traceback.walk_stack(innermost)
+    return [each for each in places if not each[0].f_code.co_filename.endswith(FORWARDING_FILES)]
 
 
 def frames(places: Iterable[Place]) -> list[dict[str, Any]]:
