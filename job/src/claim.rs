@@ -4,7 +4,7 @@ use std::env;
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
-use super::folder::{self, AUDIT, LOCK_FILE, SAMPLES};
+use super::folder::{self, LOCK_FILE, RECORDS};
 use super::launch;
 use super::run::{self, Run, Stage};
 use shardcheck_report::{ReportError, require_replaceable, set_aside_report};
@@ -64,9 +64,14 @@ fn live_runs(records: &Path) -> impl Iterator<Item = Run> + use<> {
     machines.filter_map(|folder| Run::read(&folder).filter(|run| is_live(&folder, run)))
 }
 
-/// Refuses a folder to which an `audit` or a `watch` is writing.
+/// Whether a command still writes to these records.
+pub fn is_in_use(records: &Path) -> bool {
+    live_runs(records).next().is_some()
+}
+
+/// Refuses a folder to which an `audit`, a `watch` or a `resume` is writing.
 pub fn require_no_running_job(out: &Path) -> Result<(), ReportError> {
-    match [AUDIT, SAMPLES].iter().flat_map(|records| live_runs(&out.join(records))).next() {
+    match RECORDS.iter().flat_map(|records| live_runs(&out.join(records))).next() {
         Some(run) => Err(ReportError::Busy { path: out.to_owned(), host: run.host }),
         None => Ok(()),
     }
@@ -90,8 +95,8 @@ pub fn take(
     folder::require_own(&folder)?;
 
     let busy = |host: String| Err(ReportError::Busy { path: out.to_owned(), host });
-    let other_records = if records == AUDIT { SAMPLES } else { AUDIT };
-    if let Some(run) = live_runs(&out.join(other_records)).next() {
+    let other_records = RECORDS.iter().filter(|other| **other != records);
+    if let Some(run) = other_records.flat_map(|other| live_runs(&out.join(other))).next() {
         return busy(run.host);
     }
     let mut earlier = vec![folder.clone()];

@@ -11,7 +11,7 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use super::folder::Flag;
+use super::folder::{self, Flag};
 use super::hang::{self, RankStatus};
 use super::launch::Job;
 use super::run::Run;
@@ -22,6 +22,8 @@ use super::words;
 /// How long ranks may outlive their launcher's SIGTERM, since they may be about to save a
 /// checkpoint. torchrun waits for the same time.
 const SIGNAL_GRACE: Duration = Duration::from_secs(30);
+/// A save cannot finish once `resume` has kept one of its ranks from overwriting a file.
+const AFTER_REFUSAL: Duration = Duration::from_secs(5);
 /// The user is told of a wait for other ranks once it has lasted this long.
 const NOTICEABLE: Duration = Duration::from_secs(3);
 
@@ -73,8 +75,9 @@ impl Ending {
                     alive().filter(|status| is_awaited(status)).map(|status| status.rank).collect();
                 late.sort_unstable();
                 if late.is_empty() || waited > limit {
-                    let wait =
-                        SaveWait::start(folder, settings.save_timeout, settings.answer_delay());
+                    let is_refused = !folder::files(folder, "refused").is_empty();
+                    let limit = if is_refused { AFTER_REFUSAL } else { settings.save_timeout };
+                    let wait = SaveWait::start(folder, limit, settings.answer_delay());
                     self.enter(Phase::Saves(wait));
                 } else {
                     self.announce(settings, &words::ranks(&late));

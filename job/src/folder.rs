@@ -11,16 +11,21 @@ use serde::{Deserialize, Serialize};
 use shardcheck_report::ReportError;
 use shardcheck_report::base::files::{DRAFT_SUFFIX, MOST_JSON_BYTES, read_at_most, replace};
 
-/// The folders in `--out` that hold the machines' folders, for `audit` and for `watch`.
+/// The folders in `--out` that hold the machines' folders, for `audit`, for `watch`, and for
+/// each of the two runs of `resume`.
 pub const AUDIT: &str = "audit";
 pub const SAMPLES: &str = "samples";
+pub const FIRST_RUN: &str = "first-run";
+pub const SECOND_RUN: &str = "second-run";
+pub const RECORDS: [&str; 4] = [AUDIT, SAMPLES, FIRST_RUN, SECOND_RUN];
 pub const JOB_FILE: &str = "job.json";
 /// The command holds a lock on this file for as long as it runs.
 pub const LOCK_FILE: &str = "lock";
 /// Starts the name of the folder into which the probe is unpacked.
 pub const PROBE_PREFIX: &str = "probe";
 /// A process's files are named `HOST-PID.EXTENSION`.
-const PROCESS_EXTENSIONS: [&str; 6] = ["stand", "life", "gone", "draft", "saves", "problem"];
+const PROCESS_EXTENSIONS: [&str; 8] =
+    ["stand", "life", "gone", "draft", "saves", "problem", "loaded", "refused"];
 
 /// A signal between the probes and the command, sent by creating an empty file. `folder.py` has the
 /// same names.
@@ -32,7 +37,8 @@ pub enum Flag {
     Audited,
     /// From a rank: an allocation has failed.
     OutOfMemory,
-    /// From the command of another machine: the job is to be ended.
+    /// From the command of another machine, or from a process that must not go on: the job is to
+    /// be ended.
     EndWanted,
     /// To the probes: report the saves that are under way.
     Ending,
@@ -91,7 +97,7 @@ pub fn subfolders(folder: &Path) -> Vec<PathBuf> {
     entries(folder).unwrap_or_default()
 }
 
-/// The machines' folders in [`AUDIT`] or [`SAMPLES`]. Whatever else is there is the user's.
+/// The machines' folders in one of the [`RECORDS`]. Whatever else is there is the user's.
 pub fn machines(records: &Path) -> Result<Vec<PathBuf>, ReportError> {
     let mut folders = entries(records)?;
     let is_written =

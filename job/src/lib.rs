@@ -1,6 +1,7 @@
-//! Checks a user's own PyTorch job: [`audit`] for its numbers, and [`watch`] for leaks and hangs.
+//! Checks a user's own PyTorch job: [`audit`] for its numbers, [`watch`] for leaks and hangs, and
+//! [`resume`] for its checkpoints.
 //!
-//! Both start the job with a *probe*, a Python package that each of the job's Python processes
+//! All start the job with a *probe*, a Python package that each of the job's Python processes
 //! loads. The probe only measures, and writes records to a folder. The report is made from that
 //! folder alone.
 
@@ -17,16 +18,18 @@ mod kill;
 mod launch;
 mod obstacles;
 mod processes;
+pub mod resume;
 mod run;
 mod saves;
 mod settings;
+mod sketch;
 mod supervise;
 pub mod watch;
 mod words;
 
 pub use claim::require_no_running_job;
 
-pub use supervise::Reported;
+pub use supervise::{JobError, Reported};
 
 /// The default of `--save-timeout`.
 pub const DEFAULT_SAVE_TIMEOUT: Duration = Duration::from_secs(600);

@@ -1,4 +1,4 @@
-//! The settings that `audit` and `watch` share, for running a job and ending it.
+//! The settings that `audit`, `watch` and `resume` share, for running a job and ending it.
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -9,7 +9,7 @@ use crate::folder;
 pub struct Settings<'a> {
     pub command: &'a [OsString],
     pub out: &'a Path,
-    /// [`folder::AUDIT`] or [`folder::SAMPLES`].
+    /// One of the [`folder::RECORDS`].
     pub records: &'static str,
     /// The environment variables that configure the probe.
     pub variables: Vec<(&'static str, String)>,
@@ -33,8 +33,8 @@ impl Settings<'_> {
         if self.may_end() { Duration::ZERO } else { Duration::from_secs(1) }
     }
 
-    /// Whether the job runs only so that its first steps can be audited.
+    /// Whether the job runs only so that its first steps can be checked.
     pub fn is_trial(&self) -> bool {
-        self.records == folder::AUDIT && self.ends_after_steps
+        self.records != folder::SAMPLES && self.ends_after_steps
     }
 }

@@ -1,4 +1,4 @@
-//! Runs a job from its start to its report, for `audit` and `watch` alike.
+//! Runs a job from its start to its report, for `audit`, `watch` and `resume` alike.
 //!
 //! Several `shardcheck` processes, here called commands, may serve one job and share one `--out`.
 //! Each supervises its own processes and writes its own folder. The one whose folder sorts first is
@@ -20,9 +20,9 @@ use super::hang::{self, StallMonitor};
 use super::kill::{self, Terminal};
 use super::launch::{self, Exit, Job, Launch};
 use super::obstacles::Obstacles;
-use super::processes;
 use super::run::{self, JobFile, Run, Stage};
 use super::settings::Settings;
+use super::{command, processes};
 use shardcheck_report::{Report, ReportError, ReportedFinding, Results, Status};
 
 const NAP: Duration = Duration::from_millis(20);
@@ -32,7 +32,7 @@ const BETWEEN_SURVEYS: Duration = Duration::from_secs(1);
 /// failure only when this process exits.
 const PATIENCE_AFTER_FAILURE: Duration = Duration::from_secs(10);
 
-/// What `audit` and `watch` do differently.
+/// What `audit`, `watch` and `resume` do differently.
 pub trait Checker {
     type Results: Results + DeserializeOwned;
 
@@ -54,17 +54,32 @@ pub struct Reported<R> {
     /// For each finding, its replay line with the job's full command. That may contain a token, so the
     /// report itself stores a redacted one.
     pub full_replays: Vec<String>,
+    /// The folders of all commands of the run.
+    pub(crate) machines: Vec<PathBuf>,
 }
 
-pub enum Error {
-    Report(ReportError),
-    Unrunnable(io::Error),
-}
-
-impl From<ReportError> for Error {
-    fn from(error: ReportError) -> Self {
-        Self::Report(error)
-    }
+/// Why a job cannot be checked.
+#[derive(Debug, thiserror::Error)]
+pub enum JobError {
+    /// A folder cannot be read or written.
+    #[error(transparent)]
+    Report(#[from] ReportError),
+    /// The command cannot be started.
+    #[error("cannot run {command}: {error}")]
+    Unrunnable {
+        /// The command, quoted for a shell.
+        command: String,
+        /// The reason.
+        error: io::Error,
+    },
+    /// `watch --pid` names a process that cannot be inspected.
+    #[error("cannot watch process {pid}: {reason}")]
+    Unattachable {
+        /// The process id.
+        pid: u32,
+        /// The reason.
+        reason: String,
+    },
 }
 
 struct Supervisor<'a, C> {
@@ -83,7 +98,7 @@ struct Supervisor<'a, C> {
     has_shown_report: bool,
 }
 
-pub fn run<C: Checker>(settings: &Settings, checker: &C) -> Result<Reported<C::Results>, Error> {
+pub fn run<C: Checker>(settings: &Settings, checker: &C) -> Result<Reported<C::Results>, JobError> {
     let (task, host, now) = (Task::from_env(), launch::host(), run::now());
     let run = Run {
         id: format!("{host}-{}-{now}", std::process::id()),
@@ -118,7 +133,10 @@ pub fn run<C: Checker>(settings: &Settings, checker: &C) -> Result<Reported<C::R
     };
     let job = launch.start().map_err(|error| {
         _ = folder::clear(&claim.folder);
-        Error::Unrunnable(error)
+        JobError::Unrunnable {
+            command: command::without_secrets(settings.command, ".".as_ref()),
+            error,
+        }
     })?;
     let mut supervisor = Supervisor {
         settings,
@@ -418,6 +436,7 @@ impl<C: Checker> Supervisor<'_, C> {
         self.write_job_file()?;
         let full_replays =
             report.findings.iter().map(|finding| self.checker.full_replay(finding)).collect();
-        Ok(Reported { report, is_shown_elsewhere, full_replays })
+        let machines = self.peers().map(|(folder, _)| folder).collect();
+        Ok(Reported { report, is_shown_elsewhere, full_replays, machines })
     }
 }

@@ -78,6 +78,7 @@ _GLOBALS = {
     "AsyncCollectiveTensor": _global(
         "torch.distributed._functional_collectives", "AsyncCollectiveTensor"
     ),
+    "BaseDataLoaderIter": _global("torch.utils.data.dataloader", "_BaseDataLoaderIter"),
     "BatchNorm": _global("torch.nn.modules.batchnorm", "_BatchNorm"),
     "DisableAutocast": _global("torch", "_C._DisableAutocast"),
     "DisableTorchFunction": _global("torch", "_C.DisableTorchFunction"),
@@ -164,7 +165,11 @@ COMPILED_CALL = _name("Module", "_compiled_call_impl")
 COMPILED_MODULE = _name("OptimizedModule", "_orig_mod")
 CHECKPOINTED_MODULE = _name("ActivationWrapper", "_checkpoint_wrapped_module")
 DDP_COMM_HOOKS = _name("DistributedDataParallel", "_comm_hooks")
+ddp_join_config = _attribute("DistributedDataParallel", "_join_config")
 OPTIMIZER_HOOKS = _names("Optimizer", "_optimizer_step_pre_hooks _optimizer_step_post_hooks")
+unsaved_buffers = _attribute("Module", "_non_persistent_buffers_set")
+INNER_SCHEDULERS = _name("SequentialLR", "_schedulers")
+LOADER_RESET, LOADER_NEXT_INDEX = _names("DataLoaderIter", "_reset _next_index")
 FETCHERS = _names(DATALOADER_FETCH, "_MapDatasetFetcher _IterableDatasetFetcher")
 
 # FSDP1 and FSDP2.

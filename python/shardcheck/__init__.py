@@ -71,6 +71,7 @@ def audit(
     command: Sequence[PathLike],
     *,
     steps: int | None = None,
+    after: int | None = None,
     twin: str | None = None,
     no_twin: bool = False,
     known: PathLike | None = None,
@@ -90,6 +91,7 @@ def audit(
     values = {
         "out": folder,
         "steps": steps,
+        "after": after,
         "twin": twin,
         "known": known and Path(known).absolute(),
     }

@@ -14,19 +14,20 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.optim.lr_scheduler import ConstantLR, SequentialLR
 
 from _shardcheck import torch_private
 from _shardcheck.job.audit import wrappers
 
 PACKAGE = Path(torch_private.__file__).parent
 VERSION = ".".join(torch.__version__.split(".")[:2])
-# Names with an underscore that belong to Python, ctypes, Ray, Accelerate or shardcheck.
+# Names with an underscore that belong to Python, ctypes, Ray, Hugging Face or shardcheck.
 NOT_PYTORCHS = {
     *("_thread", "_tracemalloc", "_get_traces", "_current_frames", "_getframe", "_exit", "_make"),
     "_asdict",
     *("_clear_internal_caches", "_clear_type_cache", "_PyObject_DebugMallocStats"),
     *("_CFuncPtr", "_FuncPtr", "_process_worker", "_try_wait", "_wait"),
-    *("_private", "_original_forward", "_shardcheck_on_replay"),
+    *("_private", "_original_forward", "_fingerprint", "_shardcheck_on_replay"),
 }
 # Strings that only look like a private name: two suffixes, and a file of `concurrent.futures`.
 NOT_NAMES = {"_hook", "_hooks", "concurrent/futures/_base.py"}
@@ -47,6 +48,7 @@ def instances():
     sharded(torch.ones(2))
     [group] = wrappers.fsdp_groups(sharded)
     plain, dtensor = torch.nn.Linear(2, 2), DTensor.from_local(torch.ones(2), mesh)
+    optimizer = torch.optim.SGD(plain.parameters())
     found = {
         "Tensor": torch.ones(2),
         "OpOverload": torch.ops.aten.add.Tensor,
@@ -60,7 +62,9 @@ def instances():
         "OptimizedModule": torch.compile(plain, backend="eager"),
         "ActivationWrapper": checkpoint_wrapper(plain),
         "DistributedDataParallel": torch.nn.parallel.DistributedDataParallel(plain),
-        "Optimizer": torch.optim.SGD(plain.parameters()),
+        "Optimizer": optimizer,
+        "SequentialLR": SequentialLR(optimizer, [ConstantLR(optimizer)], []),
+        "DataLoaderIter": iter(torch.utils.data.DataLoader([0])),
         "FSDPModule": sharded,
         "FSDPState": wrappers.fsdp_state(sharded),
         "FSDPParamGroup": group,

@@ -24,6 +24,10 @@ pub enum Kind {
     Leak,
     /// FSDP ran other collectives than the model expects.
     Traffic,
+    /// A job's ranks or epochs do not read the samples that they should.
+    Data,
+    /// A job does not continue from its checkpoint as it would have without the stop.
+    Resume,
 }
 
 impl Kind {
@@ -43,6 +47,8 @@ impl fmt::Display for Kind {
             Self::Crash => "crash",
             Self::Leak => "leak",
             Self::Traffic => "traffic",
+            Self::Data => "data",
+            Self::Resume => "resume",
         })
     }
 }

@@ -7,11 +7,13 @@ use std::num::NonZero;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use clap::builder::NonEmptyStringValueParser;
 use clap::builder::{PathBufValueParser, PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 use shardcheck::report::{Report, ReportError, ReportedFinding};
 use shardcheck::{Fault, Known, TargetKind, Torch};
 use shardcheck_job::audit::{self, DEFAULT_STEPS};
+use shardcheck_job::resume;
 use shardcheck_job::watch::{self, DEFAULT_THRESHOLD_MIB};
 use shardcheck_job::{DEFAULT_SAVE_TIMEOUT, DEFAULT_STALL};
 
@@ -49,6 +51,8 @@ pub enum Command {
     Audit(Audit),
     /// Tell why a PyTorch job's memory grows or why it hangs, without a change to its script
     Watch(Watch),
+    /// Tell whether a PyTorch job continues from its checkpoint as if it had never stopped
+    Resume(Resume),
     /// Check every op in PyTorch's op database on DTensors, against the same call on plain tensors
     Ops(Ops),
     /// Tell what a move from one PyTorch to another breaks and fixes
@@ -57,7 +61,7 @@ pub enum Command {
     Compare(Compare),
     /// Fuzz for hours, or go on doing so; ci/campaign builds the fuzz targets and calls this
     Campaign(Campaign),
-    /// Join the folders of a campaign's shards, or of an audited or watched job's machines
+    /// Join the folders of a campaign's shards, or of the machines of a job under audit, watch or resume
     Merge {
         /// The --out of each
         #[arg(required = true, value_name = "DIR")]
@@ -169,6 +173,9 @@ pub struct Audit {
     /// End the job after this many optimizer steps
     #[arg(long, value_name = "N", default_value_t = DEFAULT_STEPS, value_parser = value_parser!(u64).range(1..))]
     pub steps: u64,
+    /// Let the job run at full speed, and audit from this step on
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u64).range(1..))]
+    pub after: u64,
     /// After those steps, print the report and let the job run on without the probe
     #[arg(long)]
     pub keep_running: bool,
@@ -206,6 +213,24 @@ pub struct Watch {
     pub time: Option<Duration>,
     /// Such as: torchrun --nproc-per-node 2 train.py
     #[arg(required_unless_present = "pid", trailing_var_arg = true, value_name = "COMMAND")]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct Resume {
+    /// A shell command for the second run, if the job does not find its checkpoint by itself
+    #[arg(long, value_name = "COMMAND", value_parser = NonEmptyStringValueParser::new())]
+    pub then: Option<String>,
+    /// The step after which the job saves, if shardcheck does not see the save
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+    pub save: Option<u64>,
+    /// Compare this many steps after the checkpoint [default: 3, or fewer if the job saves more often]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+    pub steps: Option<u64>,
+    #[command(flatten)]
+    pub waits: Waits,
+    /// Such as: torchrun --nproc-per-node 2 train.py
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     pub command: Vec<OsString>,
 }
 
@@ -341,6 +366,10 @@ impl Command {
         matches!(self, Self::Merge { folders } if folders.iter().any(|it| audit::has_records(it)))
     }
 
+    pub fn merges_resumes(&self) -> bool {
+        matches!(self, Self::Merge { folders } if folders.iter().any(|it| resume::has_records(it)))
+    }
+
     pub fn merges_samples(&self) -> bool {
         matches!(self, Self::Merge { folders } if folders.iter().any(|it| watch::has_samples(it)))
     }
@@ -359,9 +388,9 @@ impl Command {
     /// The command that it starts, if it starts a job.
     pub fn job(&self) -> Option<&[OsString]> {
         match self {
-            Self::Audit(Audit { command, .. }) | Self::Watch(Watch { command, pid: None, .. }) => {
-                Some(command)
-            }
+            Self::Audit(Audit { command, .. })
+            | Self::Resume(Resume { command, .. })
+            | Self::Watch(Watch { command, pid: None, .. }) => Some(command),
             _ => None,
         }
     }
@@ -378,6 +407,7 @@ impl Command {
     pub fn default_out(&self) -> PathBuf {
         let is_campaign = matches!(self, Self::Campaign(_) | Self::Merge { .. })
             && !self.merges_samples()
+            && !self.merges_resumes()
             && !self.merges_audits();
         if is_campaign { "shardcheck-campaign" } else { "shardcheck-out" }.into()
     }

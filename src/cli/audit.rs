@@ -15,6 +15,7 @@ impl Context {
             command: audit.command.clone(),
             out: self.out.clone(),
             steps: audit.steps,
+            after: audit.after,
             keeps_running: audit.keep_running,
             save_timeout: audit.waits.save_timeout(),
             twin: audit.twin.clone(),

@@ -11,6 +11,7 @@ mod ops;
 mod profiles;
 mod programs;
 mod refusal;
+mod resume;
 mod watch;
 
 use std::io;
@@ -68,7 +69,7 @@ fn run() -> ExitCode {
             Err(error) => return without_job(&error).into(),
         }
     }
-    // `audit` and `watch` forward Ctrl-C to the job instead.
+    // `audit`, `watch` and `resume` forward Ctrl-C to the job instead.
     if command.job().is_none() {
         stop_on_interrupt(options.interrupt.clone());
     }
@@ -145,6 +146,8 @@ fn execute(
         Command::Upgrade(upgrade) => context.upgrade(upgrade, pytorch),
         Command::Audit(audit) => context.audit(audit),
         Command::Merge { folders } if command.merges_audits() => context.merge_audits(folders),
+        Command::Resume(resume) => context.resume(resume),
+        Command::Merge { folders } if command.merges_resumes() => context.merge_resumes(folders),
         Command::Watch(watch) => context.watch(watch),
         Command::Merge { folders } if command.merges_samples() => context.merge_samples(folders),
         Command::Merge { folders } => context.merge(folders),

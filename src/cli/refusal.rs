@@ -2,8 +2,7 @@
 
 use shardcheck::SourceError;
 use shardcheck::campaign::CampaignError;
-use shardcheck_job::audit::AuditError;
-use shardcheck_job::watch::WatchError;
+use shardcheck_job::JobError;
 use shardcheck_pytorch::ops::OpsError;
 use shardcheck_report::{ReportError, Status};
 
@@ -17,9 +16,7 @@ pub enum Refusal {
     #[error(transparent)]
     Campaign(#[from] CampaignError),
     #[error(transparent)]
-    Audit(#[from] AuditError),
-    #[error(transparent)]
-    Watch(#[from] WatchError),
+    Job(#[from] JobError),
     #[error(transparent)]
     Ops(#[from] OpsError),
     #[error("{0} has no loop with statements to repeat")]
@@ -35,8 +32,7 @@ impl Refusal {
         match self {
             Self::Unavailable(_)
             | Self::Ops(OpsError::Unusable(_))
-            | Self::Audit(AuditError::Unrunnable { .. })
-            | Self::Watch(WatchError::Unrunnable { .. } | WatchError::Unattachable { .. })
+            | Self::Job(JobError::Unrunnable { .. } | JobError::Unattachable { .. })
             | Self::Campaign(CampaignError::Unrunnable { .. } | CampaignError::Unusable(_)) => {
                 Status::Unchecked
             }

@@ -36,9 +36,9 @@ impl Context {
         Ok(self.show_job(watch::run(&settings)?))
     }
 
-    /// Prints the report of an audited or watched job, and returns the exit status.
+    /// Prints the report of a job, and returns the exit status.
     pub fn show_job<R: Results>(&self, reported: Reported<R>) -> u8 {
-        let Reported { report, is_shown_elsewhere, full_replays } = reported;
+        let Reported { report, is_shown_elsewhere, full_replays, .. } = reported;
         if is_shown_elsewhere && self.json {
             return self.summarize(&report, None);
         } else if is_shown_elsewhere {

@@ -16,6 +16,9 @@ pub fn ranks(machines: &[Machine]) -> Result<Vec<&Rank>, String> {
     let numbers: Vec<_> = ranks.iter().map(|rank| rank.process.rank).collect();
     let obstacles = run::obstacles(&run::parts(machines));
     let Some(size) = ranks.iter().map(|rank| rank.process.ranks).max() else {
+        if let Some(problem) = ended_before_start(machines) {
+            return Err(problem);
+        }
         return Err(format!(
             "no Python process of the job was seen to take a step with a `torch.optim` optimizer{obstacles}"
         ));
@@ -45,6 +48,8 @@ pub fn omissions(machines: &[Machine], ranks: &[&Rank], steps: &[JoinedStep]) ->
     }
     if ranks.iter().any(|rank| rank.steps.len() != steps.len()) {
         problems.push("some steps were not taken by every rank, and were not compared".to_owned());
+    } else if let Some(problem) = ended_before_start(machines).filter(|_| steps.is_empty()) {
+        problems.push(problem);
     } else if problems.is_empty()
         && !steps.iter().flat_map(|step| &step.parameters).any(PerRank::has_gradient)
     {
@@ -61,6 +66,13 @@ pub fn omissions(machines: &[Machine], ranks: &[&Rank], steps: &[JoinedStep]) ->
     problems
 }
 
+fn ended_before_start(machines: &[Machine]) -> Option<String> {
+    let after = machines.iter().find_map(|machine| machine.job.after)?;
+    let has_trained =
+        machines.iter().flat_map(|machine| &machine.run).any(|run| !run.steps.is_empty());
+    has_trained.then(|| format!("the job ended before step {after}, where the audit was to begin"))
+}
+
 /// Detects a job that ended too early. It may have caught an error and exited with 0.
 fn early_end(machines: &[Machine], ranks: &[&Rank], steps: &[JoinedStep]) -> Option<String> {
     // Folders of the first release have no `run`, and keep the verdict that they had then.
@@ -69,12 +81,17 @@ fn early_end(machines: &[Machine], ranks: &[&Rank], steps: &[JoinedStep]) -> Opt
         .filter(|machine| machine.run.is_some())
         .map(|machine| machine.job.steps)
         .max()?;
-    let taken = steps.iter().map(|step| step.first.number).max()?;
+    let after = machines.iter().find_map(|machine| machine.job.after);
+    let audited = |step: &JoinedStep| {
+        step.first.number - after.map_or(0, |_| step.first.skipped.min(step.first.number))
+    };
+    let taken = steps.iter().map(audited).max()?;
     if taken < asked {
         return Some(format!(
-            "the job ended after {}, and {asked} were to be audited; if it really is that short, \
+            "the job ended after {}{}, and {asked} were to be audited; if it really is that short, \
              use --steps {taken}",
-            Count(taken, "step")
+            Count(taken, "step"),
+            after.map(|step| format!(" from step {step} on")).unwrap_or_default()
         ));
     }
     let cut: Vec<_> =

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::data;
 use super::factor::{self, Factor, Verdict};
 use super::gradient_pair::Gradient;
 use super::joined::{JoinedStep, PerRank};
@@ -123,12 +124,19 @@ impl<'a> Gradients<'a> {
             compare(step, steps, &loss, &parameters);
         for gradient in &mut gradients {
             gradient.expect(factor.expected);
-            gradient.previous = self.previous.get(&gradient.parameter.key()).copied();
+            let skipped = gradient.parameter.replicas(|local| local.skipped_gradient.clone());
+            let previous = self.previous.get(&gradient.parameter.key()).copied();
+            gradient.previous = previous.or(skipped.first().map(|replica| replica.sketch));
         }
         let (verdicts, wrong) = sort(step, &gradients, &factor.verdict, scorecard);
-        let masks = || step.models.iter().find_map(|model| outputs::differing_masks(step, model));
+        let explanation = || {
+            step.models.iter().find_map(|model| {
+                data::differing_batches(step, model)
+                    .or_else(|| outputs::differing_masks(step, model))
+            })
+        };
         if let Some(finding) =
-            stale(step, &parameters).or_else(|| wrong.first().and_then(|_| masks()))
+            stale(step, &parameters).or_else(|| wrong.first().and_then(|_| explanation()))
         {
             scorecard.add_finding(finding);
         } else if !wrong.is_empty() {

@@ -129,7 +129,10 @@ impl<'a> JoinedStep<'a> {
     /// The step's number in reports: the optimizer's own count if it has one, which survives a
     /// resume.
     pub fn number(&self) -> u64 {
-        self.first.count.filter(|&count| count > 0).unwrap_or(self.first.number)
+        let counted = self.first.early_steps + self.first.number;
+        // Under `--after`, the optimizer may be a new one that has replaced the job's first.
+        let is_own = |&count: &u64| count > 0 && (self.first.early_steps == 0 || count >= counted);
+        self.first.count.filter(is_own).unwrap_or(counted)
     }
 
     /// The number of elements in all the step's parameters.

@@ -8,6 +8,7 @@
 mod clipping;
 mod compare;
 mod completeness;
+mod data;
 mod digest;
 mod factor;
 mod gradient_pair;
@@ -17,6 +18,7 @@ mod joined;
 mod location;
 mod loss;
 mod loss_weights;
+mod lost_updates;
 mod migration;
 mod outputs;
 mod patterns;
@@ -24,13 +26,11 @@ mod records;
 mod replicas;
 mod results;
 mod scorecard;
-mod sketch;
 mod tape_records;
 mod update;
 mod verdict;
 
 use std::ffi::OsString;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -40,7 +40,7 @@ use serde::de::IgnoredAny;
 use super::folder::{self, AUDIT};
 use super::launch::{self, Exit};
 use super::settings::Settings;
-use super::{Reported, claim, command, run, supervise, words};
+use super::{JobError, Reported, claim, command, run, sketch, supervise, words};
 
 pub use loss_weights::{LossWeights, MicroBatch};
 use records::Machine;
@@ -60,6 +60,8 @@ pub struct AuditSettings {
     pub out: PathBuf,
     /// The job is ended after this many optimizer steps.
     pub steps: u64,
+    /// The first step that is audited. The job runs at full speed until just before it.
+    pub after: u64,
     /// Remove the probe after those steps instead, and let the job run to its own end.
     pub keeps_running: bool,
     /// How long the saves that the job has begun may delay its end.
@@ -82,29 +84,14 @@ pub struct AuditSettings {
     pub known: Known,
 }
 
-/// Why a job cannot be audited.
-#[derive(Debug, thiserror::Error)]
-pub enum AuditError {
-    /// A folder cannot be read or written.
-    #[error(transparent)]
-    Report(#[from] ReportError),
-    /// The command cannot be started.
-    #[error("cannot run {command}: {error}")]
-    Unrunnable {
-        /// The command, quoted for a shell.
-        command: String,
-        /// The reason.
-        error: io::Error,
-    },
-}
-
 /// Runs the job for its first steps, and saves the report. It is meant for a process that does
 /// nothing else: it passes signals on to the job, and at the end kills all its own children.
-pub fn run(settings: &AuditSettings) -> Result<Reported<AuditResults>, AuditError> {
+pub fn run(settings: &AuditSettings) -> Result<Reported<AuditResults>, JobError> {
     let job = Audited {
         command: command::without_secrets(&settings.command, ".".as_ref()),
         host: launch::host(),
         steps: settings.steps,
+        after: Some(settings.after).filter(|&step| step > 1),
         twin: settings.twin.clone(),
         no_twin: settings.no_twin,
         stall_seconds: settings.stall.as_secs_f64(),
@@ -118,6 +105,7 @@ pub fn run(settings: &AuditSettings) -> Result<Reported<AuditResults>, AuditErro
         records: AUDIT,
         variables: vec![
             ("SHARDCHECK_AUDIT_STEPS", settings.steps.to_string()),
+            ("SHARDCHECK_AUDIT_AFTER", settings.after.to_string()),
             ("SHARDCHECK_AUDIT_TWIN", settings.twin.clone().unwrap_or_default()),
             ("SHARDCHECK_AUDIT_NO_TWIN", flag(settings.no_twin)),
             ("SHARDCHECK_AUDIT_KEEP_RUNNING", flag(settings.keeps_running)),
@@ -129,12 +117,7 @@ pub fn run(settings: &AuditSettings) -> Result<Reported<AuditResults>, AuditErro
         diverts_output: settings.diverts_output,
         announce: settings.announce,
     };
-    supervise::run(&shared, &audit).map_err(|error| match error {
-        supervise::Error::Report(error) => error.into(),
-        supervise::Error::Unrunnable(error) => {
-            AuditError::Unrunnable { command: audit.job.command, error }
-        }
-    })
+    supervise::run(&shared, &audit)
 }
 
 struct Auditing<'a> {
@@ -177,7 +160,7 @@ fn read(outs: &[impl AsRef<Path>]) -> Result<Vec<Machine>, ReportError> {
 
 /// Makes one report in `out` from the records of all machines in these folders, and copies those
 /// records there for [`compare`].
-pub fn merge(folders: &[PathBuf], out: &Path, known: &Known) -> Result<Report, AuditError> {
+pub fn merge(folders: &[PathBuf], out: &Path, known: &Known) -> Result<Report, JobError> {
     let mut machines = read(folders)?;
     require_replaceable(out)?;
     claim::require_no_running_job(out)?;
@@ -193,7 +176,7 @@ pub fn merge(folders: &[PathBuf], out: &Path, known: &Known) -> Result<Report, A
 }
 
 /// Finds the first step and tensor at which the runs in two folders diverge.
-pub fn compare(first: &Path, second: &Path, known: &Known) -> Result<Report, AuditError> {
+pub fn compare(first: &Path, second: &Path, known: &Known) -> Result<Report, JobError> {
     let (mut report, mut scorecard) = (Report::default(), Scorecard::default());
     let mut runs = Vec::new();
     for folder in [first, second] {

@@ -4,6 +4,7 @@
 //! Only a model's final outputs can fail the audit, and those of blocks from which the twin went on.
 //! Elsewhere a rank may rightly hold a `Partial` value, so other outputs serve only to locate a failure.
 
+use super::data;
 use super::joined::{JoinedStep, PerRank};
 use super::records::{Call, Model, Output};
 use super::results::Check;
@@ -38,6 +39,7 @@ pub fn judge(step: &JoinedStep, model: &PerRank<Model>, scorecard: &mut Scorecar
     let has_calls = model.any(|local| !local.calls.is_empty());
     let mut is_known = has_calls;
     let (mut finding, masks) = (None, differing_masks(step, model));
+    let explanation = || data::differing_batches(step, model);
     for forward in forwards(model) {
         let is_result = |output: &&Output| {
             (output.is_restart || output.module == forward.call.module) && output.twin.is_some()
@@ -67,12 +69,14 @@ pub fn judge(step: &JoinedStep, model: &PerRank<Model>, scorecard: &mut Scorecar
                 }
                 None => {
                     scorecard.count(Check::Outputs, false);
-                    finding.get_or_insert_with(|| forward.finding(step, model, cause, result));
+                    finding.get_or_insert_with(|| forward.finding(step, cause, result));
                 }
             }
         }
     }
-    let is_wrong = finding.map(|finding| scorecard.add_finding(masks.unwrap_or(finding))).is_some();
+    let is_wrong = finding
+        .map(|finding| scorecard.add_finding(explanation().or(masks).unwrap_or(finding)))
+        .is_some();
     // The gradients of version 1 came from the twin, so any difference makes them useless.
     let is_wrong = is_wrong || (has_calls && !is_known && step.first.tape.is_from_twin);
     (is_wrong || is_known).then_some(is_wrong)
@@ -200,13 +204,7 @@ impl<'a> Forward<'a> {
         format!("differs by about {error}, where rounding explains {tolerance}")
     }
 
-    fn finding(
-        &self,
-        step: &JoinedStep,
-        model: &PerRank<Model>,
-        cause: &'a Output,
-        result: &'a Output,
-    ) -> Finding {
+    fn finding(&self, step: &JoinedStep, cause: &'a Output, result: &'a Output) -> Finding {
         let message = format!(
             "the output of {} is the first that differs from the twin's, at step {} on rank {}",
             self.name(cause),
@@ -221,9 +219,6 @@ impl<'a> Forward<'a> {
             && let Some(words) = words::group_factor(factor, &step.group_sizes(), 0.02)
         {
             finding = finding.note(format!("it is {words}"));
-        }
-        if model.distinct_batches() > self.model.data_parallel as usize {
-            finding = finding.note("ranks that share one forward, as in tensor parallelism, were given different batches");
         }
         finding = finding.note(format!("it {}", self.difference(cause)));
         if !std::ptr::eq(cause, result) {

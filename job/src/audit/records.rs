@@ -3,11 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use serde::{Deserialize, Deserializer};
+use serde::Deserialize;
 
+use super::data::Loader;
+use super::lost_updates::Rounding;
 use super::migration;
 use super::results::Audited;
 use super::sketch::Sketch;
+pub use super::sketch::{LocalShard, real};
 use super::tape_records::{Lines, Tape};
 use crate::folder::{self, unreadable};
 use shardcheck_report::ReportError;
@@ -36,6 +39,8 @@ pub struct Process {
 #[derive(Deserialize)]
 pub struct End {
     pub never_stepped: Vec<String>,
+    #[serde(default)]
+    pub loaders: Vec<Loader>,
 }
 
 /// One step of one optimizer, as one rank saw it.
@@ -44,11 +49,15 @@ pub struct Step {
     pub optimizer: String,
     /// The optimizer's index among those of the job.
     pub index: u32,
-    /// The step's number, counted from the start of the job.
+    /// The step's number, counted from the first that the tape recorded.
     pub number: u64,
     /// The optimizer's own count of steps, which continues after a checkpoint is loaded.
     pub count: Option<u64>,
-    /// 1 if the first step was not audited, because the tape could not reach master weights in it.
+    /// Under `--after`, the job's steps before that.
+    #[serde(default)]
+    pub early_steps: u64,
+    /// 1 if the first recorded step was not judged: under `--after`, or because the tape could not
+    /// reach master weights in it.
     #[serde(default)]
     pub skipped: u64,
     pub tape: Tape,
@@ -140,16 +149,6 @@ pub struct Output {
     pub lines: Lines,
 }
 
-/// What one rank holds of a tensor. Ranks with the same `part` hold the same elements.
-#[derive(Clone, Deserialize)]
-pub struct LocalShard {
-    pub part: String,
-    pub parts: usize,
-    pub sketch: Sketch,
-    #[serde(deserialize_with = "real")]
-    pub squares: f64,
-}
-
 /// A parameter just before a step.
 #[derive(Deserialize)]
 pub struct ParameterInfo {
@@ -196,6 +195,8 @@ pub struct Parameter {
     pub tape: Option<TapeGradient>,
     /// Present if the forward read a copy from before the last step: the lines that made it.
     pub stale: Option<Lines>,
+    /// The gradient of a first step that was not judged.
+    pub skipped_gradient: Option<LocalShard>,
     pub after_backward: Option<LocalShard>,
     pub clips: Vec<Clip>,
     /// The factor by which the job's own code has clipped the gradient.
@@ -207,6 +208,8 @@ pub struct Parameter {
     pub state: BTreeMap<String, LocalShard>,
     /// The weight and each state after the step.
     pub results: BTreeMap<String, Updated>,
+    /// For a weight in 16 bits: how much of its update has survived.
+    pub rounding: Option<Rounding>,
 }
 
 /// One rank's term of the gradient of the sum of all losses.
@@ -294,11 +297,6 @@ enum Record {
     Step(serde_json::Value),
     Problem(String),
     End(End),
-}
-
-/// Reads a number. The probe writes one that is not finite as `null`.
-pub fn real<'a, D: Deserializer<'a>>(deserializer: D) -> Result<f64, D::Error> {
-    Ok(Option::deserialize(deserializer)?.unwrap_or(f64::NAN))
 }
 
 /// Reads one rank's journal.

@@ -71,6 +71,12 @@ pub struct Audit {
     /// The weights in the loss, at the step in which they are most unequal.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub loss: Option<LossWeights>,
+    /// What an epoch of each DataLoader reads, or why that is not known.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub epochs: Vec<String>,
+    /// If weights are kept in 16 bits: the share of their update that rounding loses.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lost_update: Option<f64>,
     /// Things that do not fail the audit, but may be unintended.
     pub warnings: Vec<String>,
     /// Each `aten` op that the job ran on DTensors, with what is special about its placements, as in `mm-uneven`.
@@ -87,6 +93,9 @@ pub struct Audited {
     pub host: String,
     /// The steps that were asked for.
     pub steps: u64,
+    /// The value of `--after`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub after: Option<u64>,
     /// The value of `--twin`.
     pub twin: Option<String>,
     /// Whether `--no-twin` was given.
@@ -159,7 +168,9 @@ impl Audited {
         let twin = twin.map(|twin| format!(" --twin {twin}")).unwrap_or_default();
         let twin = if self.no_twin { " --no-twin".to_owned() } else { twin };
         let Self { steps, stall_seconds, command, .. } = self;
-        format!("shardcheck audit --steps {steps}{twin}{} -- {command}", stall_flag(*stall_seconds))
+        let after = self.after.map(|step| format!(" --after {step}")).unwrap_or_default();
+        let stall = stall_flag(*stall_seconds);
+        format!("shardcheck audit --steps {steps}{after}{twin}{stall} -- {command}")
     }
 }
 
@@ -248,6 +259,14 @@ impl Audit {
         Some(text)
     }
 
+    /// Sentences on the data and the update.
+    fn facts(&self) -> impl Iterator<Item = String> {
+        let lost = self.lost_update.map(|share| {
+            format!("rounding to 16-bit weights loses {:.0}% of the update", 100.0 * share)
+        });
+        self.epochs.iter().cloned().chain(lost)
+    }
+
     fn section(&self) -> Markup {
         let mut nearest: Vec<_> = self.gradients.iter().map(GradientError::excess).collect();
         nearest.sort_by(|a, b| b.total_cmp(a));
@@ -265,6 +284,7 @@ impl Audit {
                             tr { td { (tally.check) } @for cell in tally.cells() { td { (cell) } } }
                         }
                     }
+                    @for fact in self.facts() { p { (shardcheck_report::html::prose(&fact)) } }
                 }
             }
             @if !self.activations.is_empty() {
@@ -302,6 +322,7 @@ impl Audit {
             self.checks.iter().for_each(|tally| page.row(&tally.check.to_string(), tally.cells()));
         }
         self.loss.iter().for_each(|loss| page.start(block(&loss.to_string())));
+        self.facts().for_each(|fact| page.start(block(&fact)));
     }
 }
 
@@ -333,6 +354,7 @@ impl Display for Audit {
             writeln!(f, "{name:12}{agree:>8}{differ:>8}{not_compared:>14}")?;
         }
         self.loss.iter().try_for_each(|loss| writeln!(f, "{}", printable(&loss.to_string())))?;
+        self.facts().try_for_each(|fact| writeln!(f, "{}", printable(&fact)))?;
         self.tolerance_summary()
             .iter()
             .try_for_each(|tolerance_summary| writeln!(f, "{tolerance_summary}"))

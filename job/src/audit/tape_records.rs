@@ -22,6 +22,12 @@ pub struct Tape {
     pub last_pass: u64,
     /// The number of ranks that compute the same loss, as those of tensor parallelism do.
     pub loss_copies: Option<u32>,
+    /// The ranks with which this one exchanges activations. Earlier releases did not record them.
+    pub partners: Option<Vec<u32>>,
+    /// Those with which it adds up the activations of its tokens, as in tensor parallelism.
+    pub summed_with: Vec<u32>,
+    /// Whether the forward draws random numbers.
+    pub has_draws: bool,
     pub terms: Vec<Term>,
     /// The outputs of modules, from the loss backwards, in the first and the last backward pass.
     pub activations: Vec<Vec<Activation>>,

@@ -9,7 +9,7 @@ use super::records::{Machine, Rank};
 use super::replicas::Replicas;
 use super::results::{Check, Report};
 use super::scorecard::Scorecard;
-use super::{clipping, completeness, hand_clipping, outputs, update, words};
+use super::{clipping, completeness, data, hand_clipping, lost_updates, outputs, update, words};
 use crate::finding::Finding;
 use crate::{hang, run};
 use shardcheck_report::{Kind, Known, Root, Status, catalogue};
@@ -22,6 +22,7 @@ pub fn judge(machines: &[Machine], known: &Known) -> Report {
         Ok(ranks) => {
             let steps = joined::steps(&ranks);
             judge_steps(&steps, &mut scorecard);
+            data::judge(&ranks, &steps, &mut scorecard);
             note_ops(&ranks, &mut scorecard);
             report.target = ranks.first().map(|rank| format!("PyTorch {}", rank.process.torch));
             report.programs = steps
@@ -116,6 +117,7 @@ fn judge_steps<'a>(steps: &'a [JoinedStep<'a>], scorecard: &mut Scorecard) {
     };
     hand_clipping::judge(&steps.iter().filter(is_clipped).collect::<Vec<_>>(), scorecard);
     judge_discarded(steps, scorecard);
+    lost_updates::judge(steps, scorecard);
     replicas.finish(scorecard);
 }
 
@@ -202,7 +204,9 @@ fn warn(step: &JoinedStep, scorecard: &mut Scorecard) {
     }
     for model in &step.models {
         let first = model.first();
-        if first.data_parallel > 1 && !first.batches.is_empty() && model.distinct_batches() == 1 {
+        // Records of earlier releases cannot show that the samples are the same, and keep their verdict.
+        let is_same = !first.batches.is_empty() && model.distinct_batches() == 1;
+        if first.data_parallel > 1 && is_same && step.first.tape.partners.is_none() {
             scorecard.warn(format!("all data-parallel ranks give {} the same batch", first.name));
         }
         if first.data_parallel > 1 && first.has_batch_statistics {

@@ -12,7 +12,7 @@ pub use status::{Frame, RankStatus, StackSnapshot, rank_statuses, record_exits};
 
 use super::folder::Flag;
 use super::run::{Part, Run};
-use shardcheck_report::{Known, Report};
+use shardcheck_report::{Known, Report, ReportedFinding};
 
 const MOST_NOTES: usize = 8;
 
@@ -20,6 +20,11 @@ fn read(machines: &[impl AsRef<Path>]) -> Vec<RankStatus> {
     let mut statuses = status::latest_job(machines);
     matching::find_conflicts(&mut statuses);
     statuses
+}
+
+/// Whether this finding is of a hang or a lost rank, and not of values that diverge.
+pub fn is_hang(finding: &ReportedFinding) -> bool {
+    ["divergence-hang", "divergence-lost-rank"].iter().any(|cause| finding.cause.starts_with(cause))
 }
 
 /// Checks the ranks for a hang or a stall while the job runs.

@@ -13,6 +13,8 @@ const AUDIT_WORK: [&str; 2] =
     ["_shardcheck/job/audit/steps.py", "_shardcheck/job/audit/tape/reverse.py"];
 /// The calls in which a host waits for its GPU.
 const DEVICE_WAITS: [&str; 5] = [".item(", "synchronize(", ".cpu(", ".tolist(", ".to("];
+/// The Python through which an op reaches its kernel.
+const DISPATCHING: [&str; 2] = ["torch/_ops.py", "torch/_library/"];
 const ENGINE: &str = "_engine_run_backward";
 const MOST_SHOWN: usize = 5;
 
@@ -29,9 +31,8 @@ impl Frame {
 
     /// Whether the frame is a wrapper that only forwards a call.
     fn is_plumbing(&self) -> bool {
-        let files =
-            ["torch/_ops.py", "c10d_logger.py", "torch/nn/modules/module.py", "_shardcheck/"];
-        files.iter().any(|file| self.is_in(file))
+        let files = ["c10d_logger.py", "torch/nn/modules/module.py", "_shardcheck/"];
+        files.iter().chain(&DISPATCHING).any(|file| self.is_in(file))
             || ["wrapper", "decorate_context", "__torch_function__"].contains(&&*self.name)
     }
 }
@@ -49,8 +50,9 @@ impl StackSnapshot {
     }
 
     fn innermost(&self) -> Option<&Frame> {
-        let passes_on =
-            |frame: &&Frame| frame.is_in("torch/_ops.py") || frame.name == "__torch_function__";
+        let passes_on = |frame: &&Frame| {
+            DISPATCHING.iter().any(|file| frame.is_in(file)) || frame.name == "__torch_function__"
+        };
         self.stack.iter().find(|frame| !passes_on(frame))
     }
 

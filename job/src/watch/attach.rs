@@ -8,7 +8,7 @@ use std::{fs, io, thread};
 
 use serde::Deserialize;
 
-use super::WatchError;
+use super::JobError;
 use super::{Report, Watched};
 use crate::hang::{self, Diagnosis, Frame, RankStatus, StackSnapshot};
 use crate::processes::{self, Process};
@@ -50,7 +50,7 @@ struct Member {
 
 /// Inspects a process and its descendants, and saves the report. The job is paused only while its
 /// stacks are read.
-pub fn attach(settings: &AttachSettings) -> Result<Report, WatchError> {
+pub fn attach(settings: &AttachSettings) -> Result<Report, JobError> {
     let (mut report, start) = (Report::default(), Instant::now());
     let mut members = members(settings.pid)?;
     let first = stacks(&members);
@@ -94,8 +94,8 @@ pub fn attach(settings: &AttachSettings) -> Result<Report, WatchError> {
     Ok(report)
 }
 
-fn members(pid: u32) -> Result<Vec<Member>, WatchError> {
-    let refuse = |reason: &str| WatchError::Unattachable { pid, reason: reason.to_owned() };
+fn members(pid: u32) -> Result<Vec<Member>, JobError> {
+    let refuse = |reason: &str| JobError::Unattachable { pid, reason: reason.to_owned() };
     let family = processes::family(pid, &[]);
     if family.is_empty() {
         return Err(refuse("there is no such process"));

@@ -1,4 +1,4 @@
-//! `shardcheck watch`: finds memory leaks and hangs in a user's training job.
+//! `shardcheck watch`: finds memory leaks, hangs and replicas that drift apart in a user's training job.
 //!
 //! In each Python process of the job, the probe writes memory samples to a folder as it takes them.
 //! The report is made from that folder alone, so it survives a killed job, and several machines'
@@ -7,13 +7,14 @@
 mod attach;
 mod causes;
 mod completeness;
+mod epochs;
 mod leak;
+mod replicas;
 mod results;
 mod samples;
 mod verdict;
 
 use std::ffi::OsString;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -22,11 +23,11 @@ use serde::Serialize;
 use super::folder::{self, SAMPLES};
 use super::launch::{self, Exit};
 use super::settings::Settings;
-use super::{Reported, claim, command, run, supervise};
+use super::{JobError, Reported, claim, command, hang, run, supervise};
 
 pub use attach::{AttachSettings, DEFAULT_ATTACH_TIME, attach};
-pub use results::{DEFAULT_THRESHOLD_MIB, Report, WatchResults, Watched};
-use shardcheck_report::{Kind, Known, ReportError, ReportedFinding};
+pub use results::{DEFAULT_THRESHOLD_MIB, ReplicaChecks, Report, WatchResults, Watched};
+use shardcheck_report::{Known, ReportError, ReportedFinding};
 
 /// The settings of `shardcheck watch`.
 #[derive(Clone, Debug)]
@@ -53,33 +54,9 @@ pub struct WatchSettings {
     pub known: Known,
 }
 
-/// Why a job cannot be watched.
-#[derive(Debug, thiserror::Error)]
-pub enum WatchError {
-    /// A folder cannot be read or written.
-    #[error(transparent)]
-    Report(#[from] ReportError),
-    /// The command cannot be started.
-    #[error("cannot run {command}: {error}")]
-    Unrunnable {
-        /// The command, quoted for a shell.
-        command: String,
-        /// The reason.
-        error: io::Error,
-    },
-    /// `--pid` names a process that cannot be inspected.
-    #[error("cannot watch process {pid}: {reason}")]
-    Unattachable {
-        /// The process id.
-        pid: u32,
-        /// The reason.
-        reason: String,
-    },
-}
-
 /// Runs the job to its end, and saves the report now and then. It is meant for a process that does
 /// nothing else: it passes signals on to the job, and after a failure kills all its own children.
-pub fn run(settings: &WatchSettings) -> Result<Reported<WatchResults>, WatchError> {
+pub fn run(settings: &WatchSettings) -> Result<Reported<WatchResults>, JobError> {
     let job = Watched {
         command: command::without_secrets(&settings.command, ".".as_ref()),
         host: launch::host(),
@@ -101,12 +78,7 @@ pub fn run(settings: &WatchSettings) -> Result<Reported<WatchResults>, WatchErro
         diverts_output: settings.diverts_output,
         announce: settings.announce,
     };
-    supervise::run(&shared, &watch).map_err(|error| match error {
-        supervise::Error::Report(error) => error.into(),
-        supervise::Error::Unrunnable(error) => {
-            WatchError::Unrunnable { command: watch.job.command, error }
-        }
-    })
+    supervise::run(&shared, &watch)
 }
 
 struct Watching<'a> {
@@ -124,7 +96,7 @@ impl supervise::Checker for Watching<'_> {
 
     fn full_replay(&self, finding: &ReportedFinding) -> String {
         let job = Watched { command: command::quoted(&self.settings.command), ..self.job.clone() };
-        job.replay(finding.kind == Kind::Divergence)
+        job.replay(hang::is_hang(finding))
     }
 
     fn judge(&self, machines: &[PathBuf]) -> Result<Report, ReportError> {
@@ -142,7 +114,7 @@ pub fn has_samples(folder: &Path) -> bool {
 }
 
 /// Makes one report in `out` from the samples of all machines in these folders.
-pub fn merge(folders: &[PathBuf], out: &Path, known: &Known) -> Result<Report, WatchError> {
+pub fn merge(folders: &[PathBuf], out: &Path, known: &Known) -> Result<Report, JobError> {
     claim::require_no_running_job(out)?;
     let report = judge(&folder::machines_in(folders, SAMPLES)?, known)?;
     report.save(out)?;

@@ -2,8 +2,9 @@
 
 use std::fmt;
 
-use maud::Markup;
+use maud::{Markup, html};
 use serde::{Deserialize, Serialize};
+use shardcheck_report::base::figures::Count;
 use shardcheck_report::markdown::Page;
 use shardcheck_report::{Results, Workload, workload};
 
@@ -30,10 +31,35 @@ pub struct WatchResults {
     /// The growth of the process that grows fastest.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub growth_per_step: Option<Growth>,
+    /// How far the replicas of weights were compared, if there are any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub replicas: Option<ReplicaChecks>,
     /// For each workload, what it counts as a step. Only processes with the same unit are shown
     /// together.
     #[serde(skip)]
     pub(super) roles: Vec<Unit>,
+}
+
+/// The comparisons of replicated weights between ranks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ReplicaChecks {
+    /// The parameters that have replicas.
+    pub tensors: u64,
+    /// The number of sampled steps.
+    pub steps: u64,
+    /// The last of those.
+    pub last_step: u64,
+}
+
+impl fmt::Display for ReplicaChecks {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (tensors, steps) = (Count(self.tensors, "parameter"), Count(self.steps, "step"));
+        write!(
+            f,
+            "the replicas of {tensors} were compared at {steps}, up to step {}",
+            self.last_step
+        )
+    }
 }
 
 /// What a process counts as a step.
@@ -81,15 +107,20 @@ impl Results for WatchResults {
     }
 
     fn write_text(report: &Report, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        workload::write_text(&report.distinct(), f)
+        workload::write_text(&report.distinct(), f)?;
+        report.replicas.iter().try_for_each(|checks| writeln!(f, "{checks}"))
     }
 
     fn add_markdown(report: &Report, page: &mut Page) {
         workload::add_markdown(&report.workloads, &report.distinct(), page);
+        report.replicas.iter().for_each(|checks| page.start(checks.to_string()));
     }
 
     fn html(report: &Report) -> Markup {
-        workload::html(report.distinct())
+        html! {
+            (workload::html(report.distinct()))
+            @if let Some(checks) = report.replicas { section { h2 { "Replicas" } p { (checks) } } }
+        }
     }
 
     fn passed(report: &Report) -> Vec<(&'static str, &str)> {

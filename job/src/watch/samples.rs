@@ -4,6 +4,8 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
+use super::epochs::Epoch;
+use super::replicas::ReplicaSample;
 use super::results::{Unit, Watched};
 use crate::folder::{self, unreadable};
 use shardcheck_report::ReportError;
@@ -36,6 +38,8 @@ pub struct Process {
     /// The lines under which native code allocated, in bytes per step.
     pub native: Option<Explanation>,
     pub filling: Vec<(u64, Filling)>,
+    pub replicas: Vec<ReplicaSample>,
+    pub epochs: Vec<Epoch>,
     /// Why the probe gave up.
     pub problem: Option<String>,
 }
@@ -87,6 +91,8 @@ enum Record {
     Filling(u64, Filling),
     /// The earlier samples included uncollected garbage, and must be discarded.
     Garbage(#[expect(dead_code, reason = "it is for people")] u64),
+    Replicas(ReplicaSample),
+    Epoch(Epoch),
     Problem(String),
 }
 
@@ -100,7 +106,7 @@ pub fn process(path: &Path) -> Result<Option<Process>, ReportError> {
             return Err(unreadable(path, format!("it holds no samples of version {VERSION}")));
         }
     };
-    let (samples, traced, held, native, filling, problem) = Default::default();
+    let (samples, traced, held, native, filling, replicas, epochs, problem) = Default::default();
     let mut process = Process {
         path: path.to_owned(),
         identity,
@@ -109,6 +115,8 @@ pub fn process(path: &Path) -> Result<Option<Process>, ReportError> {
         held,
         native,
         filling,
+        replicas,
+        epochs,
         problem,
     };
     for record in records {
@@ -124,6 +132,8 @@ pub fn process(path: &Path) -> Result<Option<Process>, ReportError> {
             Record::Held(steps @ 1.., explanation) => process.held = Some((steps, explanation)),
             Record::Native(explanation) => process.native = Some(explanation),
             Record::Filling(step, filling) => process.filling.push((step, filling)),
+            Record::Replicas(sample) => process.replicas.push(sample),
+            Record::Epoch(epoch) => process.epochs.push(epoch),
             Record::Garbage(_) => process.samples.clear(),
             Record::Problem(problem) => process.problem = Some(problem),
             _ => {}

@@ -1,12 +1,12 @@
-//! Judges each process's memory samples, and makes the report of `watch`.
+//! Judges each process's samples, and makes the report of `watch`.
 
 use std::collections::BTreeSet;
 
 use super::causes::{self, Cause};
-use super::completeness;
 use super::leak::{self, Outcome};
 use super::results::{Report, Unit, Watched};
 use super::samples::{Identity, Machine, Process};
+use super::{completeness, epochs, replicas};
 use crate::finding::Finding;
 use crate::{hang, run};
 use shardcheck_report::base::figures::{Count, bytes};
@@ -32,6 +32,13 @@ pub fn judge(machines: &[Machine], known: &Known) -> Report {
     let growths = report.workloads.iter().filter_map(|workload| workload.measured.growth_per_step);
     report.growth_per_step =
         growths.max_by(|a, b| a.heap_bytes.unwrap_or(0.0).total_cmp(&b.heap_bytes.unwrap_or(0.0)));
+    let trainers: Vec<_> = processes.iter().map(|(_, process)| *process).collect();
+    let (mut findings, checks) = replicas::judge(&trainers);
+    findings.extend(epochs::judge(&trainers));
+    report.replicas = checks;
+    for (finding, machine) in findings.iter().zip(machines.first().into_iter().cycle()) {
+        report.add_finding(finding.filed(&machine.folder, &machine.job.replay(false), known));
+    }
     run::add_notes(&mut report, &parts);
     let failures = completeness::failures(machines);
     let is_over = machines.iter().all(|machine| machine.job.exit().has_ended_by_itself());

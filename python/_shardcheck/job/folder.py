@@ -17,6 +17,7 @@ PROBE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 
 # The empty files that a rank makes.
 HELD, AUDITED, OUT_OF_MEMORY = "held", "audited", "out-of-memory"
+END_WANTED = "end-wanted"
 # The empty files that the command makes.
 ENDING, SAVED, ENDED, RELEASE = "ending", "saved", "ended", "release"
 

@@ -40,6 +40,16 @@ def guarded(activity: str) -> Iterator[None]:
         detach(describe(error, activity))
 
 
+def as_hook(hook: Function) -> Function:
+    """Wraps a hook so that an error in it gives None, which PyTorch reads as "change nothing"."""
+
+    def call(*arguments: Any) -> Any:
+        with guarded(f"the hook {hook.__name__}()"):
+            return hook(*arguments)
+
+    return call
+
+
 def describe(error: BaseException, activity: str) -> str:
     text = (str(error).strip().splitlines() or [""])[0]
     trace, place = error.__traceback__, ""

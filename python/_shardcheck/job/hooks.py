@@ -71,7 +71,9 @@ class Watcher:
             if graphs.capturing:
                 graphs.defer_to_replays(lambda: self.after_step(optimizer))
             elif self.is_counted(optimizer):
-                self.count_step()
+                self.count_step(optimizer)
+            elif self.sampler and self.sampler.replicas:
+                self.sampler.replicas.optimizers.add(optimizer)
 
     def is_counted(self, optimizer: Any) -> bool:
         """Whether this optimizer's step counts. Of several that take turns, only one is counted."""
@@ -81,12 +83,15 @@ class Watcher:
         self.counted_optimizer, self.others = weakref.ref(optimizer), set()
         return True
 
-    def count_step(self) -> None:
+    def count_step(self, optimizer: Any) -> None:
         self.steps += 1
         self.monitor.note_step()
         is_last = 0 < self.last_step <= self.steps
         with self.lock:
-            self.sample_by("step").advance(is_last)
+            sampler = self.sample_by("step")
+            assert sampler.replicas
+            sampler.replicas.optimizers.add(optimizer)
+            sampler.advance(is_last)
         if is_last:
             from .ending import hold
 
@@ -104,6 +109,10 @@ class Watcher:
                 sampler = self.sample_by("batch", (worker.id, dataset))
                 sampler.stride = worker.num_workers
                 sampler.advance()
+
+    def note_epoch(self, record: dict[str, Any]) -> None:
+        if self.sampler:
+            self.sampler.write({"epoch": record})
 
     def each_second(self) -> None:
         # Do not block: the training thread may fork while holding this lock, and a fork waits for
@@ -152,8 +161,14 @@ def install(monitor: StallMonitor) -> None:
         hook = torch_private.disable_dynamo(lambda *given: watcher.after_step(*given))
         guard.keep_hook(module.register_optimizer_step_post_hook(hook))
 
+    def patch_loaders(_: Any) -> None:
+        from .epochs import Epochs
+
+        Epochs(lambda: watcher.steps, watcher.note_epoch).follow()
+
     guard.undo_steps.append(watcher.stop_tracing)
     waiting: dict[str, Callable[[Any], None]] = {
+        "torch": patch_loaders,
         "torch.optim.optimizer": patch_optimizers,
         torch_private.DATALOADER_FETCH: patch_fetchers,
         "tracemalloc": patch_tracemalloc,

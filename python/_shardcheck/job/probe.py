@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from . import audit, folder, graphs, guard, hooks, ranks, threads
+from . import audit, folder, graphs, guard, hooks, ranks, resume, threads
 from .stall_monitor import StallMonitor
 
 
@@ -17,7 +17,12 @@ def start() -> None:
         monitor = StallMonitor()
         ranks.follow_process_groups(monitor.write)
         graphs.follow_captures()
-        (audit if "SHARDCHECK_AUDIT_STEPS" in os.environ else hooks).install(monitor)
+        if "SHARDCHECK_AUDIT_STEPS" in os.environ:
+            audit.install(monitor)
+        elif "SHARDCHECK_RESUME_RUN" in os.environ:
+            resume.install(monitor)
+        else:
+            hooks.install(monitor)
         # Poll quickly only if the command may end the job. Otherwise it asks about saves only after
         # a failure, and can wait.
         may_end = bool(os.environ.get("SHARDCHECK_MAY_END"))

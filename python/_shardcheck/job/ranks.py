@@ -19,6 +19,8 @@ from .imports import after_import
 SIGN_IN_SECONDS = 5
 # The id that all machines use for this run: the command id of the first rank to sign in.
 run: str | None = None
+# It differs between the restarts of a job, and between the jobs that one command starts.
+attempt: str | None = None
 signed_store: Any = None
 
 
@@ -67,10 +69,11 @@ def keys(name: str) -> list[str]:
 
 
 def sign_in() -> None:
-    global run, signed_store
+    global run, attempt, signed_store
     if world_size() > 1 and signed_store != id(store()):
         signed_store = id(store())
         run = store().compare_set(key("run"), "", folder.COMMAND_ID).decode()
+        attempt = store().compare_set(key("attempt"), "", str(time.time_ns())).decode()
         arrive("probe")
         guard.undo_steps.append(lambda: store().set(key("left"), ""))
 

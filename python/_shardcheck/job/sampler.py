@@ -56,6 +56,11 @@ class Sampler:
         self.history = SampleHistory()
         self.ring: recorder.RingMemory | None = None
         self.shapes: Any = None
+        self.replicas: Any = None
+        if unit == "step":
+            from .replicas import ReplicaCheck
+
+            self.replicas = ReplicaCheck()
         # What the probe's own work has added to each count.
         self.overhead: collections.Counter[str] = collections.Counter()
         self.started = self.advanced_at = time.monotonic()
@@ -91,6 +96,7 @@ class Sampler:
         started = time.monotonic()
         try:
             if self.is_active:
+                self.check_replicas(is_last)
                 self.take_what_is_due(is_last)
                 self.advanced_at = time.monotonic()
                 self.probe_seconds += self.advanced_at - started
@@ -98,6 +104,10 @@ class Sampler:
             self.stop_tracing()
             self.write({"problem": f"{type(error).__name__}: {error}"})
             self.is_active = False
+
+    def check_replicas(self, is_last: bool) -> None:
+        if self.replicas and (is_last or self.replicas.is_due(self.count)):
+            self.write({"replicas": self.replicas.record(self.count)})
 
     def take_what_is_due(self, is_last: bool) -> None:
         if self.is_busy_with_window(is_last):

@@ -7,7 +7,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
-from job import Job, finds, passes
+from job import Job, finds
 
 
 class OneProcess(Job):
@@ -63,7 +63,7 @@ class DdpAveragedTwice(Ddp):
 
 
 class DdpSameBatch(Ddp):
-    expected = passes("same batch")
+    expected = finds("data-same-samples", "ranks 0 and 1", line="backward()")
 
     def batch(self, step, micro_batch):
         self.dp_rank = 0

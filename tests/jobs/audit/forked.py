@@ -1,6 +1,6 @@
-"""Audits jobs whose ranks are forked from this interpreter, which has imported PyTorch already.
+"""Checks jobs whose ranks are forked from this interpreter, which has imported PyTorch already.
 
-`shardcheck audit` is given a command that only hands its environment over and waits for a status.
+`shardcheck` is given a command that only hands its environment over and waits for a status.
 The ranks take that environment and run its `sitecustomize`, as a new interpreter would.
 """
 
@@ -15,35 +15,47 @@ import time
 import traceback
 from pathlib import Path
 
-HAND_OVER = 'env -0 >"$0/new" && mv "$0/new" "$0/environment" && read -r s <"$0/status"; exit $s'
+HAND_OVER = (
+    'export STATUS="$0/$$" && mkfifo "$STATUS" && env -0 >"$0/new" && mv "$0/new" "$0/environment"'
+    ' && read -r s <"$STATUS"; exit $s'
+)
 TIMEOUT_SECONDS = 600
 
 
 def audit(shardcheck, flags, ranks, function, out):
-    """The exit status and the report. The ranks' output goes to `out`/log."""
+    return check(shardcheck, ["audit", *flags], [(ranks, function)], out)
+
+
+def check(shardcheck, words, runs, out):
+    """The exit status and the report. The ranks' output goes to `out`/log.
+
+    `runs` has the number of ranks and their function for each time that the command starts the job.
+    """
     out = Path(out).absolute()
     out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as folder:
-        os.mkfifo(f"{folder}/status")
-        command = [shardcheck, "audit", "--json", "--out", out, *flags, "--", "sh", "-c", HAND_OVER]
-        process = subprocess.Popen(
-            [*command, folder], stdout=subprocess.PIPE, stderr=subprocess.PIPE
-        )
-        handed = Path(folder, "environment")
-        while not handed.exists() and process.poll() is None:
-            time.sleep(0.005)
-        if handed.exists():
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as output:
+        command = [shardcheck, *words, "--json", "--out", out, "--", "sh", "-c", HAND_OVER, folder]
+        process = subprocess.Popen(command, stdout=output, stderr=subprocess.PIPE)
+        handed, pipes = Path(folder, "environment"), []
+        for ranks, function in runs:
+            while not handed.exists() and process.poll() is None:
+                time.sleep(0.005)
+            if not handed.exists():
+                break
             environment = dict(it.split("=", 1) for it in handed.read_text().split("\0") if it)
+            handed.unlink()
             status = launch(ranks, function, out / "log", environment)
             # The command is gone if it has ended the job, so opening must not wait for a reader.
-            pipe = os.open(f"{folder}/status", os.O_RDWR)
-            os.write(pipe, f"{status}\n".encode())
-        output, errors = process.communicate()
-        if handed.exists():
+            pipes.append(os.open(environment["STATUS"], os.O_RDWR))
+            os.write(pipes[-1], f"{status}\n".encode())
+        _, errors = process.communicate()
+        for pipe in pipes:
             os.close(pipe)
-    if not output:
+        output.seek(0)
+        report = output.read()
+    if not report:
         raise RuntimeError(f"shardcheck failed: {errors.decode()}")
-    return process.returncode, json.loads(output)
+    return process.returncode, json.loads(report)
 
 
 def compare(shardcheck, first, second):

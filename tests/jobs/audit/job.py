@@ -43,6 +43,8 @@ def cannot_tell(*words):
 class Job:
     mesh_shape = (("dp", 2),)
     expected = passes()
+    # Words in what the report says of the epochs.
+    facts = ()
     # The flags of `shardcheck audit`.
     flags = ()
     net = ()

@@ -73,9 +73,11 @@ class Suite:
     def job(self, case, dtype):
         start, out = time.time(), Path(f"{case.__name__}-{dtype}")
         status, report = self.audit(case, dtype, out)
+        said = "\n".join(report["audit"].get("epochs", []))
+        lacking = [f"it does not say {it!r}, but {said!r}" for it in case.facts if it not in said]
         self.check(
             f"{case.__name__} {dtype}",
-            flaws(case.expected, status, report),
+            [*flaws(case.expected, status, report), *lacking],
             report,
             start,
             [out / "log"],

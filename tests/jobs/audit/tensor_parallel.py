@@ -78,7 +78,7 @@ class TpOutputLeftPartial(Tp):
 
 
 class TpBatchesDiffer(Tp):
-    expected = finds("value-output", "different batches")
+    expected = finds("data-peers-differ", "different batches")
 
     def batch(self, step, micro_batch):
         return super().batch(step + 100 * self.rank, micro_batch)

@@ -2,12 +2,15 @@
 
 import argparse
 
+import data  # noqa: F401
 import data_parallel  # noqa: F401
 import derivatives  # noqa: F401
 import habits  # noqa: F401
+import later_steps  # noqa: F401
 import local_tensors  # noqa: F401
 import loops  # noqa: F401
 import models  # noqa: F401
+import rounding  # noqa: F401
 import runs  # noqa: F401
 import tensor_parallel  # noqa: F401
 import weighting  # noqa: F401

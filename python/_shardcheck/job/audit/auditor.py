@@ -11,23 +11,25 @@ from typing import Any, Callable, NamedTuple
 
 import torch
 
-from .. import ending, folder, graphs, guard, ranks
+from .. import ending, folder, graphs, guard, ranks, sites
+from ..journal import Journal
+from ..optimizer_steps import StepCounter, has_gradient, has_overflowed
 from ..stacks import note_if_out_of_memory
 from ..stall_monitor import StallMonitor
 from . import describe, dispatched, origins, peers, wrappers
+from .data import Data
 from .forwards import Forwards
 from .isolation import unobserved
-from .journal import Journal
-from .layout import local_of
 from .models import Model
 from .optimizers import Optimizers, Series
 from .parameters import Accumulation, Parameter
 from .steps import StepRecord, clip_record
-from .tape import memory, sites
+from .tape import memory
 from .tape.mode import Tape
 from .tape.reverse import Sink
 from .update import tensors_of
 
+VERSION = 2
 STEPS_AFTER_RELEASE = 2
 CLIPS = "the gradients are clipped here"
 
@@ -45,10 +47,15 @@ class Backward(NamedTuple):
 
 class Auditor:
     def __init__(self, monitor: StallMonitor) -> None:
-        self.monitor, self.journal, self.tape = monitor, Journal(), Tape()
-        self.forwards = Forwards(self)
+        self.monitor, self.journal, self.tape = monitor, Journal(VERSION), Tape()
+        self.forwards, self.data = Forwards(self), Data(self.tape)
         self.tape.recorder.edits.before_clamp = self.note_clamp
         self.optimizers = Optimizers(int(os.environ["SHARDCHECK_AUDIT_STEPS"]))
+        # The step before the first audited one is recorded too, but not judged. The tape then has
+        # the copies and the forwards that the first audited step inherits.
+        self.lead_in_step = int(os.environ.get("SHARDCHECK_AUDIT_AFTER", 1)) - 1
+        self.is_waiting_to_start = self.lead_in_step > 1
+        self.counter = StepCounter(lambda: not self.is_busy) if self.lead_in_step else None
         self.keeps_running = bool(os.environ.get("SHARDCHECK_AUDIT_KEEP_RUNNING"))
         self.models: list[Model] = []
         self.parameters: dict[int, Parameter] = {}
@@ -71,6 +78,8 @@ class Auditor:
 
     @property
     def is_listening(self) -> bool:
+        if self.is_waiting_to_start:
+            return False
         if graphs.capturing:
             self.give_up(
                 "the job captures a CUDA graph, whose replays show no ops; turn CUDA graphs off"
@@ -287,6 +296,16 @@ class Auditor:
             for parameter in self.members_of(optimizer):
                 parameter.gradient.is_unscaled = True
 
+    def count_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if self.counter and not graphs.capturing and self.counter.is_real(optimizer):
+            self.counter.begins_step(optimizer)
+
+    def after_early_step(self) -> None:
+        self.monitor.note_step()
+        if self.counter and self.counter.steps + 1 >= self.lead_in_step:
+            self.is_waiting_to_start = False
+            self.tape.start()
+
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         with self.working():
             if has_overflowed(optimizer):
@@ -295,6 +314,9 @@ class Auditor:
                 self.is_state_only_step = True
                 return
             series = self.optimizers.series_of(optimizer)
+            if self.counter and not series.steps:
+                series.early_steps = self.counter.steps - 1
+                series.has_lead_in = self.counter.steps <= self.lead_in_step
             # A stage may have run its backward by `torch.autograd.grad` alone.
             self.passes += self.tape.is_postponed()
             self.tape.reverse_postponed(self.sinks(self.passes - 1, None))
@@ -319,8 +341,11 @@ class Auditor:
 
     def after_step(self, optimizer: torch.optim.Optimizer) -> None:
         if graphs.capturing:
+            self.is_waiting_to_start = False
             graphs.defer_to_replays(lambda: self.after_step(optimizer))
             return
+        if self.is_waiting_to_start:
+            return self.after_early_step()
         step, self.step = self.step, None
         self.monitor.note_step()
         if self.is_state_only_step:
@@ -363,7 +388,7 @@ class Auditor:
 
     def is_waiting(self) -> bool:
         """Whether an optimizer has steps left to audit, or gradients that no step has used."""
-        series = self.optimizers.series
+        series = (each for each in self.optimizers.series if not self.optimizers.is_replaced(each))
         return not all(map(self.optimizers.is_audited, series)) or bool(self.unstepped())
 
     def end(self) -> None:
@@ -380,10 +405,14 @@ class Auditor:
 
     def write_end(self) -> None:
         never = [type(each).__name__ for each in self.unstepped()]
+        loaders = []
+        if not self.has_given_up:
+            with self.working():
+                loaders = self.data.records()
         self.has_given_up = self.has_ended = True
         # If the disk is full, the missing record keeps the audit from passing.
         with contextlib.suppress(OSError):
-            self.journal.write("end", {"never_stepped": never})
+            self.journal.write("end", {"never_stepped": never, "loaders": loaders})
 
     def note_exit(self) -> None:
         """A job may end by itself while one of its optimizers has steps still to be audited."""
@@ -404,12 +433,3 @@ class Auditor:
     def members_of(self, optimizer: torch.optim.Optimizer) -> list[Parameter]:
         wholes = self.parameters_of(optimizer, tensors_of(optimizer))
         return [each for whole in wholes for each in whole.members()]
-
-
-def has_gradient(tensor: torch.Tensor) -> bool:
-    return tensor.grad is not None and bool(local_of(tensor.grad).any())
-
-
-def has_overflowed(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether `GradScaler` found an overflow. It still calls a fused optimizer, which skips."""
-    return getattr(optimizer, "found_inf", None) is not None and bool(optimizer.found_inf.item())

@@ -13,12 +13,12 @@ from typing import Any
 import torch
 
 from ... import torch_private
+from .. import sites
 from . import Unsupported, nested, sketch, wrappers
 from .layout import Region, is_dtensor, is_partial, local_of, region_of
 from .models import Model
 from .randomness import Mask, RandomState, recording_masks
 from .sketch import Sketch
-from .tape import sites
 
 # A module's name, the number of its call within the forward, and a path into its result.
 Key = tuple[str, int, str]

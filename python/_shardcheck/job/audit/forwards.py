@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any, Callable
 import torch
 
 from ... import torch_private
-from . import nested, sketch, wrappers
+from .. import digests
+from . import wrappers
 from .calls import RecordedForward, floats
-from .layout import local_of
-from .models import Model, joined
+from .models import Model
 from .parameters import Fragment
-from .replay import digest
 from .tape import memory
 from .tape.weights import spans_of
+from .wrappers import joined
 
 if TYPE_CHECKING:
     from .auditor import Auditor
@@ -36,7 +36,10 @@ class Forwards:
         if self.recorder.module_depth:
             is_own_thread = self.tape.is_own_thread() and not wrappers.is_in_backward()
             return self.inner(run, module, arguments) if is_own_thread else run()
-        if wrappers.is_in_backward() or not self.recorder.cuts.is_recording():
+        if wrappers.is_in_backward():
+            return run()
+        if not self.recorder.cuts.is_recording():
+            self.auditor.data.note_forward(is_training=False)
             return run()
         model = None
         with self.auditor.working():
@@ -67,10 +70,8 @@ class Forwards:
         self.recorder.cuts.has_plan |= model.is_split
         if model.is_replayed():
             self.call = RecordedForward(model, module, arguments)
-        tensors = (
-            each for _, each in nested.tensors(arguments) if not (each.is_nested or each.is_meta)
-        )
-        model.batches.append(digest([sketch.sketch(local_of(each)) for each in tensors]))
+        self.auditor.data.note_forward(is_training=True)
+        model.batches.append(digests.of_tensors(arguments))
         return model
 
     def inner(self, run: Callable[[], Any], module: torch.nn.Module, arguments: Any) -> Any:

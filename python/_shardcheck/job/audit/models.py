@@ -16,33 +16,12 @@ from .layout import cut_dimension, is_dtensor
 from .origins import origin
 from .parameters import Parameter, find_slices
 from .randomness import preserved
+from .wrappers import joined, named_modules
 
 if TYPE_CHECKING:
     from .calls import RecordedForward
 
 Slot = tuple[str, str]
-
-
-def joined(module: str, attribute: str) -> str:
-    return f"{module}.{attribute}" if module else attribute
-
-
-def named_modules(root: torch.nn.Module) -> dict[str, list[torch.nn.Module]]:
-    """By name, each module's wrappers and then the module. A shared module gets its first name."""
-    found: dict[str, list[torch.nn.Module]] = {}
-    seen: set[int] = set()
-
-    def visit(name: str, module: torch.nn.Module) -> None:
-        layers = wrappers.layers(module)
-        if id(layers[-1]) not in seen:
-            seen.add(id(layers[-1]))
-            found[name] = layers
-            for key, child in torch_private.submodules(layers[-1]).items():
-                if child is not None:
-                    visit(joined(name, key), child)
-
-    visit("", root)
-    return found
 
 
 def blocks_of(modules: dict[str, torch.nn.Module]) -> set[str]:

@@ -23,8 +23,11 @@ class Series:
     # Series are numbered in the order of their first steps.
     index: int
     steps: int = 0
-    # 1 if the tape could not reach the tensors in the first step, so that one more is audited.
+    # 1 if the first step is not judged, as when the tape could not reach the tensors in it.
     skipped: int = 0
+    # Under `--after`: the job's steps before the first recorded one, and whether that is unjudged.
+    early_steps: int = 0
+    has_lead_in: bool = False
 
 
 class Optimizers:
@@ -61,6 +64,13 @@ class Optimizers:
 
     def is_audited(self, series: Series) -> bool:
         return series.steps >= self.last_step + series.skipped
+
+    def is_replaced(self, series: Series) -> bool:
+        """Whether another optimizer took over its tensors just as the audit began."""
+        later = {id(tensor) for each in self.series[series.index + 1 :] for tensor in each.tensors}
+        return (
+            series.has_lead_in and series.steps == 1 and later.issuperset(map(id, series.tensors))
+        )
 
     def has_run_too_long(self, series: Series) -> bool:
         most = MOST_STEPS_FACTOR * self.last_step

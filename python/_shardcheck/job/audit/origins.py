@@ -8,9 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.nn.modules import module as modules
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ... import torch_private
+from .. import guard
+from ..guard import as_hook
 from .layout import is_dtensor
 
 
@@ -32,6 +35,11 @@ class ModuleOrigin:
 origins: Any = WeakIdKeyDictionary()
 tokens: Any = WeakIdKeyDictionary()
 owners: Any = WeakIdKeyDictionary()
+
+
+def follow_registrations() -> None:
+    guard.keep_hook(modules.register_module_parameter_registration_hook(as_hook(note_parameter)))
+    guard.keep_hook(modules.register_module_module_registration_hook(as_hook(note_child)))
 
 
 def origin(module: torch.nn.Module) -> ModuleOrigin:

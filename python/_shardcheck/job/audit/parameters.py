@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ... import torch_private
+from ..sites import Site
 from . import peers, sketch
 from .layout import (
     Region,
@@ -25,7 +26,6 @@ from .sketch import Sketch
 from .tape import memory
 from .tape.adjoints import Adjoint
 from .tape.collectives import Collective
-from .tape.sites import Site
 
 
 @dataclass
@@ -94,6 +94,8 @@ class Parameter:
     parts: int = 1
     may_be_sharded: bool = False
     has_had_gradient: bool = False
+    # Its gradient in a first step that was not judged, which shows if that was never cleared.
+    skipped_gradient: dict[str, Any] | None = None
     gradient_storage: memory.Storage | None = None
     gradient: Accumulation = field(default_factory=Accumulation)
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
-import traceback
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -13,18 +11,16 @@ from typing import Any
 import torch
 from torch.autograd.graph import GradientEdge
 from torch.nn import Module
-from torch.nn.modules import module as modules
 from torch.optim import optimizer as optimizers
 
 from ... import torch_private
-from .. import guard
+from .. import guard, optimizer_steps, sites
 from ..guard import Function
 from ..imports import after_import
 from ..stall_monitor import StallMonitor
-from . import dispatched, origins, tape_patches, update, wrappers
+from . import dispatched, origins, tape_patches, wrappers
 from .auditor import Auditor, Backward
-from .tape import sites
-from .tape_patches import around
+from .tape_patches import around, from_the_start
 
 
 def install(monitor: StallMonitor) -> None:
@@ -35,19 +31,10 @@ def install(monitor: StallMonitor) -> None:
     follow_clipping(auditor)
     follow_scalers(auditor)
     follow_steps(auditor)
+    auditor.data.follow(lambda: not (auditor.is_busy or auditor.has_given_up))
     tape_patches.install(auditor)
     follow = functools.partial(dispatched.follow, is_wanted=lambda: auditor.is_listening)
     after_import({torch_private.SHARDING_PROP: follow})
-
-
-def guarded(hook: Function) -> Function:
-    """Wraps a hook so that an error in it gives None, which PyTorch reads as "change nothing"."""
-
-    def call(*arguments: Any) -> Any:
-        with guard.guarded(f"the hook {hook.__name__}()"):
-            return hook(*arguments)
-
-    return call
 
 
 def note_origins(auditor: Auditor) -> None:
@@ -66,13 +53,10 @@ def note_origins(auditor: Auditor) -> None:
         origins.note_hook(module, handle)
         return handle
 
-    guard.keep_hook(
-        modules.register_module_parameter_registration_hook(guarded(origins.note_parameter))
-    )
-    guard.keep_hook(modules.register_module_module_registration_hook(guarded(origins.note_child)))
-    around(Module, "__setattr__", auditor, set_attribute)
+    origins.follow_registrations()
+    from_the_start(Module, "__setattr__", auditor, set_attribute)
     for kind in "forward_pre", "forward", "full_backward_pre", "full_backward":
-        around(Module, f"register_{kind}_hook", auditor, register_hook)
+        from_the_start(Module, f"register_{kind}_hook", auditor, register_hook)
 
 
 def follow_forwards(auditor: Auditor) -> None:
@@ -170,58 +154,21 @@ def follow_scalers(auditor: Auditor) -> None:
 
 
 def follow_steps(auditor: Auditor) -> None:
-    """Reports optimizer steps to the auditor.
-
-    A `step` may call that of a base class. Only the outermost counts, unless its optimizer merely
-    contains other optimizers.
-    """
-    wrapper = optimizers.Optimizer.profile_hook_step(int).__code__
-
-    def is_outermost(optimizer: Any) -> bool:
-        """Reads the stack, since a step that raises never runs its post hook."""
-        frames = traceback.walk_stack(sys._getframe())
-        stepping = [frame.f_locals["args"][0] for frame, _ in frames if frame.f_code is wrapper]
-        depth = sum(not update.is_container(each) for each in stepping)
-        return depth <= 1 and not (auditor.is_busy or update.is_container(optimizer))
-
     def initialize(original: Function, optimizer: Any, *arguments: Any, **keywords: Any) -> None:
         original(optimizer, *arguments, **keywords)
         auditor.optimizers.created.append(weakref.ref(optimizer))
         # A job may gather weights or receive a tensor before it calls any module.
-        auditor.tape.start()
+        if not auditor.is_waiting_to_start:
+            auditor.tape.start()
 
-    def before(optimizer: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        if not (auditor.is_listening and is_outermost(optimizer)):
-            return None
-        if callable(keywords.get("closure")):
-            return arguments, {**keywords, "closure": audited(optimizer, keywords["closure"])}
-        if len(arguments) > 1 and callable(arguments[1]):
-            return (arguments[0], audited(optimizer, arguments[1]), *arguments[2:]), keywords
-        auditor.before_step(optimizer)
-        return None
+    def before(optimizer: Any) -> None:
+        auditor.count_step(optimizer)
+        if auditor.is_listening:
+            auditor.before_step(optimizer)
 
-    def audited(optimizer: Any, closure: Function) -> Function:
-        """With a closure, the gradients exist only once the step has called it."""
-        calls = 0
+    def again(_: Any) -> None:
+        if auditor.step is not None:
+            auditor.step.no_update = "the optimizer evaluates its closure several times"
 
-        def evaluate() -> Any:
-            nonlocal calls
-            loss, calls = closure(), calls + 1
-            if calls == 1 and auditor.is_listening:
-                auditor.before_step(optimizer)
-            elif auditor.step is not None:
-                auditor.step.no_update = "the optimizer evaluates its closure several times"
-            return loss
-
-        return evaluate
-
-    def after(optimizer: Any, *_: Any) -> None:
-        if is_outermost(optimizer):
-            auditor.after_step(optimizer)
-
-    around(optimizers.Optimizer, "__init__", auditor, initialize)
-    before_hook, after_hook = (
-        torch_private.disable_dynamo(guarded(each)) for each in (before, after)
-    )
-    guard.keep_hook(optimizers.register_optimizer_step_pre_hook(before_hook))
-    guard.keep_hook(optimizers.register_optimizer_step_post_hook(after_hook))
+    from_the_start(optimizers.Optimizer, "__init__", auditor, initialize)
+    optimizer_steps.follow(before, again, auditor.after_step, lambda: not auditor.is_busy)

@@ -12,7 +12,8 @@ import torch
 
 from . import Unsupported, nested, peers
 from .calls import RecordedForward
-from .models import Model, Slot, joined
+from .models import Model, Slot
+from .wrappers import joined
 
 
 def join(model: Model, call: RecordedForward, has_loss: bool) -> dict[Slot, int]:

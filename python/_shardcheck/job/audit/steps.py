@@ -8,12 +8,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ... import torch_private
+from .. import sites
 from . import copies, describe, peers, precision, replay, sketch, update
 from .layout import local_of, reduce_partial, region_of
-from .models import Model, joined
+from .lost_updates import Intention, intentions_of
+from .models import Model
 from .optimizers import Series
 from .parameters import Parameter
-from .tape import memory, sites
+from .tape import memory
+from .wrappers import joined
 
 if TYPE_CHECKING:
     from .auditor import Auditor
@@ -37,6 +40,10 @@ class StepRecord:
         self.agree(series)
         if self.is_skipped:
             series.skipped = 1
+            for each in parameters:
+                each.skipped_gradient = each.piece(each.tensor.grad)
+            for model in self.models:
+                model.reached, model.batches = {}, []
             return
         self.idle = {model: self.idle_parameters(model) for model in self.models}
         by_name = {model.name: model for model in auditor.models}
@@ -48,11 +55,13 @@ class StepRecord:
             "index": series.index,
             "number": series.steps + 1,
             "skipped": series.skipped,
+            "early_steps": series.early_steps,
             "models": self.replay_models(),
         }
         self.no_update: str | None = None
         self.update_doubt: str | None = None
         self.predictions: dict[Parameter, update.Prediction] = {}
+        self.intentions: dict[Parameter, Intention] = {}
         self.predict()
         self.entries = {each: self.before(each) for each in parameters if not is_padding(each)}
         self.record.update(self.tape_record())
@@ -75,6 +84,7 @@ class StepRecord:
         tape.failure = tape.failure or next(filter(None, (each["failure"] for each in ranks)), None)
         tape.is_on &= not tape.failure
         self.is_skipped = any(each["skips"] for each in ranks) and not tape.failure
+        self.is_skipped |= series.steps == 0 and series.has_lead_in
         self.is_divided, self.has_exchanges, self.has_stages = (
             any(each[key] for each in ranks)
             for key in ("is_divided", "has_exchanges", "has_stages")
@@ -168,7 +178,10 @@ class StepRecord:
         stepped = set(map(id, update.tensors_of(self.optimizer)))
         parameters = [each for each in self.parameters if id(each.tensor) in stepped]
         try:
-            self.predictions, self.update_doubt = update.predict(self.optimizer, parameters)
+            for copy in update.copies_of(self.optimizer, parameters):
+                self.predictions.update(copy.predict())
+                self.intentions.update(intentions_of(copy))
+                self.update_doubt = copy.doubt
         except Exception as error:
             self.no_update = describe(error, "a copy of the optimizer")
 
@@ -176,8 +189,6 @@ class StepRecord:
         tensor, state, notes = parameter.tensor, parameter.gradient, self.tape.notes
         model = next((each for each in self.models if each.name == parameter.model), None)
         reason = state.why_inconclusive or (model and model.lossy_hook()) or notes.doubt
-        groups = self.optimizer.param_groups
-        group: Any = next((g for g in groups if any(each is tensor for each in g["params"])), {})
         fused_scale = getattr(self.optimizer, "grad_scale", None)
         passes, edits = self.auditor.passes - state.first_pass, self.tape.recorder.edits
         dtypes = {tensor.dtype, *self.tape.dtypes, *(model.reduction_dtypes() if model else ())}
@@ -198,11 +209,12 @@ class StepRecord:
             "fused_scale": 1.0 if fused_scale is None else float(fused_scale),
             "tape": parameter.tape_gradient(rounding),
             "stale": stale and notes.indices(dict.fromkeys(stale, "the weight was copied here")),
+            "skipped_gradient": parameter.skipped_gradient,
             "after_backward": state.after_backward,
             "clips": state.clips,
             "hand_clip": 1.0 if local is None else edits.clip_factor(local),
             "gradient": parameter.piece(tensor.grad),
-            "settings": update.settings(group),
+            "settings": update.settings(update.group_of(self.optimizer, tensor)),
             "state": {
                 key: parameter.piece(value)
                 for key, value in update.states(self.optimizer, tensor).items()
@@ -238,6 +250,9 @@ class StepRecord:
             "losses": len(counted),
             "last_pass": auditor.passes,
             "loss_copies": self.tape.loss_copies,
+            "partners": sorted(self.tape.recorder.partners),
+            "summed_with": sorted(self.tape.recorder.summed_with),
+            "has_draws": self.tape.recorder.has_any_draws,
             "terms": terms,
             "activations": notes.activations,
             "warnings": list(notes.warnings),
@@ -276,6 +291,8 @@ class StepRecord:
                 }
                 for key, value in results.items()
             }
+            if parameter in self.intentions and not self.no_update:
+                entry["rounding"] = self.intentions[parameter].outcome(self.optimizer, parameter)
             # These were measured before the number of parts was known.
             for piece in pieces_before_step(entry) if parameter.fragment else ():
                 piece["parts"] = parameter.parts
@@ -293,7 +310,7 @@ class StepRecord:
 
 def pieces_before_step(entry: dict[str, Any]) -> list[dict[str, Any]]:
     clipped = [clip.get(key) for clip in entry["clips"] for key in ("before", "after", "clamped")]
-    return [each for each in [entry["after_backward"], *clipped] if each]
+    return [each for each in [entry["skipped_gradient"], entry["after_backward"], *clipped] if each]
 
 
 def identity(parameter: Parameter) -> dict[str, Any]:

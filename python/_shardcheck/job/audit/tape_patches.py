@@ -11,11 +11,11 @@ import torch.distributed as dist
 from torch.nn import Module
 
 from ... import torch_private
-from .. import guard, patching
+from .. import guard, patching, sites
 from ..guard import Function
 from ..imports import after_import
 from .auditor import Auditor
-from .tape import collectives, compiled, functions, memory, sites
+from .tape import collectives, compiled, functions, memory
 from .tape.mode import Tape
 
 
@@ -29,6 +29,13 @@ def install(auditor: Auditor) -> None:
 
 def around(owner: Any, name: str, auditor: Auditor, follow: Function) -> Function:
     return patching.around(owner, name, lambda: auditor.is_listening, follow)
+
+
+def from_the_start(owner: Any, name: str, auditor: Auditor, follow: Function) -> Function:
+    """Like `around`, and also before the audited steps, for what the job sets up only once."""
+    return patching.around(
+        owner, name, lambda: auditor.is_waiting_to_start or auditor.is_listening, follow
+    )
 
 
 def follow_collectives(auditor: Auditor) -> None:
@@ -131,7 +138,7 @@ def follow_hooks(auditor: Auditor) -> None:
     tape, edits = auditor.tape, auditor.tape.recorder.edits
 
     def register(original: Function, tensor: torch.Tensor, hook: Any) -> Any:
-        line = sites.definition(hook)
+        line = sites.definition(hook) if tensor.is_leaf or auditor.is_listening else None
         return original(tensor, hook if line is None else tape.hook(tensor, hook, line))
 
     def register_after(original: Function, tensor: torch.Tensor, hook: Any) -> Any:
@@ -159,10 +166,10 @@ def follow_hooks(auditor: Auditor) -> None:
         is_pytorchs = sites.definition(hook) is None
         return original(module, hook if is_pytorchs else ModuleHook(tape, hook), *rest, **keywords)
 
-    around(torch.Tensor, "register_hook", auditor, register)
-    around(torch.Tensor, "register_post_accumulate_grad_hook", auditor, register_after)
+    from_the_start(torch.Tensor, "register_hook", auditor, register)
+    from_the_start(torch.Tensor, "register_post_accumulate_grad_hook", auditor, register_after)
     for name in "register_full_backward_hook", "register_full_backward_pre_hook":
-        around(Module, name, auditor, register_on_module)
+        from_the_start(Module, name, auditor, register_on_module)
 
 
 def follow_resizing(auditor: Auditor) -> None:

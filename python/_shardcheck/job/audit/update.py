@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import copy
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -71,24 +72,32 @@ def settings(group: dict[str, Any]) -> dict[str, float]:
     return found
 
 
-def predict(
+def peak_rate(group: dict[str, Any]) -> float:
+    """A group's highest learning rate, as far as PyTorch's schedulers have noted it."""
+    return max(float(group.get(key) or 0) for key in ("lr", "initial_lr", "max_lr"))
+
+
+def group_of(optimizer: torch.optim.Optimizer, tensor: torch.Tensor) -> dict[str, Any]:
+    groups = optimizer.param_groups
+    return next((g for g in groups if any(each is tensor for each in g["params"])), {})
+
+
+def copies_of(
     optimizer: torch.optim.Optimizer, parameters: list[Parameter]
-) -> tuple[dict[Parameter, Prediction], str | None]:
-    """The predictions, and why an update that differs from them may still be right."""
+) -> Iterator[OptimizerCopy]:
+    """Copies of the optimizer that cover these parameters between them."""
     if hasattr(optimizer, "__del__"):
         raise Unsupported(f"{type(optimizer).__name__} keeps state outside Python")
     is_elementwise = is_builtin(optimizer) and type(optimizer).__name__ in ELEMENTWISE
     is_small = sum(math.prod(each.shape) for each in parameters) <= MOST_GATHERED
     if not is_elementwise and is_small and not any(each.fragment for each in parameters):
-        return OptimizerCopy(optimizer, parameters, is_whole=True).predict(runs=3), None
+        yield OptimizerCopy(optimizer, parameters, is_whole=True, runs=3, doubt=None)
+        return
     # One at a time, so that the copies take little memory.
-    predictions = {}
+    runs, doubt = (1, None) if is_elementwise else (3, ALONE)
     for each in parameters:
         is_whole = not each.fragment and (not is_elementwise or is_irregular(optimizer, each))
-        predictions.update(
-            OptimizerCopy(optimizer, [each], is_whole).predict(1 if is_elementwise else 3)
-        )
-    return predictions, None if is_elementwise else ALONE
+        yield OptimizerCopy(optimizer, [each], is_whole, runs, doubt)
 
 
 def is_builtin(optimizer: torch.optim.Optimizer) -> bool:
@@ -109,9 +118,15 @@ class OptimizerCopy:
     """Some of an optimizer's parameters with their gradients and states, as plain tensors."""
 
     def __init__(
-        self, optimizer: torch.optim.Optimizer, parameters: list[Parameter], is_whole: bool
+        self,
+        optimizer: torch.optim.Optimizer,
+        parameters: list[Parameter],
+        is_whole: bool,
+        runs: int,
+        doubt: str | None,
     ) -> None:
-        self.optimizer, self.is_whole = optimizer, is_whole
+        """`doubt` says why an update that differs from the prediction may still be right."""
+        self.optimizer, self.is_whole, self.runs, self.doubt = optimizer, is_whole, runs, doubt
         # A copy of a custom optimizer may still refer to the job's tensors, and must not write to
         # them.
         held = [] if is_builtin(optimizer) else [t for _, t in nested.tensors(vars(optimizer))]
@@ -133,10 +148,10 @@ class OptimizerCopy:
             return value
         return parameter.whole(value) if self.is_whole else parameter.local(value)
 
-    def predict(self, runs: int) -> dict[Parameter, Prediction]:
+    def predict(self) -> dict[Parameter, Prediction]:
         """Steps the copy. Further runs perturb the gradients, to measure rounding noise."""
         predictions: dict[Parameter, Prediction] = {parameter: {} for parameter in self.tensors}
-        for run in range(runs):
+        for run in range(self.runs):
             for parameter, results in self.step(run).items():
                 for key, result in results.items():
                     values = self.measure(parameter, result)
@@ -151,7 +166,15 @@ class OptimizerCopy:
             return sketch.sketch(result, Region.whole(result.shape))
         return sketch.sketch(region.select(result) if self.is_whole else result, region)
 
-    def step(self, run: int) -> dict[Parameter, dict[str, torch.Tensor]]:
+    def step(self, run: int, is_ideal: bool = False) -> dict[Parameter, dict[str, torch.Tensor]]:
+        """With `is_ideal`, the step is taken in float32 and at the schedule's peak rate."""
+
+        def clone(value: Any) -> Any:
+            is_narrow = torch.is_tensor(value) and value.is_floating_point() and value.itemsize < 4
+            if is_ideal and is_narrow:
+                return value.float()
+            return value.clone() if torch.is_tensor(value) else copy.deepcopy(value)
+
         twin = object.__new__(type(self.optimizer))
         for key, value in vars(self.optimizer).items():
             # A scheduler replaces `step` with a function that steps the job's optimizer.
@@ -159,13 +182,13 @@ class OptimizerCopy:
                 vars(twin)[key] = type(value)() if key.endswith("_hooks") else copy.copy(value)
         twin.state, weights = collections.defaultdict(dict), {}
         for salt, (parameter, (weight, gradient, state)) in enumerate(self.tensors.items()):
-            copied = weights[id(parameter.tensor)] = torch.nn.Parameter(weight.clone())
+            copied = weights[id(parameter.tensor)] = torch.nn.Parameter(clone(weight))
             if gradient is not None:
-                copied.grad = gradient.clone()
+                copied.grad = clone(gradient)
             if gradient is not None and run > 0 and not gradient.is_sparse:
                 amplitude = precision.amplitude(self.isolation.dtypes | {gradient.dtype})
                 copied.grad = precision.perturb(copied.grad.contiguous(), amplitude, run, salt)
-            twin.state[copied] = copy.deepcopy(state)
+            twin.state[copied] = {key: clone(value) for key, value in state.items()}
         groups = (
             {
                 **group,
@@ -176,6 +199,8 @@ class OptimizerCopy:
             for group in self.optimizer.param_groups
         )
         twin.param_groups = [group for group in groups if group["params"]]
+        for group in twin.param_groups if is_ideal else ():
+            group["lr"] = peak_rate(group)
         device = next(iter(weights.values())).device
         with preserved(device), self.isolation:
             twin.step()

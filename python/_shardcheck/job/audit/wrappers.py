@@ -26,11 +26,43 @@ def is_a(value: Any, name: str) -> bool:
 def layers(module: torch.nn.Module) -> list[torch.nn.Module]:
     """The module's wrappers from the outside in, and last the module itself."""
     inner = next((WRAPPED[c.__name__] for c in type(module).__mro__ if c.__name__ in WRAPPED), None)
-    return [module, *layers(torch_private.submodules(module)[inner])] if inner else [module]
+    wrapped = torch_private.submodules(module).get(inner)
+    return [module] if wrapped is None else [module, *layers(wrapped)]
 
 
 def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
     return layers(module)[-1]
+
+
+def named_modules(root: torch.nn.Module) -> dict[str, list[torch.nn.Module]]:
+    """By name, each module's wrappers and then the module. A shared module gets its first name."""
+    found: dict[str, list[torch.nn.Module]] = {}
+    seen: set[int] = set()
+
+    def visit(name: str, module: torch.nn.Module) -> None:
+        stack = layers(module)
+        if id(stack[-1]) not in seen:
+            seen.add(id(stack[-1]))
+            found[name] = stack
+            for key, child in torch_private.submodules(stack[-1]).items():
+                if child is not None:
+                    visit(joined(name, key), child)
+
+    visit("", root)
+    return found
+
+
+def joined(module: str, attribute: str) -> str:
+    return f"{module}.{attribute}" if module else attribute
+
+
+def parameter_names(root: torch.nn.Module) -> dict[int, str]:
+    """Each parameter's first name, by its id."""
+    found: dict[int, str] = {}
+    for name, stack in named_modules(root).items():
+        for key, tensor in torch_private.parameters(stack[-1]).items():
+            found.setdefault(id(tensor), joined(name, key))
+    return found
 
 
 def original_class(module: torch.nn.Module) -> type:

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
+from ... import sites
 from .. import peers
-from . import collectives, sites
+from . import collectives
 from .collectives import Collective, Exchange, Receive, Send
 from .memory import View, is_differentiable, is_tracked, storage_of
 from .schemas import Schema, tensors_in
@@ -102,6 +103,17 @@ def note_activation_exchange(
         is_matrix = all(each.ndim <= 2 for each in targets) and not recorder.block_depth
         is_of_batch = recorder.is_in_batch_norm or (is_matrix and not is_all_to_all)
         recorder.is_divided |= recorder.module_depth > 0 and not is_of_batch
+        if not recorder.is_in_batch_norm and (
+            recorder.module_depth or any(each.ndim for each in targets)
+        ):
+            recorder.partners.update(dist.get_process_group_ranks(entry.group))
+        if (
+            entry.name == "all_reduce"
+            and recorder.module_depth
+            and not is_of_batch
+            and all(each.ndim > 1 for each in targets)
+        ):
+            recorder.summed_with.update(dist.get_process_group_ranks(entry.group))
 
 
 def note_transfer(
@@ -116,6 +128,7 @@ def note_transfer(
     if not (is_forward and is_differentiable(tensor.dtype)):
         recorder.edits.note_collective(name.strip("_"), [tensor], is_forward)
         return recorder.note_unrecorded([] if is_send else [tensor])
+    recorder.partners.add(peer)
     entry: Send | Receive
     if is_send:
         view = recorder.cuts.operand(tensor)

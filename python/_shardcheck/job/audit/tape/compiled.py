@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any, Callable
 import torch
 import torch.fx
 
+from ... import sites
 from .. import Unsupported, precision
 from ..isolation import unobserved
 from ..layout import local_of
 from ..randomness import preserved
-from . import sites
 from .entries import Copy
 from .memory import inner_tensors, is_differentiable, is_tracked, numbers
 from .recorder import shares_memory

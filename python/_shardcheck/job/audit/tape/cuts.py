@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from . import sites
+from ... import sites
 from .memory import Version, View, inner_tensors, is_differentiable, is_tracked, storage_of
 
 MODULE = torch.nn.modules.module.__file__

@@ -9,7 +9,7 @@ from typing import Any, Callable
 import torch
 
 from .... import torch_private
-from . import sites
+from ... import sites
 from .memory import byte_range, is_tracked, known_storage, storage_of
 from .schemas import Schema, tensors_in
 

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, Callable
 import torch
 
 from .... import torch_private
+from ...sites import Site
 from .. import Unsupported, describe, precision
 from .adjoints import Adjoint, precise_dtype
 from .memory import View, numbers
 from .schemas import Schema, mapped
-from .sites import Site
 
 if TYPE_CHECKING:
     from .reverse import Reversal

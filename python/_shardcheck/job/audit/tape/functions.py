@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any, Callable
 
 import torch
 
+from ... import sites
 from ..layout import local_of
-from . import sites
 from .collectives import Collective, Transfer
 from .cuts import Scope
 from .entries import Entry, Op

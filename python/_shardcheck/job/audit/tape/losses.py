@@ -6,7 +6,7 @@ import collections
 import math
 from typing import TYPE_CHECKING, Any
 
-from . import sites
+from ... import sites
 from .collectives import Collective
 from .entries import Copy, Entry, Op
 from .functions import PassThrough

@@ -12,12 +12,12 @@ import torch
 from torch.utils.weak import TensorWeakRef
 
 from .... import torch_private
-from ... import graphs
+from ... import graphs, sites
 from ...stacks import note_if_out_of_memory
 from .. import describe, peers, wrappers
 from ..isolation import unobserved
 from ..layout import is_dtensor, local_of, region_of
-from . import collectives, memory, sites
+from . import collectives, memory
 from .collectives import Receive, Send
 from .cuts import Scope
 from .memory import Storage, inner_tensors, is_tracked, is_wrapper, numbers, view_of

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from . import sites
-from .sites import Line, Site
+from ... import sites
+from ...sites import Line, Site
 
 MOST_ACTIVATIONS = 1200
 

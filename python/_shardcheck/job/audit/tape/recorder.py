@@ -9,8 +9,9 @@ from typing import Any, Callable
 import torch
 
 from .... import torch_private
+from ... import sites
 from .. import wrappers
-from . import communication, sites
+from . import communication
 from .collectives import Receive, Send
 from .cuts import Cuts
 from .edits import Edits
@@ -65,7 +66,8 @@ class Recorder:
         self.before_compute: Callable[[], None] | None = None
         # Set while compiled code is run again eagerly: see `Op.drift`.
         self.drift: list[float] | None = None
-        self.has_drawn = False
+        # Whether an op has drawn random numbers: in that eager run, and in the whole audit.
+        self.has_drawn = self.has_any_draws = False
         # While a DTensor embedding runs: the rows of the table that this rank holds.
         self.embedded_rows: torch.Tensor | None = None
         self.transfers: list[Send | Receive] = []
@@ -78,6 +80,10 @@ class Recorder:
         self.is_in_batch_norm = False
         # The ranks of the pipeline stages next to this one.
         self.neighbours: set[int] = set()
+        # The ranks with which this one exchanges activations, and so shares a forward.
+        self.partners: set[int] = set()
+        # Those with which it all-reduces a block's activations, as tensor parallelism does.
+        self.summed_with: set[int] = set()
 
     def begin_forward(self) -> None:
         """Frees what was kept for old forwards whose graphs the job has dropped.
@@ -301,6 +307,7 @@ class Recorder:
                 after = generator.get_state() if generator else random_state(before[0])
                 entry.random = None if torch.equal(before[1], after) else before
                 self.has_drawn |= entry.random is not None
+                self.has_any_draws |= self.has_drawn
             self.add(entry)
             results = schema.results(targets, result)
             for at, tensor in enumerate(results):

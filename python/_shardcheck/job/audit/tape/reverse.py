@@ -10,8 +10,8 @@ from typing import Any, Callable, NamedTuple
 
 import torch
 
+from ... import sites
 from .. import precision
-from . import sites
 from .adjoints import Adjoint, Adjoints, dtypes_for
 from .collectives import Collective, Send, Transfer, meet
 from .entries import Entry, Op

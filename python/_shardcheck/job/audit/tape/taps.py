@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from ... import sites
 from ..layout import is_dtensor, local_of
-from . import sites
 from .adjoints import Adjoint
 from .collectives import meet
 from .entries import Entry

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .... import places
+from .. import places
 
 Line = tuple[str, int]
 TORCH = os.path.dirname(torch.__file__) + os.sep

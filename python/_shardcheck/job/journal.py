@@ -9,23 +9,21 @@ from typing import Any
 
 import torch
 
-from .. import folder
-from . import peers
-
-VERSION = 2
+from . import folder, ranks
 
 
 class Journal:
-    def __init__(self) -> None:
+    def __init__(self, version: int) -> None:
+        self.version = version
         self.path: str | None = None
 
     def write(self, kind: str, record: Any) -> None:
         """Appends a record. The first call creates the file, once the process knows its rank."""
         lines = [{kind: record}]
         if self.path is None:
-            name = f"rank-{peers.rank()}-{os.uname().nodename}-{os.getpid()}.jsonl"
+            name = f"rank-{ranks.rank()}-{os.uname().nodename}-{os.getpid()}.jsonl"
             self.path = os.path.join(folder.PATH, name)
-            process = {"version": VERSION, "rank": peers.rank(), "ranks": peers.world_size()}
+            process = {"version": self.version, "rank": ranks.rank(), "ranks": ranks.world_size()}
             lines.insert(0, {"process": {**process, "torch": torch.__version__}})
         with open(self.path, "a") as file:
             file.writelines(json.dumps(finite(line)) + "\n" for line in lines)

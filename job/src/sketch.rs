@@ -4,7 +4,7 @@
 use std::iter::Sum;
 use std::ops::{Add, Mul, Sub};
 
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
 const WIDTH: usize = 32;
 
@@ -12,6 +12,21 @@ const WIDTH: usize = 32;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 #[serde(from = "[Option<f64>; WIDTH]")]
 pub struct Sketch([f64; WIDTH]);
+
+/// What one rank holds of a tensor. Ranks with the same `part` hold the same elements.
+#[derive(Clone, Deserialize)]
+pub struct LocalShard {
+    pub part: String,
+    pub parts: usize,
+    pub sketch: Sketch,
+    #[serde(deserialize_with = "real")]
+    pub squares: f64,
+}
+
+/// Reads a number. The probe writes one that is not finite as `null`.
+pub fn real<'a, D: Deserializer<'a>>(deserializer: D) -> Result<f64, D::Error> {
+    Ok(Option::deserialize(deserializer)?.unwrap_or(f64::NAN))
+}
 
 impl From<[Option<f64>; WIDTH]> for Sketch {
     fn from(values: [Option<f64>; WIDTH]) -> Self {
