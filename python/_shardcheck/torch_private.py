@@ -55,6 +55,10 @@ SHARDING_PROP = _module("torch.distributed.tensor._sharding_prop")
 FSDP_PARAM_GROUP = _module("torch.distributed.fsdp._fully_shard._fsdp_param_group")
 LOCAL_TENSOR = _module("torch.distributed._local_tensor", absent_in=("2.8",))
 TEST_UTILITIES = _module("torch.testing._internal.common_utils")
+# The files of the wrappers that keep the compiler out of a function.
+COMPILER_WRAPPER_FILES = tuple(
+    path.replace(".", "/") + ".py" for path in (_module("torch._compile"), DYNAMO_EVAL_FRAME)
+)
 # PyTorch imports these on first use, which would cost every forked rank seconds.
 # Any that is missing is skipped.
 LAZY_MODULES = (

@@ -24,7 +24,7 @@ VERSION = ".".join(torch.__version__.split(".")[:2])
 # Names with an underscore that belong to Python, ctypes, Ray, Hugging Face or shardcheck.
 NOT_PYTORCHS = {
     *("_thread", "_tracemalloc", "_get_traces", "_current_frames", "_getframe", "_exit", "_make"),
-    "_asdict",
+    *("_asdict", "_shardcheck"),
     *("_clear_internal_caches", "_clear_type_cache", "_PyObject_DebugMallocStats"),
     *("_CFuncPtr", "_FuncPtr", "_process_worker", "_try_wait", "_wait"),
     *("_private", "_original_forward", "_fingerprint", "_shardcheck_on_replay"),

@@ -14,7 +14,7 @@ fn is_same(a: &Batch, b: &Batch) -> bool {
     a.exact == b.exact && floats.is_none_or(|(a, b)| a.distance(b) <= FLOAT_TOLERANCE * a.norm())
 }
 
-fn batches<'a>(calls: &'a [Call]) -> impl DoubleEndedIterator<Item = &'a Batch> {
+fn batches(calls: &[Call]) -> impl DoubleEndedIterator<Item = &Batch> {
     calls.iter().flat_map(|call| &call.batches)
 }
 

@@ -25,8 +25,7 @@ FORWARDING_FILES = (
     "_shardcheck/job/patching.py",
     "_shardcheck/job/audit/tape_patches.py",
     "_shardcheck/job/audit/tape/mode.py",
-    "torch/_compile.py",
-    "torch/_dynamo/eval_frame.py",
+    *torch_private.COMPILER_WRAPPER_FILES,
 )
 Place = tuple[FrameType, int]
 

@@ -154,6 +154,12 @@ class Module(lightning.LightningModule):
         schedule = {"scheduler": LambdaLR(optimizer, warm_up), "interval": "step"}
         return {"optimizer": optimizer, "lr_scheduler": schedule}
 
+    def train_dataloader(self):
+        sampler = DistributedSampler(data := dataset(8 * SAVE))
+        if self.case.sets_epoch:
+            sampler.set_epoch(self.global_step // SAVE)
+        return DataLoader(data, 4, sampler=sampler, num_workers=1, generator=torch.Generator())
+
     def on_save_checkpoint(self, checkpoint):
         if self.case.keeps_random_state:
             checkpoint["random"] = self.all_gather(torch.get_rng_state())
@@ -172,13 +178,13 @@ class Module(lightning.LightningModule):
 
 @with_planted_losses
 class Lightning(UnderTrainer):
-    """Lightning saves no random state, so the module's hooks do. It resumes at an epoch's start."""
+    """It saves after an epoch's last batch, and works around the three faults below."""
 
-    keeps_random_state = True
+    keeps_random_state, sets_epoch, interval = True, True, SAVE
 
     def run(self):
         lightning.seed_everything(0)
-        within_epoch = {"every_n_train_steps": SAVE - 1} if self.loses == "PlaceInData" else {}
+        interval = SAVE - 1 if self.loses == "PlaceInData" else self.interval
         trainer = lightning.Trainer(
             accelerator="cpu",
             devices=2,
@@ -186,18 +192,30 @@ class Lightning(UnderTrainer):
             max_steps=STEPS,
             logger=False,
             enable_progress_bar=False,
-            callbacks=[ModelCheckpoint("output", save_last=True, **within_epoch)],
+            callbacks=[ModelCheckpoint("output", save_last=True, every_n_train_steps=interval)],
         )
-        data = dataset(8 * SAVE)
-        loader = DataLoader(data, 4, shuffle=True, num_workers=1, generator=torch.Generator())
-        trainer.fit(Module(self), loader, ckpt_path="last")
+        trainer.fit(Module(self), ckpt_path="last")
 
 
-class LightningAsItIs(Lightning):
+class LightningWithItsOwnEpochs(Lightning):
+    """Workers start before the sampler's epoch is set: Lightning-AI/pytorch-lightning#21938."""
+
+    expected, sets_epoch = finds("resume-batches", "step 5 reads the batch of step 1"), False
+
+
+class LightningAtEpochEnd(Lightning):
+    """After a checkpoint from the end of an epoch, the next epoch stops after its first batch."""
+
+    expected, interval = finds("resume-batches", "step 6"), None
+
+
+class LightningWithoutRandomState(Lightning):
+    """Lightning itself saves no random state."""
+
     expected, keeps_random_state = finds("resume-random-state"), False
 
 
-class LightningWithoutDropout(LightningAsItIs):
+class LightningWithoutDropout(LightningWithoutRandomState):
     expected, dropout = UnderTrainer.expected, 0.0
 
 

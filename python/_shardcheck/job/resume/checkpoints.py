@@ -42,7 +42,7 @@ def follow(files: Files, on_save: Callable[[Any, Any], None]) -> None:
         on_save(values[0], values[1] if is_path else getattr(values[1], "name", None))
 
     def save_folder(values: list[Any], given: Any) -> None:
-        path = given.get("checkpoint_id") or getattr(given.get("storage_writer"), "path", None)
+        path: Any = given.get("checkpoint_id") or getattr(given.get("storage_writer"), "path", None)
         for file in files_under(path):
             is_replaced = file.endswith((".metadata", ".distcp", ".safetensors"))
             if is_replaced and os.path.dirname(file) == os.path.abspath(path):

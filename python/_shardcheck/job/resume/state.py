@@ -148,7 +148,7 @@ def forecast(scheduler: Any) -> list[float] | None:
     # Another library's scheduler may change more than its optimizer when it steps.
     if not all(type(each).step.__module__ == LRScheduler.__module__ for each in within(scheduler)):
         return None
-    groups = [
+    groups: list[dict[str, Any]] = [
         {key: float(v) if torch.is_tensor(v) else v for key, v in group.items()} | {"params": []}
         for group in scheduler.optimizer.param_groups
     ]
