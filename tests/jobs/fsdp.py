@@ -13,7 +13,6 @@ from torch.distributed.tensor._dispatch import OpDispatcher
 parser = argparse.ArgumentParser()
 parser.add_argument("--steps", type=int, default=60)
 parser.add_argument("--share-specs", action="store_true")
-parser.add_argument("--untraced", action="store_true")
 arguments = parser.parse_args()
 
 if arguments.share_specs:
@@ -36,15 +35,13 @@ for layer in net:
 fully_shard(net, mesh=mesh)
 optimizer = torch.optim.AdamW(net.parameters(), lr=1e-4, fused=True)
 
-if not arguments.untraced:
-    tracemalloc.start()
+tracemalloc.start()
 marker = bytearray(1_234_567)
 for _ in range(arguments.steps):
     net(torch.randn(4, 256)).square().mean().backward()
     optimizer.step()
     optimizer.zero_grad()
 
-if not arguments.untraced:
-    sizes = (trace.size for trace in tracemalloc.take_snapshot().traces)
-    assert any(0 <= size - len(marker) < 100 for size in sizes), "the script's own traces are gone"
+sizes = (trace.size for trace in tracemalloc.take_snapshot().traces)
+assert any(0 <= size - len(marker) < 100 for size in sizes), "the script's own traces are gone"
 dist.destroy_process_group()

@@ -24,6 +24,7 @@ mod pytorch;
 mod random;
 mod released;
 mod reports;
+mod resume;
 mod scratch;
 mod scripts;
 mod tasks;

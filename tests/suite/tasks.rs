@@ -70,6 +70,15 @@ fn short_a_wrong_gradient_fails_every_task_without_a_merge() {
 
 #[test]
 #[ignore = "needs PyTorch 2.10.0; ci/pytorch runs it"]
+fn short_every_task_resumes() {
+    let scratch = Scratch::new();
+    let job = format!("'{}' '{JOBS}/../../examples/whole_run.py'", python("2_10"));
+    let outs = tasks(&scratch, PLAIN, &format!("resume -- {job}"), 0);
+    assert_eq!(outs.concat().matches("resumed on 2 ranks").count(), 1, "{outs:?}");
+}
+
+#[test]
+#[ignore = "needs PyTorch 2.10.0; ci/pytorch runs it"]
 fn short_a_hang_is_found_and_ended_across_tasks() {
     let scratch = Scratch::new();
     let job = format!("'{}' '{JOBS}/hangs.py' logs_on_rank_zero", python("2_10"));

@@ -69,7 +69,7 @@ class ReplicaCheck:
                         [each.number, update.settings(group)] for _, each in known[:1]
                     ]
         self.seconds += time.monotonic() - started
-        return found
+        return {**found, "seconds_so_far": self.seconds}
 
     def describe_new_tensors(self, optimizers: list[Any]) -> list[dict[str, Any]]:
         new = {
