@@ -41,7 +41,7 @@ impl Statement {
     /// Evaluates the arguments and fills in defaults. A missing `seed=` is derived from `seed` and the assigned name.
     pub fn bind(&self, step: Option<Step<'_>>, seed: u64) -> Result<Instruction> {
         let index = step.map(|step| step.index);
-        let locate = |error: Diagnostic| error.at(self.position).within(self.written_op(), index);
+        let locate = |error: Diagnostic| error.at(self.position).within(self.op.name(), index);
         if step.is_some_and(|step| self.target.as_deref() == Some(step.variable)) {
             return Err(locate(problem!(Name, "the loop variable cannot be assigned")));
         }
@@ -74,14 +74,14 @@ impl Statement {
 }
 
 /// The FNV-1a hash of the run's seed and the name, cut to 31 bits to keep printed programs short.
-fn default_seed(seed: u64, name: &str) -> i64 {
+pub(crate) fn default_seed(seed: u64, name: &str) -> i64 {
     let mix = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3);
     let hash = seed.to_le_bytes().into_iter().chain(name.bytes()).fold(0xcbf2_9ce4_8422_2325, mix);
     ((hash ^ (hash >> 32)) & 0x7fff_ffff) as i64
 }
 
 /// Matches arguments to parameters, and returns a value for each. Positional arguments start at parameter `next`.
-pub(crate) fn arguments(
+fn arguments(
     params: &[Param],
     mut next: usize,
     mut given: &[Argument],

@@ -107,7 +107,11 @@ impl Footprint {
     }
 
     pub fn of_tensor(info: &TensorInfo) -> Self {
-        let kind = if info.role == Role::Plain { Self::buffer } else { Self::tensor };
+        let kind = match info.role {
+            Role::Number => return Self::default(),
+            Role::Plain => Self::buffer,
+            Role::Distributed | Role::Local => Self::tensor,
+        };
         let model_elements = numel(&info.shape) * (1 + usize::from(info.is_leaf));
         Self { model_elements, ..kind(info.buffer_bytes) }
     }
@@ -179,8 +183,10 @@ pub(crate) fn inner_elements(call: &Call<'_>, result: &TensorInfo) -> usize {
             leading(&result.shape, 2)
                 * call.tensors().map(|each| trailing(&each.shape)).max().unwrap_or(0)
         }
-        Op::MseLoss => broadcast(&call.input().shape, &call.info("target").shape)
-            .map_or(0, |shape| numel(&shape)),
+        Op::MseLoss | Op::L1Loss | Op::Allclose => {
+            broadcast(&call.input().shape, &call.info(call.second()).shape)
+                .map_or(0, |shape| numel(&shape))
+        }
         _ => 0,
     }
 }
@@ -190,7 +196,9 @@ pub(crate) fn of_op(call: &Call<'_>, largest_bytes: usize) -> Footprint {
     let count = match (call.op, call.op.family()) {
         (Op::Cat | Op::Stack, _) => 2 * call.names("tensors").len() + 1,
         (Op::Sum | Op::Cumsum | Op::Embedding, _) => SIMPLE,
-        (_, Family::Reduction | Family::Neural) => COMPOSED,
+        (Op::Softplus | Op::Slice, _) | (_, Family::Reduction | Family::Neural) => COMPOSED,
+        (Op::AddInPlace | Op::MulInPlace | Op::ClampInPlace | Op::Fill | Op::Copy, _) => SIMPLE,
+        (_, Family::InPlace) => 3 * SIMPLE,
         _ => SIMPLE,
     };
     Footprint::primitives(count, largest_bytes)
@@ -223,17 +231,25 @@ pub(crate) fn of_forward(
                 shape.push(dim);
                 (SIMPLE, width * dim.max(2))
             }
-            Layer::LayerNorm { .. } => (COMPOSED, width),
+            Layer::LayerNorm { .. } | Layer::RmsNorm { .. } => (COMPOSED, width),
+            Layer::LlamaBlock { heads, hidden, .. } => {
+                (attention + 3 * COMPOSED + 3 * linear + 4 * SIMPLE, hidden.max(heads * time))
+            }
             Layer::CausalSelfAttention { heads, .. } => (attention, heads * time),
             Layer::TransformerBlock { heads, hidden, .. } => {
                 (attention + 2 * COMPOSED + 2 * linear + 3 * SIMPLE, hidden.max(heads * time))
             }
             _ => (SIMPLE, width),
         };
-        // LayerNorm saves its float32 weight, which is as large as one row even if the input has no rows.
-        let has_norm =
-            matches!(net.layers[layer], Layer::LayerNorm { .. } | Layer::TransformerBlock { .. });
-        let elements = (rows * width.max(widest)).max(if has_norm { width } else { 0 });
+        // A norm saves its float32 weight, and rotary positions their tables, even if the input has no rows.
+        let least = match net.layers[layer] {
+            Layer::LayerNorm { .. } | Layer::RmsNorm { .. } | Layer::TransformerBlock { .. } => {
+                width
+            }
+            Layer::LlamaBlock { .. } => width * time,
+            _ => 0,
+        };
+        let elements = (rows * width.max(widest)).max(least);
         let graph = Footprint::primitives(count, elements * FLOAT32_BYTES);
         total = total
             + if net.recomputed.binary_search(&layer).is_ok() {

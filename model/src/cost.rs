@@ -52,7 +52,7 @@ fn demands(call: &Call<'_>, result: Option<&TensorInfo>) -> (u64, usize) {
     let width = |tensor: &TensorInfo| tensor.shape.last().map_or(1, |&size| size.max(1));
     let work = match call.op {
         Op::Forward => weights * (numel(&result.shape) / width(result)),
-        Op::Matmul | Op::Linear => {
+        Op::Matmul | Op::Mm | Op::Bmm | Op::Mv | Op::Dot | Op::Linear => {
             numel(&result.shape) * call.tensors().take(1).map(width).sum::<usize>()
         }
         Op::Attention => elements * width(result),

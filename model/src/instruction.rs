@@ -1,6 +1,6 @@
 //! Instructions: statements whose arguments are evaluated, defaulted and named.
 
-use crate::diagnostic::{Position, Result, require};
+use crate::diagnostic::{Diagnostic, Position, Result, require};
 use crate::{DType, Family, Layer, Mesh, Name, Number, Op, Param, Placement};
 
 /// A nested list of numbers, or one number.
@@ -133,6 +133,11 @@ impl Instruction {
     /// Whether ranks diverge here, because only some skip layers. A runtime must fail and name a skipped layer.
     pub fn ranks_diverge(&self) -> bool {
         self.op == Op::Forward && self.opt_int("skip_on").is_some()
+    }
+
+    /// Gives a mistake this instruction's position, op and step.
+    pub(crate) fn locate(&self, error: Diagnostic) -> Diagnostic {
+        error.at(self.position).within(self.op.name(), self.step)
     }
 
     #[track_caller]

@@ -45,6 +45,8 @@ layer_kinds! {
     Embedding(size("num_embeddings"), size("embedding_dim")): "The rows of a table at int64 indices.",
     LayerNorm(Param::new("normalized_shape", Kind::Shape), Param::float("eps", 1e-5)):
         "Normalizes the last dimension, then scales and shifts it.",
+    RMSNorm(Param::new("normalized_shape", Kind::Shape), Param::optional("eps", Kind::Number)):
+        "`rms_norm` of the last dimension, with a weight.",
     GELU(APPROXIMATE): "`gelu` as a layer.",
     ReLU(): "`relu` as a layer.",
     SiLU(): "`silu` as a layer.",
@@ -54,6 +56,10 @@ layer_kinds! {
         "Causal attention on `[batch, time, dim]`, with query, key, value and output projections.",
     TransformerBlock(size("dim"), size("heads"), size("hidden")):
         "`x + attention(norm1(x))`, then `x + down(gelu(up(norm2(x))))`.",
+    LlamaBlock(
+        size("dim"), size("heads"), size("kv_heads"), size("hidden"), Param::float("eps", 1e-5),
+        Param::float("rope_theta", 1e4)
+    ): "Likewise with RMSNorms, rotary positions, `kv_heads` shared key and value heads, `down(silu(gate(x)) * up(x))`, and no biases.",
 }
 
 /// A layer with its sizes, each at least 1. See [`LayerKind`] for what each does.
@@ -61,16 +67,47 @@ layer_kinds! {
 #[expect(missing_docs, reason = "the variants and their fields are those of `LayerKind`")]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum Layer {
-    Linear { inputs: usize, outputs: usize, bias: bool },
-    Embedding { rows: usize, dim: usize },
-    LayerNorm { dim: usize, eps: f64 },
-    Gelu { tanh: bool },
+    Linear {
+        inputs: usize,
+        outputs: usize,
+        bias: bool,
+    },
+    Embedding {
+        rows: usize,
+        dim: usize,
+    },
+    LayerNorm {
+        dim: usize,
+        eps: f64,
+    },
+    RmsNorm {
+        dim: usize,
+        eps: f64,
+    },
+    Gelu {
+        tanh: bool,
+    },
     Relu,
     Silu,
     Tanh,
     Sigmoid,
-    CausalSelfAttention { dim: usize, heads: usize },
-    TransformerBlock { dim: usize, heads: usize, hidden: usize },
+    CausalSelfAttention {
+        dim: usize,
+        heads: usize,
+    },
+    TransformerBlock {
+        dim: usize,
+        heads: usize,
+        hidden: usize,
+    },
+    LlamaBlock {
+        dim: usize,
+        heads: usize,
+        kv_heads: usize,
+        hidden: usize,
+        eps: f64,
+        rope_theta: f64,
+    },
 }
 
 /// One parameter of a layer.
@@ -108,6 +145,36 @@ impl Layer {
             }
             LayerKind::Embedding => Self::Embedding { rows: size(0)?, dim: size(1)? },
             LayerKind::LayerNorm => Self::LayerNorm { dim: size(0)?, eps: number(1) },
+            LayerKind::RMSNorm => {
+                let eps = if values[1].0 == Value::None { f32::EPSILON.into() } else { number(1) };
+                Self::RmsNorm { dim: size(0)?, eps }
+            }
+            LayerKind::LlamaBlock => {
+                let (dim, heads, kv_heads, rope_theta) = (size(0)?, size(1)?, size(2)?, number(5));
+                require!(
+                    dim % (2 * heads) == 0,
+                    Argument,
+                    "{heads} heads of even width do not make {dim}"
+                );
+                require!(
+                    heads % kv_heads == 0,
+                    Argument,
+                    "{kv_heads} groups do not divide {heads} heads"
+                );
+                require!(
+                    (1.0..1e30).contains(&rope_theta),
+                    Argument,
+                    "`rope_theta` must be finite, and 1 or more"
+                );
+                Self::LlamaBlock {
+                    dim,
+                    heads,
+                    kv_heads,
+                    hidden: size(3)?,
+                    eps: number(4),
+                    rope_theta,
+                }
+            }
             LayerKind::GELU => Self::Gelu { tanh: values[0].0 == Value::Str("tanh".into()) },
             LayerKind::ReLU => Self::Relu,
             LayerKind::SiLU => Self::Silu,
@@ -129,12 +196,26 @@ impl Layer {
         Ok(layer)
     }
 
+    /// The activations at which a deep net is checked, in order. All but `output` lie inside the layer.
+    pub fn parts(&self) -> &'static [&'static str] {
+        match self {
+            Self::CausalSelfAttention { .. } => &["query", "key", "value", "attended", "output"],
+            Self::TransformerBlock { .. } | Self::LlamaBlock { .. } => &[
+                "norm1", "query", "key", "value", "attended", "residual", "norm2", "hidden",
+                "output",
+            ],
+            _ => &["output"],
+        }
+    }
+
     /// The layer's parameters, in order.
     pub fn parameters(&self) -> Vec<ParameterSpec> {
         let affine = |part, weight: &[usize]| {
             let bias = ParameterSpec { part, name: "bias", shape: vec![weight[0]] };
             vec![ParameterSpec { part, name: "weight", shape: weight.to_vec() }, bias]
         };
+        let weight =
+            |part, shape: &[usize]| ParameterSpec { part, name: "weight", shape: shape.to_vec() };
         let attention = |dim| {
             ["query", "key", "value", "output"].map(|part| affine(part, &[dim, dim])).concat()
         };
@@ -145,6 +226,21 @@ impl Layer {
                 vec![ParameterSpec { part: "", name: "weight", shape: vec![rows, dim] }]
             }
             Self::LayerNorm { dim, .. } => affine("", &[dim]),
+            Self::RmsNorm { dim, .. } => vec![weight("", &[dim])],
+            Self::LlamaBlock { dim, heads, kv_heads, hidden, .. } => {
+                let shared = dim / heads * kv_heads;
+                vec![
+                    weight("norm1", &[dim]),
+                    weight("query", &[dim, dim]),
+                    weight("key", &[shared, dim]),
+                    weight("value", &[shared, dim]),
+                    weight("output", &[dim, dim]),
+                    weight("norm2", &[dim]),
+                    weight("gate", &[hidden, dim]),
+                    weight("up", &[hidden, dim]),
+                    weight("down", &[dim, hidden]),
+                ]
+            }
             Self::Gelu { .. } | Self::Relu | Self::Silu | Self::Tanh | Self::Sigmoid => Vec::new(),
             Self::CausalSelfAttention { dim, .. } => attention(dim),
             Self::TransformerBlock { dim, hidden, .. } => {

@@ -50,13 +50,14 @@ pub use check::{
 };
 pub use dense::Dense;
 pub use diagnostic::{Cause, Diagnostic, Position};
-pub use eval::{Counts, Evaluator, Mismatch, Subject};
+pub use eval::{Counts, Evaluator, Mismatch, Part, Subject};
 pub use instruction::{Instruction, Literal, Operand, Value};
 pub use layer::{Layer, LayerKind, ParameterSpec};
 pub use layout::{Layout, LayoutError, Observed};
 pub use mesh::{Axis, Mesh, Placement, Reduction};
 pub use numeric::Allowances;
-pub use ops::{Absent, DerivedOp, Family, Kind, Op, OpSpec, Param};
+pub use ops::infer::rearrange::Slice;
+pub use ops::{Absent, Family, Kind, Op, OpSpec, Param};
 pub use period::Repetition;
 pub use random::LocalData;
 pub use syntax::{

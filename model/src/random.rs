@@ -80,24 +80,25 @@ impl Instruction {
 
     /// The float32 weights with which a `Sequential` starts, one for each of [`Net::parameters`].
     ///
-    /// The weights are drawn as PyTorch draws them, except that a `LayerNorm` starts near the identity rather
-    /// than at it, so that a mistake in its weight or bias shows.
+    /// The weights are drawn as PyTorch draws them, except that under `random_norms` a norm starts near
+    /// the identity rather than at it.
     pub fn initial_weights(&self) -> Result<Vec<Dense>> {
         if self.op != Op::Sequential {
             return Err(self.not_a("net"));
         }
         let net = Net::new(self).map_err(|error| error.at(self.position))?;
         let mut random = self.random();
-        let mut fan_in = 1;
+        let (mut fan_in, mut is_norm) = (1, false);
         let weights = net.parameters.into_iter().map(|parameter| {
             let is_weight = parameter.spec.name == "weight";
             let shape = parameter.spec.shape;
             // A bias follows its weight, and shares its scale.
             if is_weight {
-                fan_in = shape.get(1).copied().unwrap_or(16);
+                (fan_in, is_norm) = (shape.get(1).copied().unwrap_or(16), shape.len() == 1);
             }
             let center = f64::from(is_weight && shape.len() == 1);
-            let bound = (fan_in as f64).sqrt().recip();
+            let is_fixed = is_norm && !self.flag("random_norms");
+            let bound = if is_fixed { 0.0 } else { (fan_in as f64).sqrt().recip() };
             let is_table = matches!(net.layers[parameter.layer], Layer::Embedding { .. });
             let mut draw =
                 || if is_table { random.normal() } else { center + bound * random.uniform() };
@@ -115,6 +116,18 @@ impl Instruction {
                 self.literal("data").values.iter().map(|number| number.to_f64()).collect()
             }
             Op::Randn => (0..count).map(|_| random.normal()).collect(),
+            Op::Normal => {
+                let [mean, std, outlier] =
+                    ["mean", "std", "outlier"].map(|param| self.float(param));
+                let row = shape.last().copied().unwrap_or(1);
+                let is_last = |at: usize| f64::from((at + 1).is_multiple_of(row));
+                (0..count).map(|at| mean + std * random.normal() + outlier * is_last(at)).collect()
+            }
+            Op::Rand => {
+                // No value is 0, and none rounds up to 1.
+                let levels = 1u64 << dtype.precision_bits().min(18);
+                (0..count).map(|_| (1 + random.below(levels - 1)) as f64 / levels as f64).collect()
+            }
             Op::Randint => {
                 let (low, span) = (self.int("low"), self.int("high").abs_diff(self.int("low")));
                 (0..count).map(|_| low as f64 + random.below(span) as f64).collect()
@@ -128,7 +141,8 @@ impl Instruction {
 
     fn random(&self) -> Random {
         let seed = self.get("seed").map_or(0, |_| self.int("seed"));
-        Random::new(Random::new(seed as u64).next() ^ self.step.unwrap_or(0))
+        let step = self.step.filter(|_| self.get("varies").is_none() || self.flag("varies"));
+        Random::new(Random::new(seed as u64).next() ^ step.unwrap_or(0))
     }
 
     fn not_a(&self, what: &str) -> Diagnostic {

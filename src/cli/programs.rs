@@ -131,6 +131,13 @@ impl<'a> Runner<'a> {
             verifier.set_ill_shaped(source.is_ill_shaped());
             let outcome = verifier.verify(&source.program);
             results::add_file(self.report, &source.name, &outcome);
+            if outcome.passed() && !outcome.unchecked_names.is_empty() {
+                let (file, names) = (&source.name, outcome.unchecked_names.join(", "));
+                let reason = format!(
+                    "{file}: no element of {names} could be checked: the values are not finite, or rounding could hide any error"
+                );
+                bar.suspend(|| self.problem(Status::Unchecked, reason));
+            }
             let has_room = self.report.workloads.len() < MOST_MEASURED && has_census;
             if has_room && outcome.passed() && matches!(outcome.steady_state, Some(Ok(_))) {
                 let mut options = options.clone();

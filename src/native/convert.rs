@@ -90,6 +90,17 @@ pub fn shard(tensor: &Tensor) -> Result<ObservedShard> {
     Ok(ObservedShard::new(tensor.shape().to_vec(), layout, part))
 }
 
+/// A Python number as a replicated 0-d tensor. A float keeps all its digits.
+pub fn number(number: Scalar, mesh: &Mesh) -> ObservedShard {
+    let dtype = match number {
+        Scalar::Bool(_) => DType::Bool,
+        Scalar::Int(_) => DType::Int64,
+        Scalar::Float(_) => DType::Float32,
+    };
+    let part = Dense { shape: Vec::new(), dtype, values: vec![super::numbers::float(number)] };
+    ObservedShard::new(Vec::new(), Layout::replicated(mesh), part)
+}
+
 /// A collective of an FSDP group, in the model's terms. `None` if it serves no group.
 pub fn owed_collective(collective: &core::Collective) -> Option<Result<Collective>> {
     let group = collective.group.as_ref()?;

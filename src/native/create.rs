@@ -37,7 +37,7 @@ impl Executor<'_> {
             _ => convert::all_unsigned(instruction.ints("size"))?,
         };
         let at = convert::placements(instruction, self.axes, shape.len())?;
-        let needs_data = matches!(instruction.op, Op::Randn | Op::Randint)
+        let needs_data = matches!(instruction.op, Op::Randn | Op::Normal | Op::Rand | Op::Randint)
             || at.iter().any(|placement| matches!(placement, Placement::Partial(_)));
         let tensor = match data {
             Data::Tensor(data) if needs_data => {

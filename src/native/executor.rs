@@ -8,13 +8,14 @@ use std::sync::OnceLock;
 
 use shardcheck_core::nn::Parameter;
 use shardcheck_core::optim::{AdamW, Implementation, Optimizer, Sgd, clip_grad_norm};
-use shardcheck_core::{DType, Error, Mesh, Rank, Result, Tensor, checkpoint};
+use shardcheck_core::{DType, Error, Mesh, Rank, Result, Scalar, Tensor, checkpoint};
 use shardcheck_model::{self as model, Instruction, Name, Op, Subject};
 use shardcheck_verify::contract::{Data, Observation, Work};
 use tempfile::TempDir;
 
 use super::convert;
 use super::net::Net;
+use super::parts::Parts;
 
 /// The folder of a launch's checkpoints.
 pub enum CheckpointFolder {
@@ -62,6 +63,7 @@ pub enum Entity {
         part: Tensor,
         whole: Tensor,
     },
+    Number(Scalar),
     Net(Net),
     Optimizer(BoundOptimizer),
 }
@@ -78,6 +80,7 @@ pub struct Executor<'a> {
     pub mesh: Mesh,
     /// The same mesh, as the model has it.
     pub axes: &'a model::Mesh,
+    pub parts: Rc<Parts>,
     checkpoints: &'a CheckpointFolder,
     names: BTreeMap<Name, Entity>,
 }
@@ -93,7 +96,7 @@ impl<'a> Executor<'a> {
         checkpoints: &'a CheckpointFolder,
     ) -> Result<Self> {
         let mesh = rank.mesh(axes.axes.iter().map(|axis| (&*axis.name, axis.size)))?;
-        Ok(Self { mesh, axes, checkpoints, names: BTreeMap::new() })
+        Ok(Self { mesh, axes, parts: Rc::default(), checkpoints, names: BTreeMap::new() })
     }
 
     pub fn execute(&mut self, work: &Work) -> Result<()> {
@@ -113,6 +116,10 @@ impl<'a> Executor<'a> {
 
     pub fn observe(&self, subject: &Subject) -> Result<Observation> {
         let tensor = match subject {
+            Subject::Part(_) | Subject::PartGradient(_) => return Ok(self.parts.take(subject)),
+            Subject::Tensor(name) if let Entity::Number(number) = self.get(name)? => {
+                return Ok(Observation::Held(convert::number(*number, self.axes)));
+            }
             Subject::Tensor(name) => Some(self.tensor(name)?.clone()),
             Subject::LeafGradient(name) => self.tensor(name)?.grad(),
             Subject::Parameter { net, index } => match self.net(net)?.if_built() {
@@ -166,7 +173,12 @@ impl<'a> Executor<'a> {
             return Err(Error::invalid("Sequential", "its layers cannot be made"));
         };
         let recomputed = convert::all_unsigned(instruction.ints("recompute"))?;
-        Ok(Entity::Net(Net::new(instruction.layers().copied().collect(), weights, recomputed)))
+        Ok(Entity::Net(Net::new(
+            instruction.layers().copied().collect(),
+            weights,
+            recomputed,
+            &self.parts,
+        )))
     }
 
     pub(super) fn declare_optimizer(&self, instruction: &Instruction) -> Result<Entity> {

@@ -3,28 +3,28 @@
 use shardcheck_core::{
     BackwardOptions, BinaryOp, CrossEntropy, Error, Gelu, Operand, Reduction, Result, Tensor,
 };
-use shardcheck_model::{self as model, Instruction, Op};
+use shardcheck_model::{self as model, Family, Instruction, Op};
 use shardcheck_verify::contract::Work;
 
 use super::convert::{self, signed};
 use super::executor::{Entity, Executor};
 
 /// An instruction's arguments, in the runtime's types.
-struct Call<'a> {
-    executor: &'a Executor<'a>,
-    instruction: &'a Instruction,
+pub(super) struct Call<'a> {
+    pub executor: &'a Executor<'a>,
+    pub instruction: &'a Instruction,
 }
 
 impl<'a> Call<'a> {
-    fn tensor(&self, param: &str) -> Result<&'a Tensor> {
+    pub fn tensor(&self, param: &str) -> Result<&'a Tensor> {
         self.executor.tensor(self.instruction.name(param))
     }
 
-    fn optional(&self, param: &str) -> Result<Option<&'a Tensor>> {
+    pub fn optional(&self, param: &str) -> Result<Option<&'a Tensor>> {
         self.instruction.opt_name(param).map(|name| self.executor.tensor(name)).transpose()
     }
 
-    fn input(&self) -> Result<&'a Tensor> {
+    pub fn input(&self) -> Result<&'a Tensor> {
         self.tensor("input")
     }
 
@@ -45,9 +45,12 @@ impl<'a> Call<'a> {
         }
     }
 
-    fn operand(&self, param: &str) -> Result<Operand<'a>> {
+    pub fn operand(&self, param: &str) -> Result<Operand<'a>> {
         Ok(match self.instruction.operand(param) {
-            model::Operand::Tensor(name) => Operand::Tensor(self.executor.tensor(name)?),
+            model::Operand::Tensor(name) => match self.executor.get(name)? {
+                Entity::Number(number) => Operand::Number(*number),
+                _ => Operand::Tensor(self.executor.tensor(name)?),
+            },
             model::Operand::Number(number) => Operand::Number(convert::scalar(number)),
         })
     }
@@ -61,11 +64,11 @@ impl<'a> Call<'a> {
     }
 
     /// A list of integers, which is empty if the argument was left out.
-    fn ints(&self, param: &str) -> Vec<isize> {
+    pub fn ints(&self, param: &str) -> Vec<isize> {
         self.instruction.opt_ints(param).unwrap_or_default().iter().copied().map(signed).collect()
     }
 
-    fn binary(&self, op: BinaryOp, other: &str) -> Result<Tensor> {
+    pub fn binary(&self, op: BinaryOp, other: &str) -> Result<Tensor> {
         Tensor::binary(op, self.operand("input")?, self.operand(other)?)
     }
 
@@ -82,7 +85,7 @@ impl<'a> Call<'a> {
         reduce(input, &self.ints("dim"), self.instruction.flag("keepdim"))
     }
 
-    fn reduction(&self) -> Reduction {
+    pub fn reduction(&self) -> Reduction {
         match self.instruction.string("reduction") {
             "sum" => Reduction::Sum,
             "none" => Reduction::None,
@@ -94,8 +97,8 @@ impl<'a> Call<'a> {
         let condition = match self.operand("condition")? {
             Operand::Tensor(condition) => condition.clone(),
             Operand::Number(number) => {
-                let dtype = convert::dtype(self.instruction.number("condition").dtype());
-                self.executor.mesh.rank().scalar(number, dtype)?
+                let found = format_args!("the condition is {number:?}, and no tensor");
+                return Err(Error::invalid("where", found));
             }
         };
         Tensor::select(&condition, self.operand("input")?, self.operand("other")?)
@@ -125,25 +128,61 @@ impl<'a> Call<'a> {
 impl Executor<'_> {
     /// Does an instruction's work, and gives its result if it has one.
     pub(super) fn evaluate(&self, work: &Work) -> Result<Option<Entity>> {
+        let Work { instruction, .. } = work;
+        let call = Call { executor: self, instruction };
+        let number = |param| instruction.opt_number(param).map(convert::scalar);
+        let x = || call.input();
+        let done = match instruction.op {
+            Op::AddInPlace => x()?
+                .add_scaled_(call.operand("other")?, convert::scalar(instruction.number("alpha"))),
+            Op::MulInPlace => x()?.mul_(call.operand("other")?),
+            Op::ClampInPlace => x()?.clamp_(number("min"), number("max")),
+            Op::Zero => x()?.fill_(0),
+            Op::Fill => x()?.fill_(call.operand("value")?),
+            Op::Copy => x()?.copy_(call.operand("src")?),
+            op if op.family() == Family::InPlace => {
+                x()?.apply_(|_| self.function(op.out_of_place(), work))
+            }
+            op if op.family() == Family::Number => {
+                return call.number().map(Entity::Number).map(Some);
+            }
+            Op::ToLocal => {
+                return Ok(Some(Entity::Local { part: x()?.to_local()?, whole: x()?.detach() }));
+            }
+            Op::Sequential => return self.declare_net(work).map(Some),
+            Op::Sgd | Op::AdamW => return self.declare_optimizer(instruction).map(Some),
+            Op::Backward => call.backward(),
+            Op::Tie | Op::Freeze | Op::Parallelize | Op::FullyShard => {
+                self.net(instruction.name("net"))?.edit(&self.mesh, instruction)
+            }
+            Op::SetLr | Op::Step | Op::ZeroGrad => self.optimize(instruction),
+            Op::Save | Op::Load => self.checkpoint(instruction),
+            // The oracles check an `expect`, and `execute` releases a name.
+            Op::Expect | Op::Del => Ok(()),
+            op => return self.function(op, work).map(Entity::Tensor).map(Some),
+        };
+        done.map(|()| None)
+    }
+
+    /// The tensor that `op` makes of the work's arguments.
+    fn function(&self, op: Op, work: &Work) -> Result<Tensor> {
         let instruction = &work.instruction;
         let call = Call { executor: self, instruction };
         let x = || call.input();
         let number = |param| instruction.opt_number(param).map(convert::scalar);
         let keepdim = || instruction.flag("keepdim");
         let dim = || instruction.opt_int("dim").map(signed);
-        let nothing = |done: Result<()>| done.map(|()| None);
-        let tensor = match instruction.op {
-            Op::Tensor | Op::Randn | Op::Randint | Op::Full | Op::ScalarTensor => self.create(work),
+        match op {
+            _ if op.family() == Family::Create => self.create(work),
 
-            Op::Clone => x()?.copy(),
+            Op::Clone | Op::Contiguous => x()?.copy(),
+            Op::FullTensor => x()?.redistribute(&self.mesh.replicated()),
+            Op::ZerosLike | Op::OnesLike | Op::FullLike => call.filled_like(),
             Op::Detach if instruction.flag("requires_grad") => x()?.requiring_grad(),
             Op::Detach => Ok(x()?.detach()),
             Op::To => call.cast_input(),
             Op::Redistribute => {
                 x()?.redistribute(&convert::placements(instruction, self.axes, x()?.ndim())?)
-            }
-            Op::ToLocal => {
-                return Ok(Some(Entity::Local { part: x()?.to_local()?, whole: x()?.detach() }));
             }
             Op::FromLocal => match self.get(instruction.name("input"))? {
                 Entity::Local { part, whole } => whole.with_local(part),
@@ -161,6 +200,12 @@ impl Executor<'_> {
             Op::Exp => x()?.exp(),
             Op::Log => x()?.log(),
             Op::Sqrt => x()?.sqrt(),
+            Op::Rsqrt => Tensor::binary(BinaryOp::Div, 1.0, &x()?.sqrt()?),
+            Op::Reciprocal => Tensor::binary(BinaryOp::Div, 1.0, x()?),
+            Op::Softplus => {
+                x()?.softplus(instruction.float("beta"), instruction.float("threshold"))
+            }
+            Op::Rsub => Tensor::binary(BinaryOp::Sub, call.operand("other")?, x()?),
             Op::Pow => call.binary(BinaryOp::Pow, "exponent"),
             Op::Add => call.scaled_sum(BinaryOp::Add),
             Op::Sub => call.scaled_sum(BinaryOp::Sub),
@@ -174,14 +219,15 @@ impl Executor<'_> {
             Op::Clamp => x()?.clamp(number("min"), number("max")),
             Op::Where => call.choose(),
 
-            Op::AddInPlace => {
-                let alpha = convert::scalar(instruction.number("alpha"));
-                return nothing(x()?.add_scaled_(call.operand("other")?, alpha));
-            }
-            Op::MulInPlace => return nothing(x()?.mul_(call.operand("other")?)),
-            Op::ClampInPlace => return nothing(x()?.clamp_(number("min"), number("max"))),
-            Op::Fill => return nothing(x()?.fill_(call.operand("value")?)),
-            Op::Copy => return nothing(x()?.copy_(call.operand("src")?)),
+            Op::ClampMin => x()?.clamp(number("min"), None),
+            Op::ClampMax => x()?.clamp(None, number("max")),
+            Op::MaskedFill => call.masked_fill(),
+            Op::Ge => call.or_equal(BinaryOp::Gt),
+            Op::Le => call.or_equal(BinaryOp::Lt),
+            Op::Ne => call.binary(BinaryOp::Eq, "other")?.eq(false),
+            Op::LogicalNot | Op::BitwiseNot => x()?.eq(0),
+            Op::LogicalAnd | Op::BitwiseAnd => call.logical(BinaryOp::Mul),
+            Op::LogicalOr | Op::BitwiseOr => call.logical(BinaryOp::Add),
 
             Op::Sum => call.accumulated(|input| call.reduce(input, Tensor::sum)),
             Op::Prod => call.accumulated(|input| call.reduce(input, Tensor::prod)),
@@ -194,12 +240,18 @@ impl Executor<'_> {
             Op::All => call.reduce(x()?, Tensor::all),
             Op::Any => call.reduce(x()?, Tensor::any),
             Op::Argmax => x()?.argmax(dim(), keepdim()),
+            Op::Argmin | Op::MaxIndices | Op::MinIndices => call.position(),
+            Op::Std => call.std(),
             Op::Var => x()?.var(&call.ints("dim"), instruction.float("correction"), keepdim()),
             Op::VectorNorm => {
                 x()?.vector_norm(instruction.float("ord"), &call.ints("dim"), keepdim())
             }
 
-            Op::Reshape => x()?.reshape(&call.ints("shape")),
+            Op::Flatten | Op::Unflatten => call.reshaped(),
+            Op::Select | Op::Slice | Op::Split | Op::Chunk | Op::Unbind => call.sliced(),
+            Op::T => x()?.transpose(0, -1),
+            Op::Triu => call.triu(),
+            Op::Reshape | Op::View => x()?.reshape(&call.ints("shape")),
             Op::Transpose => x()?.transpose(call.int("dim0"), call.int("dim1")),
             Op::Permute => x()?.permute(&call.ints("dims")),
             Op::Squeeze => x()?.squeeze(instruction.opt_ints("dim").and(Some(&call.ints("dim")))),
@@ -214,7 +266,17 @@ impl Executor<'_> {
             Op::Cat => Tensor::cat(&call.list()?, call.int("dim")),
             Op::Stack => Tensor::stack(&call.list()?, call.int("dim")),
 
-            Op::Matmul => x()?.matmul(call.tensor("other")?),
+            Op::Matmul | Op::Mm | Op::Bmm | Op::Mv | Op::Dot => {
+                x()?.matmul(call.tensor(op.spec().params[1].name)?)
+            }
+            Op::Outer => x()?.unsqueeze(1)?.mul(call.tensor("vec2")?),
+            Op::Index => call.index(),
+            Op::L1Loss => call.l1_loss(),
+            Op::RmsNorm => {
+                let shape = convert::all_unsigned(instruction.ints("normalized_shape"))?;
+                let eps = instruction.opt_float("eps").unwrap_or(f32::EPSILON.into());
+                x()?.rms_norm(&shape, call.optional("weight")?, eps)
+            }
             Op::Linear => x()?.linear(call.tensor("weight")?, call.optional("bias")?),
             Op::Embedding => x()?.embedding(call.tensor("weight")?),
             Op::Softmax => call.cast_input()?.softmax(call.int("dim")),
@@ -235,21 +297,10 @@ impl Executor<'_> {
             Op::CrossEntropy => call.cross_entropy(),
             Op::MseLoss => x()?.mse_loss(call.tensor("target")?, call.reduction()),
 
-            Op::Backward => return nothing(call.backward()),
             Op::Grad => x()?.grad().ok_or_else(|| Error::invalid("grad", "there is none"))?.copy(),
             Op::Forward => self.forward(instruction, x()?),
             Op::ClipGradNorm => self.clip(instruction),
-            Op::Sequential => return self.declare_net(work).map(Some),
-            Op::Sgd | Op::AdamW => return self.declare_optimizer(instruction).map(Some),
-            Op::Tie | Op::Freeze | Op::Parallelize | Op::FullyShard => {
-                return nothing(self.net(instruction.name("net"))?.edit(&self.mesh, instruction));
-            }
-            Op::SetLr | Op::Step | Op::ZeroGrad => return nothing(self.optimize(instruction)),
-            Op::Save | Op::Load => return nothing(self.checkpoint(instruction)),
-
-            // The oracles check an `expect`, and `execute` releases a name.
-            Op::Expect | Op::Del => return Ok(None),
-        };
-        Ok(Some(Entity::Tensor(tensor?)))
+            _ => unreachable!("`{}` gives no tensor", op.name()),
+        }
     }
 }

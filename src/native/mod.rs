@@ -1,5 +1,6 @@
 //! `shardcheck-core` as a target, with all ranks in this process or with a process for each.
 
+mod composed;
 mod convert;
 mod create;
 mod executor;
@@ -7,6 +8,8 @@ mod functions;
 mod job;
 mod lockstep;
 mod net;
+mod numbers;
+mod parts;
 mod worker;
 
 use std::cell::RefCell;
@@ -65,6 +68,7 @@ impl Target for Native {
             keeps_placements: true,
             rejects_mistakes: true,
             counts_steps: true,
+            shows_parts: true,
             reports_traffic: true,
             has_census: true,
             repeats_exactly: true,

@@ -5,18 +5,20 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use shardcheck_core::nn::{
-    Activation, CausalSelfAttention, Embedding, Init, LayerNorm, Linear, Module, Parameter,
-    Recomputed, Sequential, TransformerBlock,
+    Activation, CausalSelfAttention, Embedding, Init, LayerNorm, Linear, LlamaBlock, Module,
+    Parameter, RmsNorm, Sequential, TransformerBlock,
 };
 use shardcheck_core::{Error, FsdpOptions, Gelu, Mesh, Result, Sharded, Tensor, fully_shard};
 use shardcheck_model::{Dense, Instruction, Layer, Op};
 
 use super::convert;
+use super::parts::Parts;
 
 pub struct Net {
     layers: Vec<Layer>,
     weights: Vec<Init>,
     recomputed: Vec<usize>,
+    parts: Rc<Parts>,
     edits: RefCell<Vec<Edit>>,
     built: RefCell<Option<Rc<Built>>>,
 }
@@ -64,17 +66,31 @@ enum TypedLayer {
     Linear(Linear),
     Embedding(Embedding),
     LayerNorm(LayerNorm),
+    RmsNorm(RmsNorm),
     Activation(Activation),
     Attention(CausalSelfAttention),
     Block(Box<TransformerBlock>),
+    Llama(Box<LlamaBlock>),
 }
 
 impl Net {
-    pub fn new(layers: Vec<Layer>, weights: &[Dense], recomputed: Vec<usize>) -> Self {
+    pub fn new(
+        layers: Vec<Layer>,
+        weights: &[Dense],
+        recomputed: Vec<usize>,
+        parts: &Rc<Parts>,
+    ) -> Self {
         let init =
             |dense: &Dense| Init::values(dense.values.iter().map(|&value| value as f32).collect());
         let (edits, built) = Default::default();
-        Self { layers, weights: weights.iter().map(init).collect(), recomputed, edits, built }
+        Self {
+            layers,
+            weights: weights.iter().map(init).collect(),
+            recomputed,
+            parts: Rc::clone(parts),
+            edits,
+            built,
+        }
     }
 
     /// Applies `tie`, `freeze`, `parallelize` or `fully_shard`. After an error nothing has changed.
@@ -137,13 +153,8 @@ impl Net {
                 Edit::FullyShard(ref requested) => sharding = Some(requested),
             }
         }
-        let layers = typed.into_iter().enumerate().map(|(position, layer)| -> Box<dyn Module> {
-            let layer = layer.into_module();
-            if self.recomputed.contains(&position) {
-                Box::new(Recomputed::new(layer))
-            } else {
-                layer
-            }
+        let layers = typed.into_iter().enumerate().map(|(position, layer)| {
+            self.parts.wrap(layer.into_module(), position, self.recomputed.contains(&position))
         });
         let Some(Sharding { options, axis, groups }) = sharding else {
             let root: Sequential = layers.collect();
@@ -263,6 +274,12 @@ impl TypedLayer {
                 layer.eps = eps;
                 Self::LayerNorm(layer)
             }
+            Layer::RmsNorm { dim, eps } => Self::RmsNorm(RmsNorm::new(dim, eps)),
+            Layer::LlamaBlock { dim, heads, kv_heads, hidden, eps, rope_theta } => {
+                let mut block = LlamaBlock::new(dim, heads, kv_heads, hidden, eps);
+                block.attention.rope_theta = rope_theta;
+                Self::Llama(Box::new(block))
+            }
             Layer::Gelu { tanh: true } => Self::Activation(Activation::Gelu(Gelu::Tanh)),
             Layer::Gelu { tanh: false } => Self::Activation(Activation::Gelu(Gelu::Erf)),
             Layer::Relu => Self::Activation(Activation::Relu),
@@ -283,9 +300,11 @@ impl TypedLayer {
             Self::Linear(layer) => layer,
             Self::Embedding(layer) => layer,
             Self::LayerNorm(layer) => layer,
+            Self::RmsNorm(layer) => layer,
             Self::Activation(layer) => layer,
             Self::Attention(layer) => layer,
             Self::Block(layer) => layer,
+            Self::Llama(layer) => layer,
         }
     }
 
@@ -294,9 +313,11 @@ impl TypedLayer {
             Self::Linear(layer) => Box::new(layer),
             Self::Embedding(layer) => Box::new(layer),
             Self::LayerNorm(layer) => Box::new(layer),
+            Self::RmsNorm(layer) => Box::new(layer),
             Self::Activation(layer) => Box::new(layer),
             Self::Attention(layer) => Box::new(layer),
             Self::Block(layer) => layer,
+            Self::Llama(layer) => layer,
         }
     }
 
@@ -304,7 +325,8 @@ impl TypedLayer {
         match self {
             Self::Linear(Linear { weight, .. })
             | Self::Embedding(Embedding { weight, .. })
-            | Self::LayerNorm(LayerNorm { weight, .. }) => Ok(weight),
+            | Self::LayerNorm(LayerNorm { weight, .. })
+            | Self::RmsNorm(RmsNorm { weight, .. }) => Ok(weight),
             _ => Err(Error::invalid("tie", "the layer has no single weight")),
         }
     }
@@ -314,6 +336,8 @@ impl TypedLayer {
             Self::Linear(layer) => Self::Linear(layer.sequence_parallel()),
             Self::Embedding(layer) => Self::Embedding(layer.sequence_parallel()),
             Self::LayerNorm(layer) => Self::LayerNorm(layer.sequence_parallel(mesh, axis)?),
+            Self::RmsNorm(layer) => Self::RmsNorm(layer.sequence_parallel(mesh, axis)?),
+            Self::Llama(layer) => Self::Llama(Box::new(layer.sequence_parallel(mesh, axis)?)),
             Self::Activation(_) => self,
             Self::Attention(layer) => Self::Attention(layer.sequence_parallel()),
             Self::Block(layer) => Self::Block(Box::new(layer.sequence_parallel(mesh, axis)?)),
@@ -331,6 +355,9 @@ impl TypedLayer {
             }
             (Self::Block(layer), Style::Block) => {
                 Self::Block(Box::new(layer.parallelize(mesh, axis)?))
+            }
+            (Self::Llama(layer), Style::Block) => {
+                Self::Llama(Box::new(layer.parallelize(mesh, axis)?))
             }
             _ => return Err(Error::invalid("parallelize", "the layer cannot be split that way")),
         })

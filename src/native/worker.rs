@@ -95,6 +95,7 @@ impl<'a> Worker<'a> {
 
     fn reply(&mut self, request: &Request) -> Result<Reply> {
         let Self { rank, executor, .. } = self;
+        executor.parts.begin(&request.subjects);
         let mut reply = Reply::default();
         let start = request.wants_time.then(Instant::now);
         let mut perform = || {

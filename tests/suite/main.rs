@@ -20,6 +20,7 @@ mod like_nccl;
 mod ops;
 mod own_runtime;
 mod programs;
+mod python_meaning;
 mod pytorch;
 mod random;
 mod released;

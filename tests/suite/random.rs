@@ -10,7 +10,7 @@ use shardcheck::generate::{self, Kind, well_formed};
 use shardcheck::shrink::shrink;
 use shardcheck::strategy::programs;
 use shardcheck::{Options, Search, Verifier};
-use shardcheck_model::{Checker, DType, DerivedOp, Expr, LayerKind, Op, Program};
+use shardcheck_model::{Checker, DType, Expr, LayerKind, Op, Program};
 
 fn config(cases: u32) -> Config {
     Config {
@@ -92,17 +92,6 @@ proptest! {
 }
 
 #[test]
-fn the_commands_own_search_finds_nothing_and_reaches_most_combinations() {
-    let found = Search::new(Options::default()).cases(6000).jobs(1).run(|_| {});
-    if let Some(case) = found.cases.first() {
-        panic!("{}\n{}", case.finding, case.program);
-    }
-    assert_eq!(found.invalid, 0);
-    let summary = found.coverage.summary();
-    assert!(summary.reached * 10 >= summary.reachable * 8, "{summary}");
-}
-
-#[test]
 fn programs_validate_and_print_as_they_parse() {
     let mut options = generate::Options::default();
     options.valid_only = true;
@@ -146,19 +135,16 @@ fn every_op_keyword_and_layer_is_written_and_every_seed_is_printed() {
 }
 
 #[test]
-fn a_derived_op_is_written_only_where_the_language_has_all_its_parts() {
-    let calls = |options: &generate::Options, op: &str| {
-        let temporary = format!("{op}__");
-        (0..2000).filter(|&case| options.seeded(1, case).to_string().contains(&temporary)).count()
-    };
-    let mut options = generate::Options::default();
-    for op in DerivedOp::ALL {
-        assert!(calls(&options, op.name) >= 10, "{}", op.name);
+fn the_commands_own_search_finds_nothing_and_reaches_most_combinations_and_pairs() {
+    let found = Search::new(Options::default()).cases(6000).jobs(1).run(|_| {});
+    if let Some(case) = found.cases.first() {
+        panic!("{}\n{}", case.finding, case.program);
     }
-    // It is the last op in the definition of masked_fill, and none of l1_loss.
-    options.language.ops.retain(|&op| op != Op::Where);
-    assert_eq!(calls(&options, "masked_fill"), 0);
-    assert!(calls(&options, "l1_loss") >= 10);
+    assert_eq!(found.invalid, 0);
+    let summary = found.coverage.summary();
+    assert!(summary.reached * 10 >= summary.reachable * 8, "{summary}");
+    let missed = &summary.pairs_never_reached;
+    assert!(missed.len() * 50 <= summary.pairs, "{missed:?}");
 }
 
 #[test]

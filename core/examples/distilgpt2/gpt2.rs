@@ -3,10 +3,9 @@
 use shardcheck_core::nn::{
     Activation, Embedding, LayerNorm, Module, Parameter, Sequential, TransformerBlock, prefixed,
 };
-use shardcheck_core::optim::{Optimizer, clip_grad_norm};
-use shardcheck_core::{
-    CrossEntropy, FsdpOptions, Gelu, Mesh, Placement, Result, Sharded, Tensor, fully_shard,
-};
+use shardcheck_core::{Gelu, Mesh, Result, Sharded, Tensor, fully_shard};
+
+use super::step::fsdp_options;
 
 #[derive(Clone, Copy)]
 pub struct Size {
@@ -26,13 +25,9 @@ pub struct Gpt2 {
 }
 
 impl Gpt2 {
-    /// The mesh shards along `dp`. If it has them, it replicates along `replica` and splits each
-    /// block along `tp`.
+    /// If the mesh has an axis `tp`, each block is split along that.
     pub fn new(size: Size, mesh: &Mesh) -> Result<Sharded<Self>> {
-        let mut options = FsdpOptions::default().shard("dp");
-        if mesh.axis("replica").is_ok() {
-            options = options.replicate("replica");
-        }
+        let options = fsdp_options(mesh);
         let block = |_| {
             let mut block = TransformerBlock::new(size.width, size.heads, 4 * size.width);
             block.activation = Activation::Gelu(Gelu::Tanh);
@@ -67,25 +62,4 @@ impl Module for Gpt2 {
         let children: [&dyn Module; 4] = [&self.tokens, &self.positions, &self.blocks, &self.norm];
         prefixed(["tokens", "positions", "blocks", "norm"].into_iter().zip(children))
     }
-}
-
-/// One step on `sentences` of equal length. Returns the loss and the gradient's norm from before it.
-pub fn train_step(
-    model: &Sharded<Gpt2>,
-    optimizer: &mut dyn Optimizer,
-    sentences: &[Vec<i64>],
-) -> Result<(f32, f32)> {
-    let (mesh, time) = (&model.module().mesh, sentences[0].len());
-    let mut at = vec![Placement::Shard(0); mesh.sizes().len()];
-    if let Ok(axis) = mesh.axis("tp") {
-        at[axis] = Placement::Replicate;
-    }
-    let batch = mesh.tensor(&sentences.concat(), &[sentences.len(), time], &at)?;
-    let logits = model.forward(&batch.narrow(1, 0, time - 1)?)?.transpose(1, 2)?;
-    let loss = logits.cross_entropy(&batch.narrow(1, 1, time - 1)?, CrossEntropy::default())?;
-    loss.backward()?;
-    let norm = clip_grad_norm(optimizer.parameters(), 1.0)?;
-    optimizer.step()?;
-    optimizer.zero_grad();
-    Ok((loss.item()?, norm.item()?))
 }

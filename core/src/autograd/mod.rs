@@ -6,6 +6,7 @@
 
 mod engine;
 mod graph;
+mod hooks;
 mod record;
 
 use std::cell::{Cell, RefCell};
@@ -29,6 +30,7 @@ pub(crate) struct Tape {
     nodes_created: Cell<u64>,
     nodes_alive: Rc<Cell<usize>>,
     postponed: RefCell<Vec<Weak<dyn Postponed>>>,
+    observer: RefCell<Option<hooks::Observer>>,
 }
 
 impl Tape {

@@ -6,6 +6,7 @@
 mod init;
 mod layers;
 mod linear;
+mod llama;
 mod parameter;
 mod recompute;
 mod sequential;
@@ -16,6 +17,7 @@ use std::rc::Rc;
 pub use init::Init;
 pub use layers::{Activation, Embedding, LayerNorm};
 pub use linear::Linear;
+pub use llama::{GroupedQueryAttention, LlamaBlock, RmsNorm};
 pub use parameter::Parameter;
 pub(crate) use parameter::{Claim, GatheredGuard};
 pub use recompute::Recomputed;

@@ -59,10 +59,13 @@ impl Module for CausalSelfAttention {
             }
         };
         let input = &self.query.gather(input)?;
-        let project = |layer: &Linear| layer.forward(input)?.reshape_to(&split)?.transpose(1, 2);
-        let mixed =
-            project(&self.query)?.attention(&project(&self.key)?, &project(&self.value)?, true)?;
-        self.output.forward(&mixed.transpose(1, 2)?.reshape_to(input.shape())?)
+        let project = |layer: &Linear, part| {
+            layer.forward(input)?.shown(part)?.reshape_to(&split)?.transpose(1, 2)
+        };
+        let (query, key) = (project(&self.query, "query")?, project(&self.key, "key")?);
+        let attended = query.attention(&key, &project(&self.value, "value")?, true)?;
+        self.output
+            .forward(&attended.transpose(1, 2)?.reshape_to(input.shape())?.shown("attended")?)
     }
 
     fn named_parameters(&self) -> Vec<(String, Parameter)> {
@@ -126,9 +129,11 @@ impl TransformerBlock {
 impl Module for TransformerBlock {
     fn forward(&self, input: &Tensor) -> Result<Tensor> {
         let input = &self.norm1.scatter(input)?;
-        let mixed = input.add(&self.attention.forward(&self.norm1.forward(input)?)?)?;
-        let hidden = self.up.activated(&self.norm2.forward(&mixed)?, self.activation)?;
-        mixed.add(&self.down.forward(&hidden)?)
+        let attended = self.attention.forward(&self.norm1.forward(input)?.shown("norm1")?)?;
+        let residual = input.add(&attended)?.shown("residual")?;
+        let normal = self.norm2.forward(&residual)?.shown("norm2")?;
+        let hidden = self.up.activated(&normal, self.activation)?.shown("hidden")?;
+        residual.add(&self.down.forward(&hidden)?)
     }
 
     fn named_parameters(&self) -> Vec<(String, Parameter)> {

@@ -33,6 +33,11 @@ impl Tensor {
         Ok(())
     }
 
+    /// Replaces this tensor by a function of it, which keeps the shape and does not widen the kind of dtype.
+    pub fn apply_(&self, function: impl FnOnce(&Self) -> Result<Self>) -> Result<()> {
+        self.overwrite("apply_", || function(self))
+    }
+
     /// Adds `other`.
     pub fn add_<'a>(&'a self, other: impl Into<Operand<'a>>) -> Result<()> {
         self.add_scaled_(other, 1)

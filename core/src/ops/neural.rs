@@ -86,6 +86,53 @@ impl Tensor {
         })
     }
 
+    /// `log(1 + exp(beta * self)) / beta`, or `self` where `beta * self` is above `threshold`.
+    pub fn softplus(&self, beta: f64, threshold: f64) -> Result<Self> {
+        self.in_f32("softplus", |input| {
+            let input = input.resolved()?;
+            let scaled = input.detach().mul(beta)?;
+            // `log(1 + small)` loses the digits that the sum rounds away, and `small / (sum - 1)` restores them.
+            let small = scaled.abs()?.neg()?.exp()?;
+            let sum = small.add(1.0)?;
+            let tail =
+                Self::select(&sum.eq(1.0)?, &small, &sum.log()?.mul(&small.div(&sum.sub(1.0)?)?)?)?;
+            let curve = scaled.relu()?.add(&tail)?.div(beta)?;
+            let result = Self::select(&scaled.gt(threshold)?, &input.detach(), &curve)?;
+            Ok(result.record([&input], crate::autograd::Keep::Inputs, move |ctx| {
+                let scaled = ctx.input(0).mul(beta)?;
+                Self::select(&scaled.gt(threshold)?, ctx.grad, &ctx.grad.mul(&scaled.sigmoid()?)?)
+            }))
+        })
+    }
+
+    /// The last dimensions, after checking that they and the weights have `shape`.
+    fn normalized_dims(
+        &self,
+        op: &'static str,
+        shape: &[usize],
+        weights: [Option<&Self>; 2],
+    ) -> Result<(Vec<isize>, ReduceDims)> {
+        if shape.is_empty() || !self.shape().ends_with(shape) {
+            return Err(self.invalid(op, format_args!("the shape must end in {shape:?}")));
+        }
+        if let Some(misfit) = weights.into_iter().flatten().find(|own| own.shape() != shape) {
+            return Err(misfit.invalid(op, format_args!("weight and bias must be {shape:?}")));
+        }
+        let dims: Vec<isize> = (-(shape.len() as isize)..0).collect();
+        ReduceDims::new(op, self, &dims, true).map(|over| (dims, over))
+    }
+
+    /// Divides the last dimensions, which are `shape`, by their root mean square, then applies `weight`.
+    pub fn rms_norm(&self, shape: &[usize], weight: Option<&Self>, eps: f64) -> Result<Self> {
+        let (_, over) = self.normalized_dims("rms_norm", shape, [weight, None])?;
+        self.in_f32("rms_norm", |input| {
+            let normal = input.resolved()?.unless_empty(|input| {
+                input.div(&over.mean(&input.mul(input)?)?.add(eps)?.sqrt()?)
+            })?;
+            weight.map_or(Ok(normal.clone()), |weight| normal.mul(weight))
+        })
+    }
+
     /// Scales the last dimensions, which are `shape`, to mean 0 and variance 1, then applies
     /// `weight` and `bias`.
     pub fn layer_norm(
@@ -95,16 +142,7 @@ impl Tensor {
         bias: Option<&Self>,
         eps: f64,
     ) -> Result<Self> {
-        if shape.is_empty() || !self.shape().ends_with(shape) {
-            return Err(self.invalid("layer_norm", format_args!("the shape must end in {shape:?}")));
-        }
-        if let Some(misfit) = weight.into_iter().chain(bias).find(|own| own.shape() != shape) {
-            return Err(
-                misfit.invalid("layer_norm", format_args!("weight and bias must be {shape:?}"))
-            );
-        }
-        let dims: Vec<isize> = (-(shape.len() as isize)..0).collect();
-        let over = ReduceDims::new("layer_norm", self, &dims, true)?;
+        let (dims, over) = self.normalized_dims("layer_norm", shape, [weight, bias])?;
         if self.can_fuse(&over.dims) {
             let widened = |own: Option<&Self>| own.map(|own| own.to(DType::F32)).transpose();
             let (weight, bias) = (widened(weight)?, widened(bias)?);

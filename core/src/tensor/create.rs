@@ -126,7 +126,7 @@ impl Mesh {
 
 impl Tensor {
     /// Wraps `whole` as a tensor that is replicated on this tensor's mesh, or plain if this tensor is.
-    fn replicated(&self, whole: Array) -> Self {
+    pub(crate) fn replicated(&self, whole: Array) -> Self {
         let Some(spec) = self.spec() else { return Self::plain(self.rank(), whole) };
         let data = SpecData::new(spec.grid, whole.shape(), whole.dtype(), Layout::REPLICATED);
         Self::new(

@@ -2,6 +2,8 @@
 
 #[path = "../../examples/distilgpt2/gpt2.rs"]
 mod gpt2;
+#[path = "../../examples/finetune/step.rs"]
+mod step;
 
 use std::ops::Range;
 use std::path::Path;
@@ -11,7 +13,8 @@ use shardcheck_core::optim::AdamW;
 use shardcheck_core::{checkpoint, launch};
 
 use crate::assert_close;
-use gpt2::{Gpt2, Size, train_step};
+use gpt2::{Gpt2, Size};
+use step::train_step;
 
 const TINY: Size = Size { vocabulary: 13, positions: 8, width: 8, heads: 2, blocks: 2 };
 const MESHES: [&[(&str, usize)]; 5] = [
@@ -37,7 +40,7 @@ fn train(axes: &[(&str, usize)], steps: Range<usize>, folder: &Path) -> Vec<f32>
         }
         let curve = steps
             .clone()
-            .map(|_| train_step(&model, &mut optimizer, &sentences).map(<[f32; 2]>::from));
+            .map(|_| train_step(&model, &mesh, &mut optimizer, &sentences).map(<[f32; 2]>::from));
         let curve = curve.collect::<Result<Vec<_>, _>>()?.concat();
         checkpoint::save(folder, &mesh, &model, Some(&optimizer))?;
         Ok(curve)

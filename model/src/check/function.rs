@@ -1,13 +1,13 @@
 //! Checks instructions that return or change a tensor: views, in-place rules and autograd history.
 
 use super::graph::{ForwardPass, History, Node};
-use super::{Checker, Entity, Net, Role, StorageId, TensorInfo};
+use super::{Checker, Entity, Net, Role, Sharing, StorageId, TensorInfo, strides};
 use crate::diagnostic::{Result, require};
 use crate::limits::MAX_GRAPH_STEPS;
 use crate::ops::infer::{Call, Meta};
 use crate::ops::{Infer, Keeps};
 use crate::shape::{numel, within_limits};
-use crate::{DType, Family, Instruction, Layer, Op, census};
+use crate::{DType, Family, Instruction, Layer, Op, Placement, census};
 
 /// A tensor that is about to exist, and its node in the graph.
 pub(crate) struct NewTensor {
@@ -25,12 +25,17 @@ pub(super) fn plan(call: &Call<'_>, infer: Infer, keeps: Keeps) -> Result<NewTen
     if family == Family::InPlace {
         meta = in_place(call, &meta, keeps)?;
     }
-    let flows = call.op != Op::Detach && call.tensors().any(|tensor| tensor.requires_grad);
+    // An op that can make a leaf passes no gradient on.
+    let makes_leaves = call.get("requires_grad").is_some();
+    let flows = !makes_leaves
+        && family != Family::Number
+        && call.tensors().any(|tensor| tensor.requires_grad);
     let mut output = output(call, meta, keeps, flows)?;
     match call.op {
         Op::ScalarTensor => output.info.role = Role::Plain,
         Op::ToLocal => output.info.role = Role::Local,
-        _ if (family == Family::Create || call.op == Op::Detach) && call.flag("requires_grad") => {
+        _ if family == Family::Number => output.info.role = Role::Number,
+        _ if makes_leaves && call.flag("requires_grad") => {
             output.info.is_leaf = true;
             output.record(Node::Leaf { gradient_bytes: None });
         }
@@ -133,6 +138,8 @@ fn output(call: &Call<'_>, meta: Meta, keeps: Keeps, gradients_flow: bool) -> Re
     let Meta { shape, dtype } = meta;
     within_limits(&shape)?;
     let mut info = TensorInfo {
+        strides: strides::of(call, &shape, dtype)?,
+        sharing: sharing(call, keeps, dtype),
         buffer_bytes: numel(&shape) * dtype.size_bytes(),
         shape,
         dtype,
@@ -154,6 +161,20 @@ fn output(call: &Call<'_>, meta: Meta, keeps: Keeps, gradients_flow: bool) -> Re
         output.record(Node::Live(history(call, keeps, &output.info)?));
     }
     Ok(output)
+}
+
+fn sharing(call: &Call<'_>, keeps: Keeps, dtype: DType) -> Sharing {
+    let own = Sharing { memory: call.checker.serial, ..Sharing::default() };
+    let Some(input) = call.tensors().next() else { return own };
+    let is_replicated = |placement: &Placement<i64>| *placement == Placement::Replicate;
+    let shares = match call.op {
+        Op::Grad => return Sharing { gradient_of: input.node, ..own },
+        Op::Flip | Op::Tril | Op::Triu | Op::Cat | Op::Stack => false,
+        Op::To => dtype == input.dtype,
+        Op::Redistribute => call.written_placements(call.checker.mesh()).iter().all(is_replicated),
+        op => keeps == Keeps::View || op.family() == Family::InPlace,
+    };
+    if shares { Sharing { is_alias: call.op == Op::To, ..input.sharing } } else { own }
 }
 
 /// The operands' storages that an in-place op could still change through some name.

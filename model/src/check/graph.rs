@@ -117,6 +117,11 @@ impl Graph {
         self.totals.saved.contains(storage)
     }
 
+    /// Whether anything but its own name refers to the node.
+    pub fn is_shared(&self, id: NodeId) -> bool {
+        self.nodes[&id].1 > 1
+    }
+
     pub fn passes(&self) -> impl Iterator<Item = &ForwardPass> {
         self.nodes.values().filter_map(|(node, _)| node.history()?.pass.as_ref())
     }

@@ -8,6 +8,7 @@ pub(crate) mod graph;
 mod names;
 mod net;
 mod storages;
+mod strides;
 mod training;
 
 use std::collections::BTreeMap;
@@ -35,6 +36,8 @@ pub enum Role {
     Plain,
     /// The result of `to_local`.
     Local,
+    /// A Python number, such as the result of `item`. Its dtype is the widest of its kind.
+    Number,
 }
 
 /// A tensor's metadata. Placements are not part of it, since the target chooses them.
@@ -59,6 +62,21 @@ pub struct TensorInfo {
     /// The size of the largest buffer that the tensor may hold on one rank: its own or its base's.
     pub(crate) buffer_bytes: usize,
     pub(crate) node: Option<NodeId>,
+    /// The strides on one device, if they are known.
+    pub(crate) strides: Option<strides::Strides>,
+    pub(crate) sharing: Sharing,
+}
+
+/// What a tensor has in common with others in PyTorch. Lowering refuses text whose meaning rests on that.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Sharing {
+    /// The same for tensors that may share their memory.
+    pub memory: StorageId,
+    /// Whether the tensor stands for the very object that another name holds.
+    pub is_alias: bool,
+    /// The leaf whose `.grad` this is or views, and whether a backward has added to that since.
+    pub gradient_of: Option<NodeId>,
+    pub is_stale: bool,
 }
 
 /// What a name holds.
@@ -154,6 +172,11 @@ impl Checker {
         &self.mesh
     }
 
+    /// The number of instructions applied so far.
+    pub fn serial(&self) -> u64 {
+        self.serial
+    }
+
     /// The live names, in alphabetical order.
     pub fn names(&self) -> impl Iterator<Item = (&Name, &Entity)> {
         self.names.iter()
@@ -242,6 +265,8 @@ impl Checker {
                         Role::Distributed => {
                             ("a tensor", &[Kind::Tensor, Kind::Tensors, Kind::Operand])
                         }
+                        Role::Number if instruction.op == Op::Expect => continue,
+                        Role::Number => ("a number", &[Kind::Operand]),
                         Role::Plain => ("a plain tensor", &[Kind::Operand]),
                         Role::Local => ("the result of `to_local`", &[Kind::Local]),
                     },

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::graph::NodeId;
 use super::storages::Storages;
 use super::{Entity, StorageId, TensorInfo};
 use crate::Name;
@@ -15,6 +16,8 @@ pub(crate) struct Names {
     own_storages: Storages,
     viewed_storages: Storages,
     tensor_footprint: Footprint,
+    /// Whether a name has ever held a copy of a gradient.
+    has_gradients: bool,
 }
 
 impl Names {
@@ -47,10 +50,20 @@ impl Names {
         self.viewed_storages.contains(storage)
     }
 
+    /// Marks the copies of these leaves' gradients as out of date.
+    pub fn mark_stale(&mut self, is_reached: impl Fn(NodeId) -> bool) {
+        for entity in self.entities.values_mut().filter(|_| self.has_gradients) {
+            if let Entity::Tensor(TensorInfo { sharing, .. }) = entity {
+                sharing.is_stale |= sharing.gradient_of.is_some_and(&is_reached);
+            }
+        }
+    }
+
     /// Assigns a name, and returns what it held before.
     pub fn insert(&mut self, name: &Name, entity: Entity) -> Option<Entity> {
         let old = self.remove(name);
         if let Entity::Tensor(info @ TensorInfo { storage, bases, .. }) = &entity {
+            self.has_gradients |= info.sharing.gradient_of.is_some();
             self.own_storages.add(&[*storage]);
             self.viewed_storages.add(bases);
             self.tensor_footprint = self.tensor_footprint + Footprint::of_tensor(info);

@@ -276,9 +276,10 @@ impl Net {
                 return Ok(());
             }
             Layer::Linear { inputs, outputs, .. } => (inputs, outputs),
-            Layer::LayerNorm { dim, .. } => (dim, dim),
+            Layer::LayerNorm { dim, .. } | Layer::RmsNorm { dim, .. } => (dim, dim),
             Layer::CausalSelfAttention { dim, heads } => attention_sizes(shape, dim, heads, dim)?,
-            Layer::TransformerBlock { dim, heads, hidden } => {
+            Layer::TransformerBlock { dim, heads, hidden }
+            | Layer::LlamaBlock { dim, heads, hidden, .. } => {
                 attention_sizes(shape, dim, heads, hidden)?
             }
         };

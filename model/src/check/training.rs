@@ -123,9 +123,12 @@ fn tie(call: &Call<'_>, net: &mut Net) -> Result<()> {
         let layer = net.position(call.int(param))?;
         let simple = matches!(
             net.layers[layer],
-            Layer::Linear { .. } | Layer::Embedding { .. } | Layer::LayerNorm { .. }
+            Layer::Linear { .. }
+                | Layer::Embedding { .. }
+                | Layer::LayerNorm { .. }
+                | Layer::RmsNorm { .. }
         );
-        require!(simple, Language, "layer {layer} is not a Linear, Embedding or LayerNorm");
+        require!(simple, Language, "layer {layer} is not a Linear, an Embedding or a norm");
         Ok(net.declared_by(layer).start)
     };
     let (first, second) = (weight("first")?, weight("second")?);
@@ -160,9 +163,9 @@ fn parallelize(call: &Call<'_>, net: &mut Net) -> Result<()> {
             );
             let fits = match net.layers[layer] {
                 Layer::Linear { .. } | Layer::Embedding { .. } => style != "blocks",
-                Layer::CausalSelfAttention { .. } | Layer::TransformerBlock { .. } => {
-                    style == "blocks"
-                }
+                Layer::CausalSelfAttention { .. }
+                | Layer::TransformerBlock { .. }
+                | Layer::LlamaBlock { .. } => style == "blocks",
                 _ => false,
             };
             require!(fits, Language, "layer {layer} is not of a kind that `{style}` takes");
@@ -176,7 +179,7 @@ fn parallelize(call: &Call<'_>, net: &mut Net) -> Result<()> {
                 let parameter = &mut net.parameters[index];
                 parameter.parallel_dim = match (style, parameter.spec.part) {
                     _ if is_table => Some(usize::from(style == "colwise")),
-                    ("colwise", _) | (_, "query" | "key" | "value" | "up") => Some(0),
+                    ("colwise", _) | (_, "query" | "key" | "value" | "gate" | "up") => Some(0),
                     ("rowwise", _) | (_, "output" | "down") if parameter.spec.name == "weight" => {
                         Some(1)
                     }
@@ -360,5 +363,6 @@ impl Checker {
         }
         let seeds = instruction.names_read().filter_map(|name| self.tensor(name));
         self.graph.run_backward(reached, seeds.fold(0, |bytes, seed| bytes.max(seed.buffer_bytes)));
+        self.names.mark_stale(|leaf| reached.contains(&leaf));
     }
 }

@@ -94,6 +94,12 @@ impl Evaluator {
         let may_be_zeros =
             self.has_step_counts && matches!(subject, Subject::OptimizerState { .. });
         let is_all_zeros = |state: &Observed| state.whole.values.iter().all(|&value| value == 0.0);
+        // A bias of the keys shifts all scores of a query alike, so its gradient is only rounding noise.
+        let is_zero = matches!(subject, Subject::ParameterGradient { net, index }
+        if self.checker.net(net).is_some_and(|net| {
+            net.parameters.get(*index).is_some_and(|each| (each.spec.part, each.spec.name) == ("key", "bias"))
+        }));
+        let mut counts = self.counts;
         let (expected, observed) = match (self.subject_mut(subject), observed) {
             (None, None) => return Ok(()),
             (None, Some(observed)) if may_be_zeros && is_all_zeros(observed) => return Ok(()),
@@ -101,18 +107,10 @@ impl Evaluator {
             (None, Some(_)) => return Err(Mismatch::Unexpected),
             (Some(expected), Some(observed)) => (expected, observed),
         };
-        let got = &observed.whole;
-        if (&expected.shape, expected.dtype, expected.data.len())
-            != (&got.shape, got.dtype, got.values.len())
-        {
-            return Err(metadata(&expected.shape, expected.dtype, &got.shape, got.dtype));
-        }
-        let Coverage { checked, vanishing } =
-            if expected.estimated { by_norm(expected, got) } else { by_element(expected, got) }?;
+        let is_unchecked = judge(expected, observed, &mut counts)?;
         *expected = observed.tensor();
-        self.counts.unchecked_tensors += u64::from(checked == 0 && vanishing < got.values.len());
-        self.counts.checked += checked as u64;
-        self.counts.unchecked += (got.values.len() - checked) as u64;
+        counts.unchecked_tensors += u64::from(is_unchecked && !is_zero);
+        self.counts = counts;
         Ok(())
     }
 
@@ -143,6 +141,25 @@ impl Evaluator {
         }
         Ok(())
     }
+}
+
+/// Compares two tensors and counts their elements. Returns whether the whole tensor went unchecked.
+pub(super) fn judge(
+    expected: &Tensor,
+    observed: &Observed,
+    counts: &mut Counts,
+) -> Result<bool, Mismatch> {
+    let got = &observed.whole;
+    if (&expected.shape, expected.dtype, expected.data.len())
+        != (&got.shape, got.dtype, got.values.len())
+    {
+        return Err(metadata(&expected.shape, expected.dtype, &got.shape, got.dtype));
+    }
+    let Coverage { checked, vanishing } =
+        if expected.estimated { by_norm(expected, got) } else { by_element(expected, got) }?;
+    counts.checked += checked as u64;
+    counts.unchecked += (got.values.len() - checked) as u64;
+    Ok(checked == 0 && vanishing < got.values.len())
 }
 
 fn metadata(

@@ -45,6 +45,18 @@ const OPS: &[&str] = &[
     "t = tensor([2, -100]); y = cross_entropy(a, t)",
     "t = randint(0, 3, [2, 4]); w = tensor([0.5, 1.0, 2.0]); y = cross_entropy(c, t, w)",
     "y = mse_loss(a, b)", "y = mse_loss(a, p, reduction='none')",
+    "y = full_tensor(a)", "y = contiguous(a)", "y = rsqrt(p)", "y = reciprocal(p)", "y = softplus(a, 2, 1)",
+    "y = rsub(a, b)", "y = clamp_min(a, 0.1)", "y = clamp_max(a, 0.1)", "m = gt(a, 0); y = masked_fill(a, m, s)",
+    "y = clone(a); sub_(y, b)", "y = clone(a); div_(y, p)", "y = clone(p); pow_(y, b)", "y = clone(a); neg_(y)",
+    "y = clone(a); abs_(y)", "y = clone(a); relu_(y)", "y = clone(a); tanh_(y)", "y = clone(a); sigmoid_(y)",
+    "y = clone(a); exp_(y)", "y = clone(p); log_(y)", "y = clone(p); sqrt_(y)", "y = clone(p); rsqrt_(y)",
+    "y = clone(p); reciprocal_(y)", "y = clone(a); clamp_min_(y, 0.1)", "y = clone(a); clamp_max_(y, 0.1)",
+    "m = gt(a, 0); y = clone(a); masked_fill_(y, m, s)", "y = clone(a); tril_(y)", "y = clone(a); triu_(y)",
+    "y = clone(a); zero_(y)", "y = std(c, 1)", "y = view(c, [4, -1])", "y = flatten(c, 1)",
+    "y = unflatten(c, 2, [2, 2])", "y = t(a)", "y = select(c, 1, -1)", "y = slice(c, 2, 1, step=2)",
+    "y = split(c, [1, 3], 2, part=1)", "y = chunk(c, 2, 1, part=1)", "y = unbind(c, 1, part=2)", "y = triu(c, 1)",
+    "r = t(p); y = mm(a, r)", "y = bmm(c, d)", "y = mv(a, b)", "y = dot(b, b)", "y = outer(b, b)", "y = index(c, k)",
+    "y = rms_norm(a, [3], b, 0.1)", "y = l1_loss(a, b)", "y = l1_loss(a, b, weight=p)",
 ];
 
 #[rustfmt::skip]
@@ -52,6 +64,7 @@ const NETS: &[&str] = &[
     "net = Sequential(Linear(4, 3), GELU(), Linear(3, 3, bias=False), ReLU()); y = forward(net, c)",
     "net = Sequential(LayerNorm(4), SiLU(), Tanh(), Sigmoid(), repeat=2); y = forward(net, c, skip=[1])",
     "net = Sequential(Embedding(2, 3), Linear(3, 2)); tie(net, 0, 1); fully_shard(net); y = forward(net, k)",
+    "net = Sequential(RMSNorm(4), LlamaBlock(4, 2, 1, 3, rope_theta=2.0)); y = forward(net, c)",
     "net = Sequential(CausalSelfAttention(4, 2)); y = forward(net, c)",
     "net = Sequential(TransformerBlock(4, 2, 3)); y = forward(net, c)",
 ];
@@ -109,7 +122,10 @@ fn check(case: &str) -> Program {
 
 #[test]
 fn every_op_has_the_gradient_of_its_value() {
-    let mut covered = BTreeSet::from([Op::Lt, Op::Eq, Op::Argmax, Op::All, Op::Any]);
+    let without_gradient = "lt eq ge le ne argmax argmin max_indices min_indices all any zeros_like ones_like \
+        full_like logical_not logical_and logical_or bitwise_not bitwise_and bitwise_or bitwise_and_ bitwise_or_ \
+        item equal allclose number";
+    let mut covered: BTreeSet<_> = without_gradient.split(' ').filter_map(Op::from_name).collect();
     for case in OPS {
         covered.extend(check(case).statements().map(|statement| statement.op));
     }

@@ -4,12 +4,16 @@ mod compare;
 #[cfg(test)]
 mod finite_differences;
 mod optimize;
+mod parts;
 mod subjects;
 mod training;
 
-use std::collections::BTreeMap;
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
 
 pub use compare::{Counts, Mismatch};
+pub use parts::Part;
+pub(crate) use parts::Parts;
 pub use subjects::Subject;
 
 use crate::check::graph::NodeId;
@@ -64,6 +68,10 @@ pub struct Evaluator {
     checkpoints: BTreeMap<i64, (Vec<Tensor>, OptimizerState)>,
     counts: Counts,
     has_step_counts: bool,
+    /// What the target has shown, while an instruction is applied by parts.
+    parts: RefCell<Option<Parts>>,
+    /// The live nodes of the forwards that were applied by parts.
+    checked_by_parts: BTreeSet<NodeId>,
 }
 
 impl Evaluator {
@@ -80,6 +88,8 @@ impl Evaluator {
             checkpoints: BTreeMap::new(),
             counts: Counts::default(),
             has_step_counts: false,
+            parts: RefCell::default(),
+            checked_by_parts: BTreeSet::new(),
         }
     }
 
@@ -143,7 +153,7 @@ impl Evaluator {
             }
         }
         self.drop_unreferenced();
-        Ok(self.subjects_after(instruction))
+        Ok(subjects::after(&self.checker, instruction, self.has_step_counts))
     }
 
     fn compute(
@@ -162,14 +172,16 @@ impl Evaluator {
         if instruction.op == Op::Forward {
             let net = call.net("net").1;
             ran = net.layers_except(instruction.ints("skip"))?;
-            numerics.estimates = layers::is_deep(net, &ran, numerics.is_bfloat16);
+            // In float32, the worst case of one part is tight enough.
+            let is_bounded = self.parts.borrow().is_some() && !numerics.is_bfloat16;
+            numerics.estimates = !is_bounded && layers::is_deep(net, &ran, numerics.is_bfloat16);
         }
         let tape = Tape::new(numerics);
         let inputs = Inputs { call, tensors: &self.tensors, tape: &tape, result };
         let var = match (instruction.op.spec().rule, instruction.op) {
-            (Rule::Function(_, meaning, _), _) => meaning(&inputs)?,
+            (Rule::Function(_, meaning, _), _) => inputs.stored(meaning(&inputs)?),
             (_, Op::Forward) => {
-                layers::forward(&inputs, &ran, &self.nets[&call.net("net").0].values)?
+                layers::forward(&inputs, &ran, &self.nets[&call.net("net").0].values, &self.parts)?
             }
             (_, Op::ClipGradNorm) => tape.constant(self.gradient_norm(call.net("net").0)),
             _ => {
@@ -196,6 +208,7 @@ impl Evaluator {
         let Checker { graph, nets, .. } = &self.checker;
         for id in &graph.retired {
             self.recordings.remove(id);
+            self.checked_by_parts.remove(id);
             self.leaf_gradients.remove(id);
         }
         self.nets.retain(|id, _| nets.contains_key(id));

@@ -7,7 +7,7 @@ use super::{Evaluator, OptimizerState, Weights};
 use crate::diagnostic::Result;
 use crate::meaning::Source;
 use crate::numeric::{Ball, Numerics, Tensor, functions};
-use crate::{DType, Instruction, Name, Net, NetId, Op, OptimizerKind};
+use crate::{DType, Instruction, Name, Net, NetId, Op, OptimizerKind, Part, Subject};
 
 const CHECKED: &str = "the checker has accepted the instruction";
 
@@ -99,7 +99,11 @@ impl Evaluator {
                 );
                 continue;
             };
-            recording.backward(gradient, |source, gradient| {
+            let settle = |part: &Part, gradient| match self.parts.borrow_mut().as_mut() {
+                Some(parts) => parts.settle(Subject::PartGradient(part.clone()), gradient),
+                None => gradient,
+            };
+            recording.backward(gradient, settle, |source, gradient| {
                 let (net, index) = match source {
                     Source::Node(parent) => {
                         return Tensor::accumulate(

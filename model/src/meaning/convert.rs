@@ -2,8 +2,8 @@
 
 use super::{Inputs, Var};
 use crate::diagnostic::Result;
-use crate::numeric::Tensor;
-use crate::{Placement, Reduction, Value};
+use crate::numeric::{Ball, Tensor};
+use crate::{Op, Placement, Reduction, Value};
 
 pub(crate) fn created<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
     let mesh = inputs.checker.mesh();
@@ -31,6 +31,22 @@ pub(crate) fn to<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
 
 pub(crate) fn redistribute<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
     Ok(inputs.var("input").redistribute(is_partial_sum(inputs)))
+}
+
+pub(crate) fn gathered<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
+    Ok(inputs.var("input").redistribute(false))
+}
+
+/// `zeros_like` and its kind. A target may give the result the input's placements.
+pub(crate) fn filled<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
+    let (input, dtype) = (&inputs.tensors[inputs.name("input")], inputs.result.dtype);
+    let value = match inputs.op {
+        Op::FullLike => inputs.float("fill_value"),
+        op => f64::from(op == Op::OnesLike),
+    };
+    let filled =
+        Tensor::new(&input.shape, dtype, vec![Ball::exact(value).cast(dtype); input.data.len()]);
+    Ok(inputs.tape.constant(filled).redistribute(input.partial))
 }
 
 fn is_partial_sum(inputs: &Inputs<'_>) -> bool {

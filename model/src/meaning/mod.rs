@@ -5,6 +5,7 @@
 pub(crate) mod convert;
 pub(crate) mod layers;
 pub(crate) mod neural;
+pub(crate) mod number;
 pub(crate) mod pointwise;
 mod primitives;
 pub(crate) mod rearrange;

@@ -109,6 +109,18 @@ impl Var<'_> {
         result.cast(self.dtype)
     }
 
+    /// Divides the last `dims` dimensions by their root mean square.
+    pub(super) fn rms_norm(&self, dims: usize, weight: Option<&Self>, eps: f64) -> Self {
+        let (outer, inner) = self.shape.split_at(self.shape.len() - dims);
+        let mut result = self.to_float32();
+        if !self.data.is_empty() {
+            let rows = result.reshape(&[numel(outer), numel(inner)]);
+            let root = rows.mul(&rows).mean_rows().add(&rows.number(eps)).sqrt();
+            result = rows.div(&root).reshape(&self.shape);
+        }
+        weight.map_or(result.clone(), |weight| result.mul(&weight.to_float32())).cast(self.dtype)
+    }
+
     /// Attention with `self` as the query. Under `causal`, query `i` sees the keys up to `i`.
     pub(super) fn attention(
         &self,
@@ -139,7 +151,7 @@ impl Var<'_> {
         let weights = if causal {
             // Mask by multiplying, not selecting: a target may add minus infinity, which lets a NaN through.
             let ones = Tensor::new(&square, DType::Float32, vec![Ball::ONE; scores.data.len()]);
-            let mask = self.tape.constant(ones).tril(0).reshape(&rows.shape);
+            let mask = self.tape.constant(ones).triangle(|right| right <= 0).reshape(&rows.shape);
             rows.minus_row_max(|row| row % queries + 1)
                 .mul(&mask)
                 .exp()
@@ -167,7 +179,7 @@ fn position(index: Ball, count: usize) -> Result<usize> {
 }
 
 pub(crate) fn matmul<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
-    let [mut left, mut right] = ["input", "other"].map(|param| inputs.var(param));
+    let [mut left, mut right] = ["input", inputs.second()].map(|param| inputs.var(param));
     if let [length] = left.shape[..] {
         left = left.reshape(&[1, length]);
     }
@@ -187,6 +199,27 @@ pub(crate) fn linear<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
 
 pub(crate) fn embedding<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
     inputs.var("weight").embedding(&inputs.var("input"))
+}
+
+pub(crate) fn outer<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
+    let [left, right] = ["input", "vec2"].map(|param| inputs.term(param, inputs.result.dtype));
+    Ok(left.reshape(&[left.data.len(), 1]).mul(&right))
+}
+
+pub(crate) fn index<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
+    let (input, indices) = (inputs.var("input"), inputs.var("indices"));
+    let rows = input.shape[0];
+    let wrapped = |index: Ball| {
+        let is_from_end = (-(rows as f64)..0.0).contains(&index.value);
+        if is_from_end { index + Ball::exact(rows as f64) } else { index }
+    };
+    input.reshape(&[rows, numel(&input.shape[1..])]).embedding(&indices.map(wrapped))
+}
+
+pub(crate) fn rms_norm<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
+    let (dims, eps) = (inputs.ints("normalized_shape").len(), inputs.opt_float("eps"));
+    let eps = eps.unwrap_or(f32::EPSILON.into());
+    Ok(inputs.var("input").rms_norm(dims, inputs.opt_var("weight").as_ref(), eps))
 }
 
 fn along_dim<'a>(inputs: &Inputs<'a>, function: fn(&Var<'a>) -> Var<'a>) -> Result<Var<'a>> {
@@ -247,6 +280,16 @@ pub(crate) fn cross_entropy<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
     // A target may pick the class by a partial sum over the classes, in which all terms but one are zero.
     let losses = picked.redistribute(true).neg().mul(&weights);
     Ok(reduced(inputs, losses, &weights.sum_all()))
+}
+
+pub(crate) fn l1_loss<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
+    let dtype = inputs.result.dtype;
+    let errors = inputs.term("input", dtype).sub(&inputs.term("target", dtype)).abs();
+    let Some(weight) = inputs.opt_var("weight") else {
+        let errors = if dtype.is_float() { errors.to_float32() } else { errors };
+        return Ok(reduced(inputs, errors.clone(), &errors.number(errors.data.len() as f64)));
+    };
+    Ok(reduced(inputs, errors.mul(&weight.maybe_cast(dtype)), &weight.sum_all().maybe_cast(dtype)))
 }
 
 pub(crate) fn mse_loss<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {

@@ -5,7 +5,7 @@ use super::primitives::pointwise;
 use super::{Inputs, Var};
 use crate::diagnostic::Result;
 use crate::numeric::{Ball, SMALLEST_NORMAL, Tensor, functions, unit};
-use crate::{DType, Family, Op, Operand};
+use crate::{DType, Op, Operand};
 
 const ONE: Ball = Ball::ONE;
 const ZERO: Ball = Ball::ZERO;
@@ -71,6 +71,26 @@ impl Var<'_> {
 
     pub(super) fn sqrt(&self) -> Self {
         pointwise([self], Rounded, |[x]| functions::sqrt(x), |_, _, y| (y + y).recip())
+    }
+
+    fn reciprocal(&self) -> Self {
+        self.number(1.0).div(self)
+    }
+
+    fn rsqrt(&self) -> Self {
+        self.sqrt().reciprocal()
+    }
+
+    /// The comparison `self operator other`.
+    pub(super) fn compared_with(&self, other: &Self, operator: &str) -> Self {
+        let outcomes = outcomes(operator);
+        self.logical(other, |a, b| a.compare(b, outcomes))
+    }
+
+    /// A bool tensor, without a gradient.
+    pub(super) fn logical(&self, other: &Self, truth: impl Fn(Ball, Ball) -> Ball) -> Self {
+        let truths = pointwise([self, other], Exact, |[a, b]| truth(a, b), |_, _, _| ZERO);
+        self.tape.constant(Tensor { dtype: DType::Bool, ..truths.tensor })
     }
 
     /// The root of a sum of powers. Its gradient is 0 at 0.
@@ -183,7 +203,7 @@ fn storable(ball: Ball) -> Ball {
 
 impl<'a> Inputs<'a> {
     /// An operand of arithmetic in `dtype`.
-    fn term(&self, param: &str, dtype: DType) -> Var<'a> {
+    pub(super) fn term(&self, param: &str, dtype: DType) -> Var<'a> {
         match self.operand(param) {
             Operand::Tensor(name) => self.var_named(name).maybe_cast(dtype),
             Operand::Number(number) => {
@@ -202,24 +222,33 @@ impl<'a> Inputs<'a> {
         }
     }
 
-    fn compared(&self) -> [Var<'a>; 2] {
+    pub(super) fn compared(&self) -> [Var<'a>; 2] {
         ["input", "other"].map(|param| self.rounded(param, self.promoted_dtype()))
     }
 
-    /// Casts a result of arithmetic to the op's result dtype. For bool, `True + True` is `True`.
-    fn stored(&self, result: &Var<'a>) -> Result<Var<'a>> {
-        if result.dtype == DType::Bool {
-            return Ok(self
+    /// The result of an op, which in place is cast to the tensor that it changes.
+    pub fn stored(&self, result: Var<'a>) -> Var<'a> {
+        // For bool, `True + True` is `True`.
+        if result.dtype == DType::Bool
+            && matches!(self.op.out_of_place(), Op::Add | Op::Mul | Op::Outer)
+        {
+            return self
                 .tape
                 .constant(result.map(|ball| ball.cast(DType::Bool)))
-                .cast(self.result.dtype));
+                .cast(self.result.dtype);
+        } else if self.op.out_of_place() == self.op {
+            return result;
         }
         // An in-place op keeps the tensor's placements, so a partial sum is split into parts again.
-        let stays_partial =
-            self.op.family() == Family::InPlace && self.tensors[self.name("input")].partial;
         let cast = result.cast(self.result.dtype);
-        Ok(if stays_partial { cast.redistribute(true) } else { cast })
+        if self.tensors[self.name("input")].partial { cast.redistribute(true) } else { cast }
     }
+}
+
+/// The truth of a comparison if its left operand is below, equal to and above its right one.
+pub(super) fn outcomes(operator: &str) -> [f64; 3] {
+    let is_negated = operator == "!=";
+    ['<', '=', '>'].map(|sign| f64::from(operator.contains(sign) != is_negated))
 }
 
 macro_rules! unary {
@@ -230,7 +259,7 @@ macro_rules! unary {
     )*};
 }
 
-unary!(neg, abs, relu, silu, tanh, sigmoid, exp, log, sqrt);
+unary!(neg, abs, relu, silu, tanh, sigmoid, exp, log, sqrt, rsqrt, reciprocal);
 
 pub(crate) fn gelu<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
     Ok(inputs.var("input").gelu(inputs.string("approximate") == "tanh"))
@@ -240,20 +269,57 @@ pub(crate) fn pow<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
     Ok(inputs.term("input", inputs.result.dtype).pow(&inputs.term("exponent", inputs.result.dtype)))
 }
 
-/// `add`, `add_` and `sub`.
+pub(crate) fn softplus<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
+    let input = inputs.var("input").cast(DType::Float32);
+    let [beta, threshold] = ["beta", "threshold"].map(|param| input.number(inputs.float(param)));
+    let scaled = input.mul(&beta);
+    let slope = |_, [x]: [Ball; 1], _| functions::sigmoid(x);
+    let curve = pointwise([&scaled], Rounded, |[x]| functions::softplus(x), slope).div(&beta);
+    Ok(input.where_true(&scaled.compared_with(&threshold, ">"), &curve).cast(inputs.result.dtype))
+}
+
+pub(crate) fn rsub<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
+    let [input, other] = ["input", "other"].map(|param| inputs.term(param, inputs.result.dtype));
+    Ok(other.sub(&input))
+}
+
+pub(crate) fn masked_fill<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
+    Ok(inputs
+        .rounded("value", inputs.result.dtype)
+        .where_true(&inputs.var("mask"), &inputs.var("input")))
+}
+
+pub(crate) fn not<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
+    let input = inputs.rounded("input", DType::Bool);
+    Ok(input.logical(&input, |truth, _| ONE - truth))
+}
+
+pub(crate) fn and<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
+    Ok(inputs
+        .rounded("input", DType::Bool)
+        .logical(&inputs.rounded("other", DType::Bool), Ball::min))
+}
+
+pub(crate) fn or<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
+    Ok(inputs
+        .rounded("input", DType::Bool)
+        .logical(&inputs.rounded("other", DType::Bool), Ball::max))
+}
+
+/// `add` and `sub`.
 pub(crate) fn add<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
     let [input, mut other] =
         ["input", "other"].map(|param| inputs.term(param, inputs.promoted_dtype()));
     if inputs.float("alpha") != 1.0 {
         other = other.mul(&other.number(inputs.float("alpha")));
     }
-    inputs.stored(&if inputs.op == Op::Sub { input.sub(&other) } else { input.add(&other) })
+    Ok(if inputs.op.out_of_place() == Op::Sub { input.sub(&other) } else { input.add(&other) })
 }
 
 pub(crate) fn mul<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
     let [input, other] =
         ["input", "other"].map(|param| inputs.term(param, inputs.promoted_dtype()));
-    inputs.stored(&input.mul(&other))
+    Ok(input.mul(&other))
 }
 
 pub(crate) fn div<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
@@ -274,7 +340,11 @@ pub(crate) fn minimum<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
 pub(crate) fn clamp<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
     let dtype = inputs.promoted_dtype();
     let bound = |param, open| {
-        inputs.opt_float(param).filter(|&bound| bound != open).map(|_| inputs.rounded(param, dtype))
+        inputs
+            .get(param)
+            .and_then(|_| inputs.opt_float(param))
+            .filter(|&bound| bound != open)
+            .map(|_| inputs.rounded(param, dtype))
     };
     let mut result = inputs.rounded("input", dtype);
     let tie = (!result.numerics().allowances.either_slope_at_clamp_bound).then_some(1.0);
@@ -284,7 +354,7 @@ pub(crate) fn clamp<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
     if let Some(max) = bound("max", f64::INFINITY) {
         result = result.minimum(&max, tie);
     }
-    inputs.stored(&result)
+    Ok(result)
 }
 
 pub(crate) fn choose<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
@@ -292,17 +362,25 @@ pub(crate) fn choose<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
     Ok(input.where_true(&inputs.var("condition"), &other))
 }
 
-/// `gt`, `lt` and `eq`.
+/// The six comparisons.
 pub(crate) fn compare<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
-    let outcomes = [Op::Lt, Op::Eq, Op::Gt].map(|op| f64::from(op == inputs.op));
+    let operator = match inputs.op {
+        Op::Lt => "<",
+        Op::Le => "<=",
+        Op::Gt => ">",
+        Op::Ge => ">=",
+        Op::Eq => "==",
+        _ => "!=",
+    };
     let [input, other] = inputs.compared();
-    let truth = pointwise([&input, &other], Exact, |[a, b]| a.compare(b, outcomes), |_, _, _| ZERO);
-    Ok(inputs.tape.constant(Tensor { dtype: DType::Bool, ..truth.tensor }))
+    Ok(input.compared_with(&other, operator))
 }
 
-/// `fill_` and `copy_`. The overwritten values get a gradient of zero.
+/// `zero_`, `fill_` and `copy_`. The overwritten values get a gradient of zero.
 pub(crate) fn overwrite<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
-    let source =
-        inputs.rounded(if inputs.op == Op::Fill { "value" } else { "src" }, inputs.result.dtype);
+    let source = match inputs.op {
+        Op::Zero => inputs.tape.scalar(ZERO, inputs.result.dtype),
+        _ => inputs.rounded(inputs.second(), inputs.result.dtype),
+    };
     Ok(source.where_true(&inputs.tape.scalar(ONE, DType::Bool), &inputs.var("input")))
 }

@@ -8,12 +8,11 @@ use crate::ops::infer::rearrange::order;
 use crate::shape::{numel, offsets, select, strides, wrap};
 
 impl Var<'_> {
-    /// Zeroes what lies more than `diagonal` to the right of the main diagonal.
-    pub(super) fn tril(&self, diagonal: i64) -> Self {
+    /// Zeroes each element unless `keeps` holds for how far it is to the right of the main diagonal.
+    pub(super) fn triangle(&self, keeps: impl Fn(i64) -> bool) -> Self {
         let [rows, columns] = [2, 1].map(|from_end| self.shape[self.shape.len() - from_end]);
-        let kept = |element: usize| {
-            (element % columns) as i64 - (element / columns % rows) as i64 <= diagonal
-        };
+        let kept =
+            |element: usize| keeps((element % columns) as i64 - (element / columns % rows) as i64);
         let sources: Vec<_> = (0..self.data.len())
             .map(|element| if kept(element) { element } else { NOWHERE })
             .collect();
@@ -29,16 +28,16 @@ pub(crate) fn expand<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
     Ok(inputs.var("input").expand(&inputs.result.shape))
 }
 
-pub(crate) fn narrow<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
-    let (input, shape) = (inputs.var("input"), &inputs.result.shape);
-    let (dim, strides) = (wrap(inputs.int("dim"), shape.len())?, strides(&input.shape));
-    let start = inputs.int("start");
-    let first =
-        if start < 0 { start + input.shape[dim] as i64 } else { start } as usize * strides[dim];
-    Ok(input.gather(
-        shape,
-        &offsets(shape, &strides).into_iter().map(|offset| first + offset).collect::<Vec<_>>(),
-    ))
+pub(crate) fn sliced<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
+    let input = inputs.var("input");
+    let (slice, mut shape, mut strides) =
+        (inputs.slice(&input.shape)?, input.shape.clone(), strides(&input.shape));
+    let first = slice.start * strides[slice.dim];
+    shape[slice.dim] = slice.length;
+    strides[slice.dim] *= slice.step;
+    let sources: Vec<_> =
+        offsets(&shape, &strides).into_iter().map(|offset| first + offset).collect();
+    Ok(input.gather(&shape, &sources))
 }
 
 pub(crate) fn flip<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
@@ -53,7 +52,11 @@ pub(crate) fn flip<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
 }
 
 pub(crate) fn tril<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
-    Ok(inputs.var("input").tril(inputs.int("diagonal")))
+    Ok(inputs.var("input").triangle(|right| right <= inputs.int("diagonal")))
+}
+
+pub(crate) fn triu<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
+    Ok(inputs.var("input").triangle(|right| right >= inputs.int("diagonal")))
 }
 
 /// `cat` and `stack`: for each index of the dimensions before `dim`, one block of each tensor in turn.

@@ -173,8 +173,10 @@ pub(crate) fn extreme<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
     })
 }
 
+/// The index of the first largest or smallest value.
 pub(crate) fn argmax<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
     let rows = inputs.as_rows(inputs.input().dtype)?;
+    let rows = if matches!(inputs.op, Op::Argmin | Op::MinIndices) { rows.neg() } else { rows };
     let position = |row: &[Ball]| {
         let (top, (winners, certain)) = (largest(row), contenders(row));
         let first = row.iter().position(|ball| ball.value == top.value).unwrap_or(0) as f64;
@@ -191,11 +193,13 @@ pub(crate) fn argmax<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
     )))
 }
 
+/// `var` and `std`.
 pub(crate) fn var<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
     let deviations = inputs.as_rows(DType::Float32)?.centered();
     let (count, correction) = (deviations.shape[1] as f64, inputs.float("correction"));
     let freedom = deviations.number((count - correction).max(0.0));
-    Ok(deviations.mul(&deviations).sum_rows().div(&freedom).cast(inputs.result.dtype))
+    let variance = deviations.mul(&deviations).sum_rows().div(&freedom);
+    Ok(if inputs.op == Op::Std { variance.sqrt() } else { variance }.cast(inputs.result.dtype))
 }
 
 pub(crate) fn norm<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {

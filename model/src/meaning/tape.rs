@@ -5,7 +5,7 @@ use std::ops::Deref;
 
 use crate::check::graph::NodeId;
 use crate::numeric::{Ball, Numerics, Tensor};
-use crate::{DType, NetId};
+use crate::{DType, NetId, Part};
 
 /// Where an input of a statement came from, and so where its gradient goes.
 #[derive(Clone, Copy, Debug)]
@@ -21,6 +21,8 @@ type Pullback = Box<dyn Fn(&Tensor) -> Tensor>;
 enum Entry {
     Input(Source),
     Computed(Vec<(usize, Pullback)>),
+    /// An earlier entry, whose gradient the target may show.
+    Part(usize, Part),
 }
 
 /// The primitives of a statement that gradients flow through, in the order in which they ran.
@@ -106,6 +108,12 @@ impl<'t> Var<'t> {
         self.tape.record(tensor, &[self], |_| pullback())
     }
 
+    /// This activation with the values from which to continue, marked so that its gradient is checked too.
+    pub fn as_part(&self, tensor: Tensor, part: Part) -> Self {
+        let entry = self.entry.map(|entry| self.tape.push(Entry::Part(entry, part)));
+        Self { tensor: Tensor { estimated: false, ..tensor }, tape: self.tape, entry }
+    }
+
     pub fn numerics(&self) -> Numerics {
         self.tape.numerics
     }
@@ -122,8 +130,14 @@ impl<'t> Var<'t> {
 }
 
 impl Recording {
-    /// Runs the tape backwards, and passes the gradient of each input to `deliver`.
-    pub fn backward(&self, gradient: Tensor, mut deliver: impl FnMut(Source, Tensor)) {
+    /// Runs the tape backwards, and passes the gradient of each input to `deliver`. The gradient of each part goes
+    /// through `settle`.
+    pub fn backward(
+        &self,
+        gradient: Tensor,
+        mut settle: impl FnMut(&Part, Tensor) -> Tensor,
+        mut deliver: impl FnMut(Source, Tensor),
+    ) {
         let estimated = gradient.estimated || self.numerics.estimates;
         let mut gradients = vec![None; self.entries.len() - 1];
         gradients.push(Some(gradient));
@@ -135,6 +149,10 @@ impl Recording {
                         *source,
                         Tensor { estimated, ..gradient }.partial_if(self.numerics.is_distributed()),
                     );
+                }
+                Entry::Part(operand, part) => {
+                    let settled = settle(part, Tensor { estimated, ..gradient });
+                    Tensor::accumulate(&mut gradients[*operand], settled, self.numerics);
                 }
                 Entry::Computed(edges) => {
                     for (operand, pullback) in edges {

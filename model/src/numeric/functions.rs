@@ -48,6 +48,11 @@ pub(crate) fn sigmoid(x: Ball) -> Ball {
     exponential(x.monotone(|value| (1.0 + libm::exp(-value)).recip())).widened(SMALLEST_NORMAL)
 }
 
+pub(crate) fn softplus(x: Ball) -> Ball {
+    let function = |value: f64| value.max(0.0) + libm::log1p(libm::exp(-value.abs()));
+    computed(exponential(x.monotone(function))).widened(SMALLEST_NORMAL)
+}
+
 pub(crate) fn pow(base: Ball, exponent: Ball) -> Ball {
     let value = libm::pow(base.value, exponent.value);
     // A negative base has a power only at whole exponents.

@@ -1,11 +1,9 @@
 //! The op table, which gives each op's parameters, its shape and dtype inference, and its value.
 
-mod derived;
 pub(crate) mod infer;
 mod param;
 mod table;
 
-pub use derived::DerivedOp;
 pub use param::{Absent, Kind, Param};
 pub(crate) use table::APPROXIMATE;
 pub use table::Op;
@@ -32,6 +30,8 @@ pub enum Family {
     Shape,
     /// Products, normalizations and losses.
     Neural,
+    /// Gives a Python number, which pointwise ops take as an operand.
+    Number,
     /// Nets, optimizers, gradients and checkpoints.
     Training,
     /// `expect` and `del`.
@@ -85,6 +85,12 @@ impl Op {
     /// The op's family.
     pub fn family(self) -> Family {
         self.spec().family
+    }
+
+    /// The op that an in-place op such as `add_` applies, and for any other op that op itself.
+    pub fn out_of_place(self) -> Self {
+        let stem = self.name().strip_suffix('_').filter(|_| self.family() == Family::InPlace);
+        stem.and_then(Self::from_name).unwrap_or(self)
     }
 
     /// Whether the op returns something that can be assigned.

@@ -55,7 +55,7 @@ impl Parser<'_, '_> {
             nodes.push(part(self)?);
         }
         let item = |node: Node| Item { label: Label::None, position: node.start, node };
-        self.node(Form::List(nodes.into_iter().map(item).collect()), start, start.0)
+        self.node(Form::Tuple(nodes.into_iter().map(item).collect()), start, start.0)
     }
 
     pub(super) fn expression(&mut self) -> Result<Node> {
@@ -169,11 +169,9 @@ impl Parser<'_, '_> {
                 position = node.site.position;
                 Form::Call(Box::new(node), self.arguments()?)
             } else if self.eat(Token::Symbol("[")) {
-                let is_tuple = self.peek() != Token::Symbol("[");
                 let index = self.separated(Self::slice)?;
-                let is_tuple = is_tuple && matches!(index.form, Form::List(_));
                 self.expect(Token::Symbol("]"))?;
-                Form::Index(Box::new([node, index]), is_tuple)
+                Form::Index(Box::new([node, index]))
             } else {
                 return Ok(node);
             };
@@ -213,7 +211,7 @@ impl Parser<'_, '_> {
                 if is_grouping && matches!(&items[..], [Item { label: Label::None, .. }]) {
                     return Ok(items.remove(0).node);
                 }
-                Form::List(items)
+                if open == "[" { Form::List(items) } else { Form::Tuple(items) }
             }
             _ => return Err(self.expected("a value")),
         };

@@ -168,7 +168,7 @@ impl Program {
         }
     }
 
-    /// Parses text, and lowers its expressions, constants and [`DerivedOp`](crate::DerivedOp)s to plain statements.
+    /// Parses text, and lowers its expressions and constants to plain statements.
     ///
     /// Names, shapes and dtypes are checked separately, by [`validate`](Self::validate).
     pub fn parse(text: &str) -> Result<Self> {

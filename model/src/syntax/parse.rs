@@ -4,7 +4,7 @@ use std::iter::Peekable;
 
 use super::Name;
 use super::lex::{Lexeme, Token, TokenLine};
-use super::tree::{Action, Line, Site};
+use super::tree::{Action, Import, Line, Site};
 use crate::diagnostic::{Diagnostic, Position, Result, problem, require};
 use crate::limits::MAX_NESTING;
 
@@ -218,9 +218,9 @@ impl<'a> Parser<'_, 'a> {
         } else if self.eat_keyword("import") {
             Action::Import(self.imports(None)?)
         } else if self.eat_keyword("from") {
-            let (package, _) = self.path()?;
+            let source = self.path()?;
             self.expect(Token::Word("import"))?;
-            Action::Import(self.imports(Some(package))?)
+            Action::Import(self.imports(Some(source))?)
         } else {
             self.assignment()?
         })
@@ -236,16 +236,17 @@ impl<'a> Parser<'_, 'a> {
         Ok((first, last))
     }
 
-    fn imports(&mut self, package: Option<Name>) -> Result<Vec<[Name; 3]>> {
+    fn imports(&mut self, source: Option<(Name, Name)>) -> Result<Vec<Import>> {
         let (mut imports, is_bracketed) = (Vec::new(), self.eat(Token::Symbol("(")));
         while !self.eat(Token::Symbol("*")) {
             let (first, last) = self.path()?;
-            let package = package.clone().unwrap_or_else(|| first.clone());
-            imports.push(if self.eat(Token::Word("as")) {
-                [self.word("a name")?, package, last]
+            let (package, module) = source.clone().unwrap_or_else(|| (first.clone(), "".into()));
+            let (name, member) = if self.eat(Token::Word("as")) {
+                (self.word("a name")?, last)
             } else {
-                [first.clone(), package, first]
-            });
+                (first.clone(), first)
+            };
+            imports.push(Import { name, package, module, member });
             if !self.eat(Token::Symbol(",")) || self.peek() == Token::Symbol(")") {
                 break;
             }

@@ -31,15 +31,15 @@ pub(super) enum Form {
     /// An f-string or a string with escapes, with its fields. Only `print` takes one.
     Text(Vec<Item>),
     Ellipsis,
-    /// A list or a tuple.
     List(Vec<Item>),
+    Tuple(Vec<Item>),
     Dict(Vec<(Node, Node)>),
-    /// `[item for target in source]`
+    /// `item for target in source`. In square brackets it is a starred item of the list.
     Comprehension(Box<[Node; 3]>),
     Attribute(Box<Node>, Name),
     Call(Box<Node>, Vec<Item>),
-    /// `base[index]`, and whether the index is a tuple, as in `x[0, 1]` but not `x[[0, 1]]`.
-    Index(Box<[Node; 2]>, bool),
+    /// `base[index]`
+    Index(Box<[Node; 2]>),
     /// A slice's start, stop and step.
     Slice(Box<[Option<Node>; 3]>),
     Unary(&'static str, Box<Node>),
@@ -83,8 +83,7 @@ pub(super) enum Action {
     /// `target += value`, with the operator stripped of its `=`.
     Update(Node, &'static str, Node),
     Del(Vec<Node>),
-    /// Each imported name, with its top-level package and the last word of its path.
-    Import(Vec<[Name; 3]>),
+    Import(Vec<Import>),
     Assert(Node),
     /// `for target in iterable`
     For(Node, Node),
@@ -95,17 +94,26 @@ pub(super) enum Action {
     Broken(Diagnostic, Vec<Name>),
 }
 
+/// One name of an `import`. For `from a.b import c as d`, the fields are `d`, `a`, `b` and `c`.
+#[derive(Debug)]
+pub(super) struct Import {
+    pub name: Name,
+    pub package: Name,
+    pub module: Name,
+    pub member: Name,
+}
+
 impl Form {
     pub fn parts(&self) -> Vec<&Node> {
         let nodes = |items| <[Item]>::iter(items).map(|item| &item.node);
         match self {
             Self::Word(_) | Self::Number(_) | Self::Str(_) | Self::Ellipsis => Vec::new(),
-            Self::Text(items) | Self::List(items) => nodes(items).collect(),
+            Self::Text(items) | Self::List(items) | Self::Tuple(items) => nodes(items).collect(),
             Self::Dict(pairs) => pairs.iter().flat_map(|(key, value)| [key, value]).collect(),
             Self::Comprehension(parts) | Self::Conditional(parts) => parts.iter().collect(),
             Self::Attribute(operand, _) | Self::Unary(_, operand) => vec![operand],
             Self::Call(callee, items) => nodes(items).chain([&**callee]).collect(),
-            Self::Index(parts, _) | Self::Binary(_, parts) => parts.iter().collect(),
+            Self::Index(parts) | Self::Binary(_, parts) => parts.iter().collect(),
             Self::Slice(parts) => parts.iter().flatten().collect(),
         }
     }
@@ -122,11 +130,28 @@ impl Node {
         callee.word().is_some_and(|own| &**own == word).then_some(items)
     }
 
+    /// The name of the function or method, if this node is a call.
+    pub fn called_name(&self) -> Option<&Name> {
+        let Form::Call(callee, _) = &self.form else { return None };
+        if let Form::Word(name) | Form::Attribute(_, name) = &callee.form {
+            Some(name)
+        } else {
+            None
+        }
+    }
+
+    /// Whether `test` holds for this node or one inside it.
+    pub fn contains(&self, test: &dyn Fn(&Self) -> bool) -> bool {
+        test(self) || self.form.parts().into_iter().any(|part| part.contains(test))
+    }
+
     /// The names that this node assigns when it is the target of an assignment.
     pub fn names(&self) -> Vec<Name> {
         match &self.form {
             Form::Word(name) => vec![name.clone()],
-            Form::List(items) => items.iter().flat_map(|item| item.node.names()).collect(),
+            Form::List(items) | Form::Tuple(items) => {
+                items.iter().flat_map(|item| item.node.names()).collect()
+            }
             _ => Vec::new(),
         }
     }
@@ -137,12 +162,28 @@ impl Line {
         if let Action::Broken(mistake, _) = &self.action { Some(mistake) } else { None }
     }
 
+    /// Whether an expression of this line or its body has the name.
+    pub fn reads(&self, name: &Name) -> bool {
+        let has_name = |node: &Node| node.contains(&|part| part.word() == Some(name));
+        let is_own = match &self.action {
+            Action::Evaluate(node)
+            | Action::Assert(node)
+            | Action::Assign(_, node)
+            | Action::For(_, node)
+            | Action::With(node)
+            | Action::If(node) => has_name(node),
+            Action::Update(target, _, source) => has_name(target) || has_name(source),
+            _ => false,
+        };
+        is_own || self.body.iter().any(|line| line.reads(name))
+    }
+
     /// The names that this line or its body assigns.
     pub fn assigned(&self) -> Vec<Name> {
         let mut names = match &self.action {
             Action::Assign(targets, _) => targets.iter().flat_map(Node::names).collect(),
             Action::Update(target, ..) | Action::For(target, _) => target.names(),
-            Action::Import(imports) => imports.iter().map(|[name, ..]| name.clone()).collect(),
+            Action::Import(imports) => imports.iter().map(|import| import.name.clone()).collect(),
             Action::Def(name) => return vec![name.clone()],
             Action::Broken(_, names) => names.clone(),
             _ => Vec::new(),

@@ -2,7 +2,6 @@
 
 mod accounting;
 mod checker;
-mod derived;
 mod gross_errors;
 mod layouts;
 mod reference;

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::{env, fs};
 
-use shardcheck_model::{Absent, DerivedOp, LayerKind, Op, Param, Spelling};
+use shardcheck_model::{Absent, LayerKind, Op, Param, Spelling};
 
 const INTRODUCTION: &str = "# Ops
 
@@ -12,9 +12,8 @@ Every op and layer that a [`.shard` program](language.md) may call. Arguments af
 
 This page is generated from the model's tables by `UPDATE_DOCS=1 cargo test -p shardcheck-model`.
 ";
-const DERIVED: &str =
-    "The parser [decomposes each of these into the ops above](language.md#derived-ops).";
-const SPELLINGS: &str = "PyTorch functions that the parser replaces by an expression. A target runs that expression, and not the function itself.";
+const SPELLINGS: &str = "Functions for which PyTorch itself runs another op, or none. The parser replaces each by an expression. It also knows
+`arange`, `linspace`, `eye`, `linalg.norm` of vectors, `nn.Parameter`, `requires_grad_` and `testing.assert_close`.";
 const COLUMNS: &str = "| Call | Meaning |\n| --- | --- |\n";
 
 fn row(name: &str, params: &[Param], doc: &str) -> String {
@@ -46,8 +45,6 @@ fn page() -> String {
             &format!("\n## {:?}\n\n{COLUMNS}", family[0].family()).replace("InPlace", "In place");
         page.extend(family.iter().map(|op| row(op.name(), op.spec().params, op.spec().doc)));
     }
-    page += &format!("\n## Derived\n\n{DERIVED}\n\n{COLUMNS}");
-    page.extend(DerivedOp::ALL.iter().map(|op| row(op.name, op.params, op.doc)));
     page += &format!("\n## Spellings\n\n{SPELLINGS}\n\n| Call | Replaced by |\n| --- | --- |\n");
     page.extend(
         Spelling::ALL.iter().map(|it| format!("| `{}` | `{}` |\n", it.signature, it.definition)),

@@ -33,11 +33,11 @@ fn a_line_becomes_statements_and_releases_its_temporaries() {
             "x = randn(2, requires_grad=True); t2 = detach(x); d = redistribute(t2, at=[Replicate()]); \
              d = detach(d, requires_grad=True); del t2",
         ),
-        ("x = randn(2); x -= 1; x *= x", "x = randn(2); add_(x, 1, alpha=-1); mul_(x, x)"),
+        ("x = randn(2); x -= 1; x *= x", "x = randn(2); sub_(x, 1); mul_(x, x)"),
         (
             "for step in range(3, 11, 2):;  x = randn(step, 3);  y = x[1:, :2].view(x.size(0) - 1, -1)",
-            "for step in range(4):;     x = randn(step * 2 + 3, 3);     t2 = narrow(x, 0, 1, step * 2 + 3 - 1);     \
-             t3 = narrow(t2, 1, 0, 2);     y = reshape(t3, [step * 2 + 3 - 1, -1]);     del t2;     del t3",
+            "for step in range(4):;     x = randn(step * 2 + 3, 3);     t2 = slice(x, 0, 1);     \
+             t3 = slice(t2, 1, None, 2);     y = view(t3, step * 2 + 3 - 1, -1);     del t2;     del t3",
         ),
     ];
     for (typed, expected) in cases {
@@ -89,11 +89,11 @@ optim = AdamW(model, lr=0.1, weight_decay=0.0)
 for step in range(4):
     set_lr(optim, 1 / (step + 1))
     zero_grad(optim)
-    t3 = randn(2, 4, seed=7)
+    t3 = randn(2, 4)
     t4 = forward(model, t3)
     t5 = sum(t4)
     backward(t5, sync=False)
-    t6 = randn(2, 4, seed=14)
+    t6 = randn(2, 4)
     t7 = forward(model, t6)
     t8 = sum(t7)
     backward(t8)
@@ -216,8 +216,14 @@ fn what_cannot_be_said_is_refused_rather_than_dropped() {
         ("x.sum().backward(); x.grad.mul_(2)", "changing a gradient is not supported"),
         ("n = 1; for i in range(3):;  y = x * n;  n += 1", "a constant that the loop changes"),
         ("xs = [x]; x = -x; y = cat(xs)", "`x`, which has been reassigned"),
-        ("x = x.detach(); for i in range(3):;  y = x[1:];  x = cat([x, x])", "whose shape changes"),
-        ("for i in range(99):;  z = randn(i % 50 // 49 + 2);  y = z[1:]", "whose shape changes"),
+        (
+            "x = x.detach(); for i in range(3):;  y = x.chunk(2);  x = cat([x, x])",
+            "whose shape changes",
+        ),
+        (
+            "for i in range(99):;  z = randn(i % 50 // 49 + 2);  y = z.chunk(2)",
+            "whose shape changes",
+        ),
         ("net = nn.Linear(2, 2); fully_shard(net[0])", "end with `fully_shard(net)`"),
         (
             "net = nn.Linear(2, 2); net.bias.data.zero_()",
@@ -232,6 +238,85 @@ fn what_cannot_be_said_is_refused_rather_than_dropped() {
         let found = mistakes(&format!("x = randn(2, requires_grad=True); {text}"));
         assert!(matches!(&found[..], [only] if only.contains(expected)), "{text}: {found:?}");
     }
+}
+
+/// The text after the lines with which a Python script starts.
+fn as_python(text: &str) -> String {
+    let start = "import torch; mesh = init_device_mesh('cpu', (2,)); x = torch.tensor([[1.0, 2.0], [3, 4]]); \
+        w = torch.tensor([1.0, 2.0], requires_grad=True)";
+    format!("{start}; {text}").replace("; ", "\n")
+}
+
+#[test]
+fn forms_that_are_easily_misread_have_pythons_meaning() {
+    for text in [
+        "(w * float(w.sum())).sum().backward(); expect(w.grad, [3.0, 3.0])",
+        "a = torch.randn(4); b = a.clone(); a = torch.randn(4); assert not torch.equal(a, b)",
+        "torch.manual_seed(0); a = torch.randn(4); torch.manual_seed(0); assert torch.equal(a, torch.randn(4))",
+        "torch.manual_seed(1); for i in range(3):;  a = torch.randn(2) * 1; torch.manual_seed(1); \
+         for j in range(3):;  b = torch.randn(2); assert torch.equal(a, b)",
+        "torch.manual_seed(0); a = nn.Linear(2, 3); torch.manual_seed(0); b = nn.Linear(2, 3); \
+         assert torch.equal(a(x), b(x)); assert not torch.equal(a(x), nn.Linear(2, 3)(x))",
+        "assert x.shape != [2, 2] and x.shape == (2, 2)",
+        "expect(x.long() * x.sum().item(), [[10.0, 20.0], [30.0, 40.0]]); expect(x.long() * int(x.long().max()), [[4, 8], [12, 16]])",
+        "expect(nn.LayerNorm(2, eps=0.0)(x), [[-1.0, 1.0], [-1.0, 1.0]])",
+        "y = x; y @= x; expect(x, [[1.0, 2.0], [3.0, 4.0]])",
+        "n = 1; for i in range(0):;  n = 2; assert n == 1",
+        "relu = nn.Linear(2, 1); assert relu(x).shape == (2, 1)",
+        "nn.ReLU(inplace=True)(x.sub_(2)); expect(x, [[0.0, 0.0], [1.0, 2.0]])",
+    ] {
+        evaluate(
+            &Program::parse(&as_python(text)).unwrap_or_else(|error| panic!("{text}: {error}")),
+        );
+    }
+}
+
+#[test]
+fn forms_whose_meaning_we_cannot_give_are_refused_by_name() {
+    let cases = [
+        ("r = sum(x)", "Python's own `sum`"),
+        ("r = torch.linalg.norm(x, 2)", "a matrix norm"),
+        ("r = x.t().view(-1)", "use `reshape`"),
+        (
+            "w.sum().backward(); g = w.grad; w.sum().backward(); r = g + 0",
+            "a later backward has added to",
+        ),
+        ("w.sum().backward(); g = w.grad; g *= 2", "changing a gradient"),
+        (
+            "d = w.detach(); with torch.no_grad(): w -= 1; r = d + 0",
+            "whose memory, gradient or graph it shares",
+        ),
+        ("a = [1]; b = a; b += [2]", "a list that something else refers to"),
+        ("r = torch.ones(2, dtype=float)", "Python's own `float`"),
+        ("r = x.max(0) + 1", "a pair of `.values` and `.indices`"),
+        ("dist.get_rank() == 0 and x.add_(1)", "a condition on"),
+        ("if dist.get_rank() == 0: print(x.add_(1))", "a condition on"),
+        (
+            "r = x.to(torch.bfloat16 if torch.cuda.is_available() else torch.float32)",
+            "a choice that depends on",
+        ),
+        ("layers = [nn.Linear(2, 2)]; r = layers[0](layers[0](x))", "using one `Linear` twice"),
+        ("net = nn.Linear(2, 2); p = net.parameters(); SGD(p); SGD(p)", "only once"),
+        ("import sys; sys.exit()", "`.exit` is not supported"),
+        (
+            "for i in range(2):;  a = torch.randn(2);  torch.manual_seed(0)",
+            "before its first random numbers",
+        ),
+    ];
+    for (text, expected) in cases {
+        let found: Vec<_> =
+            Program::mistakes(&as_python(text)).iter().map(ToString::to_string).collect();
+        assert!(matches!(&found[..], [only] if only.contains(expected)), "{text}: {found:?}");
+    }
+}
+
+#[test]
+fn a_target_runs_the_op_that_was_written() {
+    let text = "x = randn(2, 2); y = x.view(4); y = x.triu(); y = rms_norm(x, [2]); n = x.sum().item(); y = x[0]; y = 2 - x";
+    let program = program(text);
+    let ops: Vec<_> =
+        program.statements().map(|it| it.op.name()).filter(|&it| it != "del").collect();
+    assert_eq!(ops, ["randn", "view", "triu", "rms_norm", "sum", "item", "select", "rsub"]);
 }
 
 #[test]
@@ -273,7 +358,7 @@ fn every_spelling_is_tested() {
         include_str!("../../../tests/regressions/typed-expressions.shard"),
     ];
     lowered(
-        "x = ones(2).cuda(0); y = nn.Parameter(randn_like(x)); z = x.ge(1).logical_and(x.le(1).logical_or(x.ne(1))).logical_not(); assert allclose(x, x)",
+        "x = ones(2).cuda(0); y = nn.Parameter(randn_like(x)); rand_like(x).square_().clip_(0, 1); z = x.ge(1).logical_and(x.le(1).logical_or(x.ne(1))).logical_not(); assert allclose(x, x)",
     );
     for spelling in Spelling::ALL {
         let call = format!("{}(", spelling.name());

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from .. import torch_private
 
 FLOAT64_BYTES = 8
+NUMBER_DTYPES = {bool: "bool", int: "int64", float: "float32"}
 LINEAR = {"sum", "avg"}
 
 
@@ -39,10 +40,17 @@ def window(elements: bytearray, offset: int, shape: list[int]) -> torch.Tensor:
     return flat.view(shape)
 
 
-def describe_shard(tensor: torch.Tensor | None, elements: bytearray) -> dict[str, Any] | None:
+def describe_shard(
+    tensor: torch.Tensor | float | None, elements: bytearray
+) -> dict[str, Any] | None:
     """Describes this rank's shard of a tensor, and appends its values to `elements`."""
     if tensor is None:
         return None
+    if not isinstance(tensor, torch.Tensor):
+        # A Python number counts as a replicated 0-d tensor, and keeps all its digits.
+        encode(torch.tensor(float(tensor), dtype=torch.float64), elements)
+        kind = {"shape": [], "dtype": NUMBER_DTYPES[type(tensor)]}
+        return {"whole": kind, "part": kind, "placements": [], "unnamed": []}
     with torch.no_grad():
         part, placements = local_part(tensor) if isinstance(tensor, DTensor) else (tensor, [])
         described = encode(part, elements)

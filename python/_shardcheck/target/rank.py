@@ -118,6 +118,7 @@ class Rank:
 
     def begin(self, axes: list[str], sizes: list[int], flattened: list[str]) -> None:
         self.names.clear()
+        support.kept_parts().clear()
         # What earlier programs left would only slow the census down.
         if self.meshes:
             gc.collect()

@@ -7,6 +7,7 @@ level. A new name also goes into `TAKEN` in translate/spelling.rs.
 from __future__ import annotations
 
 import collections
+import contextlib
 import ctypes
 import functools
 import gc
@@ -15,7 +16,7 @@ import os
 import resource  # noqa: F401
 import sys
 import tempfile  # noqa: F401
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from math import inf  # noqa: F401
 from typing import Any
@@ -112,11 +113,18 @@ def from_local(local: tuple[Any, ...]) -> DTensor:
     return x
 
 
+def allclose(x: torch.Tensor, y: torch.Tensor, **tolerances: float) -> bool:
+    """A replicated tensor may stand for a plain one, which `torch.allclose` needs."""
+    if isinstance(x, DTensor) and all(at.is_replicate() for at in (*x.placements, *y.placements)):
+        x, y = x.to_local(), y.to_local()
+    return bool(torch.allclose(x, y, **tolerances))
+
+
 class CausalSelfAttention(nn.Module):
     def __init__(self, dim: int, heads: int) -> None:
         super().__init__()
         self.query, self.key, self.value, self.output = (nn.Linear(dim, dim) for _ in range(4))
-        self.heads, self.head_size = heads, dim // heads
+        self.kv_heads, self.head_size = heads, dim // heads
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         query, key, value = (each(x) for each in (self.query, self.key, self.value))
@@ -124,17 +132,57 @@ class CausalSelfAttention(nn.Module):
             return self.output(self.attend(query, key, value))
         # As in torchtitan, each rank attends with its own heads, on plain tensors.
         mesh = query.device_mesh
-        is_split = query.placements[0].is_shard(2) and self.heads % mesh.size() == 0
+        is_split = query.placements[0].is_shard(2) and self.kv_heads % mesh.size() == 0
         at = [Shard(2) if is_split else Replicate()]
         local_heads = (each.redistribute(mesh, at).to_local() for each in (query, key, value))
         return self.output(DTensor.from_local(self.attend(*local_heads), mesh, at))
 
     def attend(self, *projections: torch.Tensor) -> torch.Tensor:
-        shape = projections[0].shape
-        by_head = (*shape[:2], shape[2] // self.head_size, self.head_size)
-        heads = (each.reshape(by_head).transpose(1, 2) for each in projections)
-        attended = F.scaled_dot_product_attention(*heads, is_causal=True)
-        return attended.transpose(1, 2).reshape(shape)
+        size = self.head_size
+        heads = (each.unflatten(2, (each.shape[2] // size, size)).transpose(1, 2) for each in projections)
+        attended = F.scaled_dot_product_attention(*self.prepare(*heads), is_causal=True)
+        return attended.transpose(1, 2).reshape(projections[0].shape)
+
+    def prepare(self, *heads: torch.Tensor) -> Sequence[torch.Tensor]:
+        return heads
+
+
+class RotaryAttention(CausalSelfAttention):
+    def __init__(self, dim: int, heads: int, kv_heads: int, theta: float) -> None:
+        super().__init__(dim, heads)
+        self.kv_heads, self.group, self.theta = kv_heads, heads // kv_heads, theta
+        widths = (dim, dim // self.group, dim // self.group, dim)
+        self.query, self.key, self.value, self.output = (nn.Linear(dim, n, False) for n in widths)
+
+    def prepare(self, *heads: torch.Tensor) -> Sequence[torch.Tensor]:
+        query, key, value = heads
+        shared = (each.repeat_interleave(self.group, 1) for each in (self.rotate(key), value))
+        return self.rotate(query), *shared
+
+    def rotate(self, x: torch.Tensor) -> torch.Tensor:
+        half = self.head_size // 2
+        positions, features = (torch.arange(n, dtype=torch.float64) for n in (x.shape[2], half))
+        angles = torch.outer(positions, self.theta ** (-features / half)).repeat(1, 2)
+        cos, sin = (each.to(x.device, torch.float32) for each in (angles.cos(), angles.sin()))
+        wide = x.float()
+        return (wide * cos + torch.cat([-wide[..., half:], wide[..., :half]], -1) * sin).to(x.dtype)
+
+
+class LlamaBlock(nn.Module):
+    def __init__(
+        self, dim: int, heads: int, kv_heads: int, hidden: int, eps: float, theta: float
+    ) -> None:
+        super().__init__()
+        self.norm1 = nn.RMSNorm(dim, eps)
+        self.attention = RotaryAttention(dim, heads, kv_heads, theta)
+        self.norm2 = nn.RMSNorm(dim, eps)
+        self.gate, self.up = (nn.Linear(dim, hidden, False) for _ in range(2))
+        self.down = nn.Linear(hidden, dim, False)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = x + self.attention(self.norm1(x))
+        normal = self.norm2(x)
+        return x + self.down(F.silu(self.gate(normal)) * self.up(normal))
 
 
 class TransformerBlock(nn.Module):
@@ -213,7 +261,7 @@ def parallelize(
     replicas: dict[nn.Parameter, nn.Parameter] = {}
     for name, module in net.named_modules():
         direct_parameters = dict(module.named_parameters(recurse=False))
-        if isinstance(module, nn.LayerNorm):
+        if isinstance(module, (nn.LayerNorm, nn.RMSNorm)):
             module.register_forward_pre_hook(lambda _, x: x[0].redistribute(mesh, [at]))
         elif direct_parameters and name not in rowwise:
             module.register_forward_pre_hook(lambda _, x: x[0].redistribute(mesh, [Replicate()]))
@@ -230,8 +278,57 @@ def scale_gradient(x: torch.Tensor, factor: float) -> torch.Tensor:
     return x
 
 
+@functools.cache
+def kept_parts() -> dict[int, dict[str, Callable[[], torch.Tensor]]]:
+    return {}
+
+
+def take_part(forward: int, name: str) -> torch.Tensor | None:
+    """An activation that `showing` has kept, such as "2.query", or its gradient, "2.query.grad"."""
+    part = kept_parts().get(forward, {}).pop(name, None)
+    return part() if part else None
+
+
+@contextlib.contextmanager
+def showing(net: Net, forward: int | None, whole: Callable[..., torch.Tensor]) -> Iterator[None]:
+    """Keeps the activations between the parts of a net, and later their gradients.
+
+    `whole` makes the global tensor of this rank's one. It runs only when the part is taken, so
+    that no collective comes between the net's own.
+    """
+    if forward is None:
+        yield
+        return
+    kept = kept_parts()[forward] = {}
+
+    def keep(name: str, x: torch.Tensor, is_gradient: bool = False) -> None:
+        key = f"{name}.grad" if is_gradient else name
+        kept[key] = functools.partial(whole, x.detach().clone(), is_gradient)
+        if x.requires_grad and not is_gradient:
+            x.register_hook(lambda grad: keep(name, grad, True))
+
+    inputs = {"output": "attended", "norm2": "residual", "down": "hidden"}
+    with contextlib.ExitStack() as hooks:
+        for path, module in net.named_modules():
+            layer, *inner = path.split(".")
+            name = inner[-1] if inner else "output"
+            if inner and name in inputs:
+                before = functools.partial(keep, f"{layer}.{inputs[name]}")
+                hook = module.register_forward_pre_hook
+                hooks.enter_context(hook(lambda _, x, f=before: f(x[0]), prepend=True))
+            if path and (not inner or name in ("norm1", "query", "key", "value", "norm2")):
+                after = functools.partial(keep, f"{layer}.{name}")
+                hooks.enter_context(module.register_forward_hook(lambda _, x, y, f=after: f(y)))
+        yield
+
+
 def forward(
-    net: Net, x: DTensor, over: Sequence[str] = (), skip: Sequence[int] = (), grad: bool = True
+    net: Net,
+    x: DTensor,
+    over: Sequence[str] = (),
+    skip: Sequence[int] = (),
+    grad: bool = True,
+    shown_as: int | None = None,
 ) -> DTensor:
     """Runs the net on this rank's rows of the batch, which is split `over` these axes."""
     mesh, everywhere = x.device_mesh, [Replicate()] * x.device_mesh.ndim
@@ -243,8 +340,16 @@ def forward(
         # FSDP averages the ranks' gradients, and those of the global loss are their sum.
         ranks = math.prod(mesh.size(axis) for axis, each in enumerate(at) if each.is_shard())
         ranks = 1 if net.is_divided else ranks
-        rows = net(scale_gradient(x.redistribute(mesh, at).to_local(), 1 / ranks), skip)
-        shape = [x.shape[0], *rows.shape[1:]] if over else rows.shape
+        batch = x.shape[:1] if over else ()
+
+        def whole(part: torch.Tensor, is_gradient: bool) -> DTensor:
+            part = part.full_tensor() if isinstance(part, DTensor) else part
+            part = part / ranks if is_gradient else part
+            return from_part(part, mesh, at, [*batch, *part.shape[len(batch) :]])
+
+        with showing(net, shown_as, whole):
+            rows = net(scale_gradient(x.redistribute(mesh, at).to_local(), 1 / ranks), skip)
+        shape = [*batch, *rows.shape[len(batch) :]]
         return wrap_output(rows, ranks, mesh, at, shape)
 
 
@@ -373,9 +478,10 @@ def forward_whole(
     dtype: torch.dtype | None,
     skip: Sequence[int] = (),
     grad: bool = True,
+    shown_as: int | None = None,
 ) -> torch.Tensor:
     """Runs the net on one device, with the casts that FSDP's `param_dtype` would make."""
-    with torch.set_grad_enabled(grad):
+    with torch.set_grad_enabled(grad), showing(net, shown_as, lambda part, _: part):
         if dtype is None:
             return net(x, skip)
         cast = {name: each.to(dtype) for name, each in net.named_parameters()}
@@ -383,8 +489,9 @@ def forward_whole(
         return torch.func.functional_call(net, cast, (x, skip))
 
 
-def check_value(x: torch.Tensor, index: list[int], expected: float, tolerance: float) -> None:
-    actual = (x.full_tensor() if isinstance(x, DTensor) else x)[tuple(index)].item()
+def check_value(x: Any, index: list[int], expected: float, tolerance: float) -> None:
+    whole = x.full_tensor() if isinstance(x, DTensor) else x
+    actual = whole[tuple(index)].item() if isinstance(whole, torch.Tensor) else whole
     is_right = actual == expected or abs(actual - expected) <= tolerance
     assert is_right, f"at {index}: expected {expected}, got {actual}"
 
@@ -419,15 +526,17 @@ def check_type(x: torch.Tensor, shape: list[int], dtype: torch.dtype) -> None:
     assert (list(x.shape), x.dtype) == (shape, dtype), f"it is {x.dtype}{list(x.shape)}"
 
 
-def check_parts(x: DTensor) -> None:
+def check_parts(x: Any) -> None:
     """Asserts that the local shards have the shape and dtype that `x` claims, and ranks agree."""
-    at = [Replicate() if each.is_partial() else each for each in x.placements]
-    due = distribute_tensor(torch.empty(x.shape), x.device_mesh, at, src_data_rank=None).to_local()
-    part = x.to_local()
-    assert part.shape == due.shape or part.numel() == due.numel() == 0, f"{part.shape}, {due.shape}"
-    assert part.dtype == x.dtype, f"it claims to be {x.dtype}, and holds {part.dtype}"
+    if isinstance(x, DTensor):
+        at = [Replicate() if each.is_partial() else each for each in x.placements]
+        due, part = distribute(torch.empty(x.shape), x.device_mesh, at).to_local(), x.to_local()
+        is_empty = part.numel() == due.numel() == 0
+        assert part.shape == due.shape or is_empty, f"{part.shape}, {due.shape}"
+        assert part.dtype == x.dtype, f"it claims to be {x.dtype}, and holds {part.dtype}"
+        x = x.placements, x.full_tensor().tolist()
     wholes = [None] * dist.get_world_size()
-    dist.all_gather_object(wholes, repr((x.placements, x.full_tensor().tolist())))
+    dist.all_gather_object(wholes, repr(x))
     assert len(set(wholes)) == 1, f"the ranks disagree: {wholes}"
 
 

@@ -39,12 +39,14 @@ pub struct Chooser {
     random: XorShiftRng,
     /// How many of the cases so far had each of the [`features`].
     met: FxHashMap<u64, u32>,
+    /// How many of the sweep's failed cases this op has been compared with.
+    failures_seen: usize,
 }
 
 impl Chooser {
     pub fn new(samples: Vec<Sample>, seed: u64) -> Option<Self> {
         let (random, met) = (XorShiftRng::seed_from_u64(seed), FxHashMap::default());
-        (!samples.is_empty()).then_some(Self { samples, random, met })
+        (!samples.is_empty()).then_some(Self { samples, random, met, failures_seen: 0 })
     }
 
     pub fn next(&mut self) -> Case {
@@ -63,6 +65,29 @@ impl Chooser {
         let (case, features) = best.expect("there are candidates");
         features.into_iter().for_each(|feature| *self.met.entry(feature).or_default() += 1);
         case
+    }
+
+    /// A case with the form and the placements of the next failure that has this op's signature. Ops that
+    /// share a signature often share a sharding rule, and so its mistakes.
+    pub fn like_next_of(&mut self, failures: &[Case]) -> Option<Case> {
+        while let Some(failed) = failures.get(self.failures_seen) {
+            self.failures_seen += 1;
+            let alike = self.samples.iter().filter_map(|sample| sample.placed_like(failed));
+            let same_ranks = |case: &Case| {
+                case.tensors
+                    .values()
+                    .zip(failed.tensors.values())
+                    .filter(|(a, b)| a.shape.len() == b.shape.len())
+                    .count()
+            };
+            let has_elements =
+                |case: &Case| case.tensors.values().all(|tensor| !tensor.values.is_empty());
+            let best = alike.max_by_key(|case| (has_elements(case), same_ranks(case)));
+            if best.as_ref().is_some_and(|case| case.call != failed.call) {
+                return best;
+            }
+        }
+        None
     }
 
     fn below(&mut self, bound: usize) -> usize {
@@ -95,6 +120,21 @@ impl Chooser {
             let from = *lengths[self.below(lengths.len())];
             *case = case.narrowed(from, [1, 2, 4, 4, 6][self.below(5)].min(from));
         }
+        // Few samples broadcast, so one operand is made to.
+        let (count, is_alike) = (
+            case.tensors.len(),
+            case.tensors.values().all(|it| it.shape == case.tensors["a"].shape),
+        );
+        if count > 1 && is_alike && !has_indices && self.below(4) == 0 {
+            let tensor =
+                case.tensors.values_mut().nth(self.below(count)).expect("it is one of them");
+            if !tensor.shape.is_empty()
+                && !tensor.values.is_empty()
+                && matches!(case.form, Form::Call | Form::Backward)
+            {
+                tensor.narrow(self.below(tensor.shape.len()), 1);
+            }
+        }
     }
 
     fn place(&mut self, case: &mut Case) {
@@ -108,9 +148,14 @@ impl Chooser {
             let leader =
                 case.tensors.values().nth(leader).map(|tensor| tensor.shape.len()).unwrap_or(0);
             let lead = self.placement(leader, reduction);
-            for tensor in case.tensors.values_mut() {
+            // The rules are weakest where several operands are `Partial`, or disagree about the dimension.
+            let manner = if case.tensors.len() > 1 { self.below(6) } else { 5 };
+            let first_dim = self.below(4);
+            for (index, tensor) in case.tensors.values_mut().enumerate() {
                 let ndim = tensor.shape.len();
                 let placement = match (self.below(6), lead) {
+                    _ if manner == 0 => Placement::Partial(reduction),
+                    _ if manner == 1 && ndim > 0 => Placement::Shard((first_dim + index) % ndim),
                     (0, _) => Placement::Replicate,
                     (1, _) => self.placement(ndim, reduction),
                     (_, Placement::Shard(dim)) => (dim + ndim)
@@ -145,7 +190,30 @@ impl Chooser {
     }
 }
 
+/// The keywords of a call.
+fn keywords(call: &str) -> Vec<&str> {
+    call.split(['(', ',']).filter_map(|argument| Some(argument.split_once('=')?.0.trim())).collect()
+}
+
 impl Sample {
+    /// This sample in the form and the placements of another op's case, if the signatures match.
+    fn placed_like(&self, other: &Case) -> Option<Case> {
+        let form = self.forms.keys().position(|&form| form == other.form)?;
+        let mut case = self.case(form, other.mesh.clone());
+        if case.tensors.len() != other.tensors.len()
+            || keywords(&case.call) != keywords(&other.call)
+        {
+            return None;
+        }
+        for (own, other) in case.tensors.values_mut().zip(other.tensors.values()) {
+            let fits = |placement: &Placement<usize>| !matches!(placement, Placement::Shard(dim) if *dim >= own.shape.len());
+            let may_be_plain = !other.at.is_empty() || (own.shape.is_empty() && !own.requires_grad);
+            (own.dtype == other.dtype && may_be_plain && other.at.iter().all(fits)).then_some(())?;
+            own.at.clone_from(&other.at);
+        }
+        Some(case)
+    }
+
     fn case(&self, form: usize, mesh: Vec<usize>) -> Case {
         let (&form, call) = self.forms.iter().nth(form).expect("the form is one of its own");
         let count = if form == Form::Out { self.tensors.len() } else { self.differentiable.len() };
@@ -169,7 +237,22 @@ fn features(case: &Case, sample: usize) -> Vec<u64> {
     let dtype = case.tensors.values().next().map(|tensor| &tensor.dtype);
     let inputs = case.inputs().into_iter();
     let inputs = inputs.flat_map(|input| [hash(("input", input)), hash((input, case.form, dtype))]);
-    [hash(("sample", sample)), hash((&case.call, placements))].into_iter().chain(inputs).collect()
+    let on_first_axis = || {
+        case.tensors.values().filter_map(|tensor| Some((tensor.shape.len(), tensor.at.first()?)))
+    };
+    let partials = on_first_axis().filter(|(_, at)| matches!(at, Placement::Partial(_))).count();
+    let mut dims: Vec<_> = on_first_axis()
+        .filter_map(
+            |(ndim, at)| if let Placement::Shard(dim) = at { Some(ndim - dim) } else { None },
+        )
+        .collect();
+    dims.dedup();
+    let broadcasts = case.tensors.values().any(|tensor| tensor.shape != case.tensors["a"].shape);
+    let meeting = hash(("meeting", partials.min(2), dims.len().min(2), broadcasts, case.form));
+    [hash(("sample", sample)), hash((&case.call, placements)), meeting]
+        .into_iter()
+        .chain(inputs)
+        .collect()
 }
 
 #[cfg(test)]
@@ -189,6 +272,18 @@ mod tests {
             serde_json::from_value(sample).unwrap()
         };
         Chooser::new(["float32", "bfloat16", "int64"].map(sample).into(), seed).unwrap()
+    }
+
+    #[test]
+    fn a_failure_is_tried_once_on_each_op_of_its_signature() {
+        let mut failed = chooser(0).next();
+        failed.call = "torch.other(a, b)".to_owned();
+        let with_keyword = Case { call: "torch.other(a, b, dim=0)".to_owned(), ..failed.clone() };
+        let (mut chooser, failures) = (chooser(1), [with_keyword, failed.clone()]);
+        let like = chooser.like_next_of(&failures).unwrap();
+        assert_eq!((like.form, &like.mesh, like.operands().len()), (failed.form, &failed.mesh, 2));
+        assert!(like.tensors.values().zip(failed.tensors.values()).all(|(a, b)| a.at == b.at));
+        assert_eq!(chooser.like_next_of(&failures), None);
     }
 
     #[test]

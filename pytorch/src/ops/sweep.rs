@@ -39,6 +39,8 @@ struct State {
     ops: Vec<Op>,
     cases: u64,
     refusals: BTreeMap<String, u64>,
+    /// The first wrong case of each op and form, for other ops to try.
+    failures: Vec<Case>,
     halt: Option<Halt>,
 }
 
@@ -160,10 +162,22 @@ impl<'a> Sweep<'a> {
             return Ok(());
         };
         let cases = if drawn == 0 { 1 } else { TURN_CASES.min(self.most_cases - drawn) };
-        for _ in (0..cases).take_while(|_| !self.is_over()) {
-            let (case, start) = (chooser.next(), Instant::now());
+        for turn in (0..cases).take_while(|_| !self.is_over()) {
+            // Half of an op's cases stay its own, however many other ops fail. A number of cases is the
+            // same on every run, so it takes nothing from the others.
+            let follows = drawn > 0 && turn % 2 == 0 && self.most_cases == u64::MAX;
+            let like = follows.then(|| chooser.like_next_of(&self.state().failures)).flatten();
+            let (is_own, start) = (like.is_none(), Instant::now());
+            let case = like.unwrap_or_else(|| chooser.next());
             let (outcome, triage_time) = examine(&name, &case)?;
             let mut state = self.state();
+            let is_alike = |earlier: &Case| (earlier.op(), earlier.form) == (case.op(), case.form);
+            if is_own
+                && matches!(outcome, Outcome::Wrong(_))
+                && !state.failures.iter().any(is_alike)
+            {
+                state.failures.push(case.clone());
+            }
             state.record(at, &case, outcome, start.elapsed().saturating_sub(triage_time));
             (self.progress)(state.cases);
         }

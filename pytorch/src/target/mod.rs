@@ -128,6 +128,7 @@ impl Target for TorchTarget {
             max_ranks: Some(RANDOM_RANKS),
             max_steps: Some(RANDOM_LOOP_STEPS),
             counts_steps: true,
+            shows_parts: true,
             keeps_state: true,
             is_reference: self.torch.is_plain,
             sampled_until: Some(self.torch.cutoff_steps),
@@ -206,6 +207,7 @@ fn declined(message: String) -> Breakdown {
 impl Run<'_> {
     fn serve(&mut self, request: &Request) -> Result<Vec<Reply>, Breakdown> {
         let mut lines = Vec::new();
+        self.translator.show(request.subjects.first());
         for work in &request.work {
             lines.extend(self.translator.translate(work, None).map_err(declined)?);
         }

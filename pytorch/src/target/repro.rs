@@ -60,6 +60,7 @@ pub fn failing(case: &Case) -> Option<Script> {
     // A leak check compares no values and may have large tensors, so its script draws random ones.
     let values = if finding.trial == Trial::Soak { Values::Random } else { Values::Literal };
     let (mut translator, mut all) = (Translator::new(&program.mesh, values, false), Vec::new());
+    translator.show(finding.claim.as_ref().map(|claim| &claim.subject));
     for (statement, step) in program.schedule() {
         all.extend(lines(&mut translator, case, statement, step, false)?);
         if std::ptr::eq(statement, last) && step.map(|step| step.index) == finding.step {

@@ -38,6 +38,9 @@ pub struct Capabilities {
     pub rejects_mistakes: bool,
     /// It shows AdamW's count of steps for each parameter, as a float32 in slot 2 of its state.
     pub counts_steps: bool,
+    /// It shows the [activations inside a net](shardcheck_model::Subject::Part) and their gradients, so a deep
+    /// net is checked one part at a time. A part that it reports as absent is left out.
+    pub shows_parts: bool,
     /// Its replies list FSDP's collectives, which must be those that the model expects.
     pub reports_traffic: bool,
     /// Its replies and exits have a [`Census`](super::Census) of its resources, which must stay

@@ -1,14 +1,31 @@
 //! Exactly the gradients that the model has exist, and hold its values.
 
-use shardcheck_model::{Evaluator, Subject};
+use shardcheck_model::{Evaluator, Mesh, Mismatch, Subject};
 use shardcheck_report::Kind;
 
 use super::metadata::Assembled;
 use super::value;
-use crate::finding::Judgement;
+use crate::finding::{Finding, Judgement};
 
 pub fn covers(subject: &Subject) -> bool {
-    matches!(subject, Subject::LeafGradient(_) | Subject::ParameterGradient { .. })
+    matches!(
+        subject,
+        Subject::LeafGradient(_) | Subject::ParameterGradient { .. } | Subject::PartGradient(_)
+    )
+}
+
+/// The finding for a wrong activation inside a net, or its wrong gradient.
+pub fn of_part(
+    mesh: &Mesh,
+    subject: &Subject,
+    seen: Option<&Assembled>,
+    mismatch: Mismatch,
+) -> Box<Finding> {
+    if covers(subject) {
+        value::finding(Kind::Gradient, mesh, subject, seen, mismatch).about("activation")
+    } else {
+        value::finding(Kind::Value, mesh, subject, seen, mismatch)
+    }
 }
 
 pub fn check(model: &mut Evaluator, subject: &Subject, seen: Option<&Assembled>) -> Judgement {

@@ -1,6 +1,6 @@
 //! Tensors, parameters and optimizer state hold the model's values.
 
-use shardcheck_model::{Evaluator, Instruction, Mismatch, Subject};
+use shardcheck_model::{Evaluator, Instruction, Mesh, Mismatch, Subject};
 use shardcheck_report::Kind;
 
 use super::metadata::Assembled;
@@ -18,10 +18,17 @@ pub(super) fn compare(
     subject: &Subject,
     seen: Option<&Assembled>,
 ) -> Judgement {
-    let Err(mismatch) = model.compare(subject, seen.map(|seen| &seen.observed)) else {
-        return Ok(());
-    };
-    let mesh = model.checker().mesh();
+    let compared = model.compare(subject, seen.map(|seen| &seen.observed));
+    compared.map_err(|mismatch| finding(kind, model.checker().mesh(), subject, seen, mismatch))
+}
+
+pub(super) fn finding(
+    kind: Kind,
+    mesh: &Mesh,
+    subject: &Subject,
+    seen: Option<&Assembled>,
+    mismatch: Mismatch,
+) -> Box<Finding> {
     let finding = match (&mismatch, seen) {
         (Mismatch::Value { index, .. } | Mismatch::Norm { index, .. }, Some(seen)) => {
             let holds = |&rank: &usize| {
@@ -37,7 +44,7 @@ pub(super) fn compare(
         _ => Finding::new(Kind::Metadata, format!("{subject} has the wrong shape or dtype"))
             .note(&mismatch),
     };
-    Err(finding.claiming(subject, Some(mismatch)))
+    finding.claiming(subject, Some(mismatch))
 }
 
 /// An `expect` statement holds for the target's value.

@@ -1,10 +1,12 @@
-//! Which ops met which placements, on even, uneven and empty shards.
+//! Which ops met which placements, on even, uneven and empty shards, and which pairs of features ran together.
 
 use std::collections::HashSet;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
-use shardcheck_model::{Kind, Mesh, Op, Placement, Reduction};
+use shardcheck_model::{Checker, DType, Instruction, Kind, Mesh, Name, Op, Placement, Reduction};
+
+use super::features::{Feature, LARGE_SIZE, Pair};
 
 const PLACEMENTS: [&str; 6] =
     ["Replicate", "Shard", "Partial(sum)", "Partial(avg)", "Partial(max)", "Partial(min)"];
@@ -73,11 +75,21 @@ struct Counts {
 pub struct Coverage {
     /// In the order of [`Op::ALL`].
     ops: Vec<Counts>,
+    /// Whether each pair has run, by its index.
+    pairs: Vec<bool>,
+}
+
+/// What the statements of one program have had up to now.
+#[derive(Default)]
+pub(crate) struct FeaturesSoFar {
+    training: Vec<Feature>,
+    /// The tensors that `normal` has made.
+    far_from_zero: Vec<Name>,
 }
 
 impl Default for Coverage {
     fn default() -> Self {
-        Self { ops: vec![Counts::default(); Op::ALL.len()] }
+        Self { ops: vec![Counts::default(); Op::ALL.len()], pairs: vec![false; Pair::INDICES] }
     }
 }
 
@@ -101,8 +113,41 @@ impl Coverage {
         self.ops[op as usize].seen = true;
     }
 
+    /// Notes the pairs that an instruction completes, before the checker applies it.
+    pub(crate) fn record_features(
+        &mut self,
+        so_far: &mut FeaturesSoFar,
+        instruction: &Instruction,
+        checker: &Checker,
+    ) {
+        for feature in Feature::of(instruction) {
+            if !so_far.training.contains(&feature) {
+                so_far.training.iter().for_each(|&earlier| {
+                    self.pairs[Pair::Training(earlier, feature).index()] = true
+                });
+                so_far.training.push(feature);
+            }
+        }
+        for (name, info) in
+            instruction.names_read().filter_map(|name| Some((name, checker.tensor(name)?)))
+        {
+            for (feature, holds) in [
+                (Feature::BFloat16, info.dtype == DType::BFloat16),
+                (Feature::Gradient, info.requires_grad),
+                (Feature::Large, info.shape.iter().any(|&size| size >= LARGE_SIZE)),
+                (Feature::FarFromZero, so_far.far_from_zero.contains(name)),
+            ] {
+                self.pairs[Pair::Operand(instruction.op, feature).index()] |= holds;
+            }
+        }
+        if instruction.op == Op::Normal && instruction.step.is_none_or(|step| step == 0) {
+            so_far.far_from_zero.extend(instruction.target.clone());
+        }
+    }
+
     /// Adds the counts of another worker or run.
     pub fn merge(&mut self, other: &Self) {
+        self.pairs.iter_mut().zip(&other.pairs).for_each(|(own, other)| *own |= other);
         for (total, other) in self.ops.iter_mut().zip(&other.ops) {
             total.seen |= other.seen;
             for (total, other) in
@@ -115,7 +160,11 @@ impl Coverage {
 
     /// The combinations that were reached, and those that were not.
     pub fn summary(&self) -> Summary {
-        let mut summary = Summary::default();
+        let pairs = || Pair::of_training().iter().chain(Pair::of_operands());
+        let missed = pairs().filter(|pair| !self.pairs[pair.index()]);
+        let pairs_never_reached = missed.map(ToString::to_string).collect();
+        let mut summary =
+            Summary { pairs: pairs().count(), pairs_never_reached, ..Summary::default() };
         for (&op, counts) in Op::ALL.iter().zip(&self.ops) {
             if !has_placements(op) {
                 summary.count(counts.seen, || op.name().to_owned());
@@ -154,9 +203,10 @@ fn row(placement: Placement) -> usize {
 /// Whether an op takes or creates a distributed tensor. Such an op can reach every combination: on
 /// a mesh of two axes, one axis has the placement and the other makes the split.
 fn has_placements(op: Op) -> bool {
-    op.spec().params.iter().any(|param| {
-        matches!(param.kind, Kind::Tensor | Kind::Tensors | Kind::Operand | Kind::Placements)
-    })
+    op != Op::Number
+        && op.spec().params.iter().any(|param| {
+            matches!(param.kind, Kind::Tensor | Kind::Tensors | Kind::Operand | Kind::Placements)
+        })
 }
 
 /// A [`Coverage`] for reports.
@@ -170,6 +220,12 @@ pub struct Summary {
     pub cells: Vec<Cell>,
     /// The other combinations, such as `tril on Partial(min), uneven`.
     pub never_reached: Vec<String>,
+    /// The pairs of features that a program can have.
+    #[serde(default)]
+    pub pairs: usize,
+    /// Those that none had, such as `HSDP with clipping`.
+    #[serde(default)]
+    pub pairs_never_reached: Vec<String>,
 }
 
 impl Summary {
@@ -189,6 +245,7 @@ impl Summary {
                 None => self.cells.push(cell.clone()),
             }
         }
+        self.pairs_never_reached.retain(|each| other.pairs_never_reached.contains(each));
         self.never_reached.retain(|each| other.never_reached.contains(each));
         self.reached = self.reachable.saturating_sub(self.never_reached.len());
     }
@@ -222,6 +279,10 @@ impl Summary {
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const NAMED: usize = 3;
+        if self.pairs > 0 {
+            let reached = self.pairs.saturating_sub(self.pairs_never_reached.len());
+            write!(f, "{reached} of {} pairs of features, and ", self.pairs)?;
+        }
         write!(
             f,
             "{} of {} combinations of op, placement and split",

@@ -2,6 +2,7 @@
 
 pub mod arguments;
 pub mod coverage;
+pub(crate) mod features;
 pub mod generate;
 pub mod shrink;
 pub mod strategy;

@@ -132,6 +132,8 @@ impl Programs {
 pub fn add_file(report: &mut Report, name: &str, outcome: &Outcome) {
     let verdict = Status::from(&outcome.verdict);
     report.programs += u64::from(matches!(verdict, Status::Pass | Status::Fail));
+    let is_partly_unchecked = verdict == Status::Pass && !outcome.unchecked_names.is_empty();
+    let verdict = if is_partly_unchecked { Status::Unchecked } else { verdict };
     report.elements.checked += outcome.checked;
     report.elements.unchecked += outcome.unchecked;
     report.elements.unchecked_tensors += outcome.unchecked_tensors;

@@ -13,7 +13,7 @@ use super::{Session, Stop, index_of};
 use crate::contract::{Capabilities, Measure, Observation, Reply, Request, Work};
 use crate::finding::{Judgement, Outcome, Verdict};
 use crate::oracle::{bound, gradient, metadata, replay, traffic, value};
-use crate::program::coverage::Coverage;
+use crate::program::coverage::{Coverage, FeaturesSoFar};
 
 /// The extra runs cover this many instructions from the start of a program.
 pub const REPLAYED_INSTRUCTIONS: usize = 96;
@@ -33,7 +33,7 @@ pub enum Role<'a> {
 #[derive(Default)]
 pub struct Tally {
     pub counts: Counts,
-    /// The first few subjects of which no element could be checked.
+    /// The first few computed subjects of which no element could be checked.
     pub unchecked_names: Vec<String>,
     pub instructions: u64,
     pub rejected: u64,
@@ -68,6 +68,7 @@ struct Comparison<'a, 'role> {
     model: Evaluator,
     /// The placements that each tensor last had on the target.
     layouts: FxHashMap<Name, Placed>,
+    features: FeaturesSoFar,
     capabilities: &'a Capabilities,
     role: &'a mut Role<'role>,
     tally: &'a mut Tally,
@@ -86,7 +87,14 @@ pub fn run(
     if capabilities.counts_steps {
         model.observe_step_counts();
     }
-    let mut comparison = Comparison { model, layouts, capabilities, role, tally };
+    let mut comparison = Comparison {
+        model,
+        layouts,
+        features: FeaturesSoFar::default(),
+        capabilities,
+        role,
+        tally,
+    };
     let result = program.schedule().take(limit).try_for_each(|(statement, step)| {
         let instruction = session.bind(statement, step)?;
         if let Some(op_history) = &mut comparison.tally.op_history
@@ -121,7 +129,17 @@ impl Comparison<'_, '_> {
         let reporting_ranks = if self.capabilities.reports_traffic { mesh.ranks() } else { 0 };
         let expected: Vec<_> =
             (0..reporting_ranks).map(|rank| checker.owed_traffic(&instruction, rank)).collect();
-        let subjects = match self.model.apply(&instruction) {
+        if let Role::First { coverage, .. } = self.role {
+            coverage.record_features(&mut self.features, &instruction, checker);
+        }
+        // A deep net runs on the target first, since the model continues from each of the target's parts.
+        let with_parts = self
+            .capabilities
+            .shows_parts
+            .then(|| self.model.subjects_with_parts(&instruction))
+            .flatten();
+        let is_by_parts = with_parts.is_some();
+        let subjects = match with_parts.map_or_else(|| self.model.apply(&instruction), Ok) {
             Ok(subjects) => subjects,
             Err(mistake) => {
                 self.tally.rejected += 1;
@@ -147,12 +165,41 @@ impl Comparison<'_, '_> {
             Arc::new(Request { work, subjects, wants_traffic: true, ..Request::default() });
         let replies = &mut session.execute(&request)?.replies[..];
         let digest = self.wants_digest().then(|| replay::digest(replies));
+        if is_by_parts {
+            self.apply_by_parts(&request, replies)?;
+        }
         self.check_subjects(&request.work[0].instruction, &request.subjects, replies)?;
         for (rank, (reply, expected)) in replies.iter_mut().zip(&expected).enumerate() {
             traffic::check(mesh, rank, expected, &mut reply.traffic)?;
         }
         self.check_census(limits, replies)?;
         Ok(digest.map_or(Ok(()), |digest| self.check_replay(digest))?)
+    }
+
+    fn apply_by_parts(&mut self, request: &Request, replies: &mut [Reply]) -> Result<(), Stop> {
+        let mesh = self.model.checker().mesh().clone();
+        let mut shown = Vec::new();
+        for (at, subject) in
+            request.subjects.iter().enumerate().take_while(|(_, each)| is_part(each))
+        {
+            let take = |reply: &mut Reply| {
+                std::mem::replace(&mut reply.observations[at], Observation::Absent)
+            };
+            let seen = metadata::assemble(&mesh, subject, replies.iter_mut().map(take));
+            shown.extend(
+                seen.map_err(|finding| finding.claiming(subject, None))?
+                    .map(|seen| (subject, seen)),
+            );
+        }
+        let observed =
+            shown.iter().map(|(subject, seen)| ((*subject).clone(), seen.observed.clone()));
+        let Some((wrong, mismatch)) =
+            self.model.apply_by_parts(&request.work[0].instruction, observed)?
+        else {
+            return Ok(());
+        };
+        let seen = shown.iter().find(|(subject, _)| **subject == wrong).map(|(_, seen)| seen);
+        Err(gradient::of_part(&mesh, &wrong, seen, mismatch).into())
     }
 
     fn check_census(&mut self, limits: &RuntimeLimits, replies: &[Reply]) -> Judgement {
@@ -184,7 +231,7 @@ impl Comparison<'_, '_> {
                 None => self.layouts.remove(name),
             };
         }
-        for (at, subject) in subjects.iter().enumerate() {
+        for (at, subject) in subjects.iter().enumerate().skip_while(|(_, each)| is_part(each)) {
             let is_deferred =
                 |reply: &Reply| matches!(reply.observations[at], Observation::Deferred);
             let is_of_a_net = !matches!(subject, Subject::Tensor(_) | Subject::LeafGradient(_));
@@ -201,7 +248,18 @@ impl Comparison<'_, '_> {
             let before = self.model.counts().unchecked_tensors;
             check(&mut self.model, subject, seen.as_ref())?;
             let names = &mut self.tally.unchecked_names;
-            if self.model.counts().unchecked_tensors > before && names.len() < MOST_NAMED {
+            // Given data may be infinite on purpose, and an in-place op compares the other tensors again.
+            let is_computed = match instruction.op.family() {
+                Family::Create => false,
+                Family::InPlace => {
+                    matches!(subject, Subject::Tensor(name) if instruction.written() == Some(name))
+                }
+                _ => true,
+            };
+            if is_computed
+                && self.model.counts().unchecked_tensors > before
+                && names.len() < MOST_NAMED
+            {
                 let name = shortened(&subject.to_string());
                 names.extend((!names.contains(&name)).then_some(name));
             }
@@ -266,6 +324,10 @@ impl Comparison<'_, '_> {
         };
         instruction.names_read().filter_map(operand).collect()
     }
+}
+
+fn is_part(subject: &Subject) -> bool {
+    matches!(subject, Subject::Part(_) | Subject::PartGradient(_))
 }
 
 /// A distributed tensor as a statement found it.

@@ -169,8 +169,9 @@ impl OpHistory {
         let is_number = |(param, value): (&Param, &Value)| {
             param.kind == Kind::Operand && matches!(value, Value::Number(_))
         };
-        let is_plain =
-            |name: &Name| checker.tensor(name).is_some_and(|info| info.role == Role::Plain);
+        let is_plain = |name: &Name| {
+            checker.tensor(name).is_some_and(|info| matches!(info.role, Role::Plain | Role::Number))
+        };
         let has_number =
             instruction.arguments().any(is_number) || instruction.names_read().any(is_plain);
         traits.extend(has_number.then_some("number"));
@@ -225,6 +226,8 @@ fn net_traits(net: &Net) -> impl Iterator<Item = &'static str> {
         ("unsynchronized", net.parameters.iter().any(|each| each.has_unsynchronized_grad)),
         ("embedding", has(|layer| matches!(layer, Layer::Embedding { .. }))),
         ("layer-norm", has(|layer| matches!(layer, Layer::LayerNorm { .. }))),
+        ("rms-norm", has(|layer| matches!(layer, Layer::RmsNorm { .. }))),
+        ("llama", has(|layer| matches!(layer, Layer::LlamaBlock { .. }))),
         ("attention", has(|layer| matches!(layer, Layer::CausalSelfAttention { .. }))),
         ("block", has(|layer| matches!(layer, Layer::TransformerBlock { .. }))),
     ];

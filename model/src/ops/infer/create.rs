@@ -18,6 +18,23 @@ pub(crate) fn randn(call: &Call<'_>) -> Result<Meta> {
     created(call, sizes(call.ints("size"))?, dtype)
 }
 
+pub(crate) fn normal(call: &Call<'_>) -> Result<Meta> {
+    let is_moderate = ["mean", "std", "outlier"].iter().all(|param| call.float(param).abs() < 1e30);
+    require!(
+        is_moderate && call.float("std") >= 0.0,
+        Argument,
+        "the numbers must be finite, and `std` not negative"
+    );
+    randn(call)
+}
+
+pub(crate) fn like(call: &Call<'_>) -> Result<Meta> {
+    let dtype = call.cast_dtype();
+    call.get("fill_value").map(|_| fits(call.number("fill_value"), dtype)).transpose()?;
+    may_require_grad(call, dtype)?;
+    meta(&*call.input().shape, dtype)
+}
+
 pub(crate) fn randint(call: &Call<'_>) -> Result<Meta> {
     let (low, high, dtype) = (call.int("low"), call.int("high"), call.dtype("dtype"));
     require!(low < high, Argument, "`low` ({low}) must be below `high` ({high})");

@@ -5,6 +5,7 @@
 
 pub(crate) mod create;
 pub(crate) mod neural;
+pub(crate) mod number;
 pub(crate) mod pointwise;
 pub(crate) mod rearrange;
 pub(crate) mod reduce;
@@ -12,7 +13,7 @@ pub(crate) mod reduce;
 use std::ops::Deref;
 
 use crate::diagnostic::{Result, require};
-use crate::{Checker, DType, Instruction, Kind, TensorInfo, Value};
+use crate::{Checker, DType, Instruction, Kind, Role, TensorInfo, Value};
 
 pub(crate) struct Meta {
     pub shape: Vec<usize>,
@@ -69,6 +70,11 @@ impl<'a> Call<'a> {
         self.get("dtype").and_then(|_| self.opt_dtype("dtype"))
     }
 
+    /// The parameter of the second operand, which PyTorch names differently from op to op.
+    pub fn second(&self) -> &'static str {
+        self.op.spec().params[1].name
+    }
+
     /// The dtype to which the operands of a pointwise op are promoted.
     ///
     /// Tensors with dimensions decide. 0-d tensors, and after them numbers, count only if their
@@ -78,6 +84,9 @@ impl<'a> Call<'a> {
         for (param, value) in self.arguments() {
             let (priority, dtype) = match value {
                 _ if matches!(param.name, "condition" | "alpha") => continue,
+                Value::Name(name) if self.named(name).role == Role::Number => {
+                    (2, self.named(name).dtype)
+                }
                 Value::Name(name) => {
                     (usize::from(self.named(name).shape.is_empty()), self.named(name).dtype)
                 }

@@ -1,9 +1,9 @@
 //! Products, normalizations and losses.
 
 use super::{Call, Meta, floating, meta};
-use crate::DType;
 use crate::diagnostic::{Result, problem, require};
 use crate::shape::{broadcast, sizes, within_limits, wrap};
+use crate::{DType, Op};
 
 /// The dtype that both factors of a product share.
 fn factors(call: &Call<'_>, other: &str) -> Result<DType> {
@@ -22,7 +22,7 @@ fn factors(call: &Call<'_>, other: &str) -> Result<DType> {
 
 /// Checks that an optional argument such as `bias` has the input's dtype and the given shape.
 fn like_input(call: &Call<'_>, param: &str, shape: &[usize]) -> Result<()> {
-    let Some(tensor) = call.opt_info(param) else { return Ok(()) };
+    let Some(tensor) = call.get(param).and_then(|_| call.opt_info(param)) else { return Ok(()) };
     require!(
         tensor.shape == shape,
         Language,
@@ -39,7 +39,13 @@ fn like_input(call: &Call<'_>, param: &str, shape: &[usize]) -> Result<()> {
 }
 
 pub(crate) fn matmul(call: &Call<'_>) -> Result<Meta> {
-    let (left, right) = (&call.input().shape, &call.info("other").shape);
+    let (left, right) = (&call.input().shape, &call.info(call.second()).shape);
+    let suits = match (call.op, left.len(), right.len()) {
+        (Op::Bmm, 3, 3) => left[0] == right[0],
+        (Op::Matmul, ..) | (Op::Mm, 2, 2) | (Op::Mv, 2, 1) | (Op::Dot, 1, 1) => true,
+        _ => false,
+    };
+    require!(suits, Language, "it does not take {left:?} and {right:?}; `matmul` broadcasts");
     let misfit = || problem!(Shape, "{left:?} and {right:?} cannot be multiplied");
     let (left_batch, rows, inner) = match &left[..] {
         [] => return Err(misfit()),
@@ -53,7 +59,26 @@ pub(crate) fn matmul(call: &Call<'_>) -> Result<Meta> {
     };
     let mut shape = broadcast(left_batch, right_batch)?;
     shape.extend(rows.into_iter().chain(columns));
-    meta(shape, factors(call, "other")?)
+    meta(shape, factors(call, call.second())?)
+}
+
+pub(crate) fn outer(call: &Call<'_>) -> Result<Meta> {
+    let (&[rows], &[columns]) = (&call.input().shape[..], &call.info("vec2").shape[..]) else {
+        return Err(problem!(Language, "both operands must be vectors"));
+    };
+    meta([rows, columns], call.promoted_dtype())
+}
+
+pub(crate) fn index(call: &Call<'_>) -> Result<Meta> {
+    let (input, indices) = (call.input(), call.info("indices"));
+    let picks_rows = indices.dtype == DType::Int64 && !indices.shape.is_empty();
+    require!(
+        picks_rows,
+        Language,
+        "a tensor is supported as an index only if it is int64 and has dimensions"
+    );
+    require!(!input.shape.is_empty(), Language, "a 0-d tensor has no rows");
+    meta([&indices.shape, &input.shape[1..]].concat(), input.dtype)
 }
 
 pub(crate) fn linear(call: &Call<'_>) -> Result<Meta> {
@@ -174,6 +199,15 @@ pub(crate) fn cross_entropy(call: &Call<'_>) -> Result<Meta> {
         "`weight` cannot require grad"
     );
     loss(call, shape, input.dtype)
+}
+
+pub(crate) fn l1_loss(call: &Call<'_>) -> Result<Meta> {
+    let (input, target, dtype) = (call.input(), call.info("target"), call.promoted_dtype());
+    let has_bool = [input.dtype, target.dtype].contains(&DType::Bool);
+    let fits = !has_bool && (dtype.is_float() || call.string("reduction") != "mean");
+    require!(fits, Language, "this is not supported on {} and {}", input.dtype, target.dtype);
+    like_input(call, "weight", &input.shape)?;
+    loss(call, broadcast(&input.shape, &target.shape)?, dtype)
 }
 
 pub(crate) fn mse_loss(call: &Call<'_>) -> Result<Meta> {

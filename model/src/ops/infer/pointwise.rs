@@ -4,7 +4,7 @@ use super::create::fits;
 use super::{Call, Meta, floating, meta, numeric};
 use crate::diagnostic::{Result, require};
 use crate::shape::broadcast;
-use crate::{DType, Number, Operand};
+use crate::{DType, Number, Op, Operand, Role};
 
 fn broadcast_as(call: &Call<'_>, dtype: DType) -> Result<Meta> {
     meta(
@@ -58,7 +58,7 @@ pub(crate) fn add(call: &Call<'_>) -> Result<Meta> {
 pub(crate) fn sub(call: &Call<'_>) -> Result<Meta> {
     numeric(dtype_of(call, "input"))?;
     numeric(dtype_of(call, "other"))?;
-    add(call)
+    if call.op == Op::Rsub { promoted(call) } else { add(call) }
 }
 
 pub(crate) fn pow(call: &Call<'_>) -> Result<Meta> {
@@ -71,7 +71,7 @@ pub(crate) fn pow(call: &Call<'_>) -> Result<Meta> {
 
 pub(crate) fn clamp(call: &Call<'_>) -> Result<Meta> {
     require!(
-        call.opt_number("min").or(call.opt_number("max")).is_some(),
+        call.arguments().any(|(_, value)| matches!(value, crate::Value::Number(_))),
         Argument,
         "`min` or `max` must be given"
     );
@@ -85,13 +85,24 @@ pub(crate) fn clamp(call: &Call<'_>) -> Result<Meta> {
 
 pub(crate) fn choose(call: &Call<'_>) -> Result<Meta> {
     require!(
-        matches!(call.operand("condition"), Operand::Tensor(_)),
+        matches!(call.operand("condition"), Operand::Tensor(name) if call.named(name).role != Role::Number),
         Argument,
         "`condition` must be a tensor"
     );
     let dtype = dtype_of(call, "condition");
     require!(dtype == DType::Bool, DType, "`condition` must be bool, not {dtype}");
     promoted(call)
+}
+
+pub(crate) fn bitwise(call: &Call<'_>) -> Result<Meta> {
+    require!(call.promoted_dtype() == DType::Bool, Language, "only bool operands are supported");
+    compare(call)
+}
+
+pub(crate) fn masked_fill(call: &Call<'_>) -> Result<Meta> {
+    let dtype = call.info("mask").dtype;
+    require!(dtype == DType::Bool, DType, "`mask` must be bool, not {dtype}");
+    fill(call)
 }
 
 pub(crate) fn fill(call: &Call<'_>) -> Result<Meta> {

@@ -47,7 +47,10 @@ pub(crate) fn extreme(call: &Call<'_>) -> Result<Meta> {
 }
 
 pub(crate) fn argmax(call: &Call<'_>) -> Result<Meta> {
-    numeric(call.input().dtype)?;
+    numeric(call.input().dtype).and_then(|_| indices(call))
+}
+
+pub(crate) fn indices(call: &Call<'_>) -> Result<Meta> {
     not_empty(call)?;
     reduce_to(call, DType::Int64)
 }

@@ -1,8 +1,9 @@
 //! Lowers assignments, which name a temporary, define a constant or make an alias.
 
+use super::aliasing::Change;
 use super::evaluate::{constant, is_module};
 use super::operators::{folded, op_of};
-use super::value::{Arguments, Object, Part, Value};
+use super::value::{Arguments, Object, Origin, Part, Sequence, Value};
 use super::{Lowering, calls};
 use crate::diagnostic::{Result, problem, require};
 use crate::limits::MAX_NESTING;
@@ -23,36 +24,57 @@ impl<'t> Lowering<'t> {
             self.materialize_aliases(&name)?;
         }
         let mut value = self.evaluate(source)?;
-        if let Value::List(items) = &mut value {
-            // In `a, b = b, a`, the first assignment would change what the second reads.
-            let names = targets[0].names();
-            for (index, item) in items.iter_mut().enumerate() {
-                if item
-                    .tensor()
-                    .is_some_and(|read| names.iter().take(index).any(|name| name == read))
-                {
-                    *item = self.alias(item).and_then(|alias| self.emit(alias))?;
-                }
-            }
+        if targets[0].word().is_some() {
+            value = self.as_plain_statement(source, value);
         }
-        for target in targets {
-            self.unpack(target, value.clone(), &mut Self::assign)?;
-            if let Some(name) = target.word() {
-                value = self.names[name].clone();
+        let is_chain = targets.len() > 1;
+        for (index, target) in targets.iter().enumerate() {
+            let is_unpacking = matches!(target.form, Form::List(_) | Form::Tuple(_));
+            require!(
+                !is_chain || !is_unpacking,
+                Syntax,
+                "unpacking is not supported in a chain of `=`"
+            );
+            self.assign_at_once(target, value.clone())?;
+            if let Some(name) = target.word().filter(|_| index + 1 < targets.len()) {
+                value = self.read(name)?;
             }
         }
         Ok(())
     }
 
-    pub(super) fn update(&mut self, target: &Node, operator: &str, source: &Node) -> Result<()> {
-        let (old, operand) = (self.evaluate(target)?, self.evaluate(source)?);
-        match op_of(operator).filter(|_| old.tensor().is_some()) {
-            Some(op) => self.in_place(&format!("{op}_"), Arguments::of([old, operand])).map(drop),
-            None => {
-                let value = self.binary(old, operator, operand)?;
-                self.unpack(target, value, &mut Self::assign)
+    /// Assigns all names of a target. In `a, b = b, a`, the first assignment must not change what the second reads.
+    fn assign_at_once(&mut self, target: &Node, value: Value) -> Result<()> {
+        let mut pairs: Vec<(Name, Value)> = Vec::new();
+        self.unpack(target, value, &mut |this, name, mut value| {
+            let is_replaced = |held: &Name| pairs.iter().any(|(earlier, _)| earlier == held);
+            if value.held().any(is_replaced) {
+                require!(value.variable().is_some(), Syntax, "swapping {value} is not supported");
+                value = this.alias(&value).and_then(|alias| this.emit(alias))?;
             }
+            pairs.push((name.clone(), value));
+            Ok(())
+        })?;
+        pairs.into_iter().try_for_each(|(name, value)| self.assign(&name, value))
+    }
+
+    pub(super) fn update(&mut self, target: &Node, operator: &str, source: &Node) -> Result<()> {
+        let old = self.evaluate(target).map(|old| self.as_operand(old))?;
+        let operand = self.evaluate(source)?;
+        // PyTorch has no in-place `@`, so Python assigns a new tensor.
+        if let Some(op) = op_of(operator).filter(|_| old.tensor().is_some() && operator != "@") {
+            return self.call(&format!("{op}_"), Arguments::of([old, operand])).map(drop);
         }
+        // One holder is the name, and one is `old`.
+        require!(
+            !old.is_list_shared_beyond(2),
+            Syntax,
+            "`{operator}=` is not supported on a list that something else refers to"
+        );
+        let may_be_tensor = matches!(old, Value::Opaque(_, Origin::Program));
+        require!(!may_be_tensor, Syntax, "`{operator}=` is not supported on {old}");
+        let value = self.binary(old, operator, operand)?;
+        self.unpack(target, value, &mut Self::assign)
     }
 
     /// Unpacks `value` into an assignment's target, and calls `bind` for each name.
@@ -62,7 +84,9 @@ impl<'t> Lowering<'t> {
             Form::Word(name) => {
                 require_free(name).map_err(locate).and_then(|()| bind(self, name, value))
             }
-            Form::List(targets) if targets.iter().all(|item| item.label == Label::None) => {
+            Form::List(targets) | Form::Tuple(targets)
+                if targets.iter().all(|item| item.label == Label::None) =>
+            {
                 let items = self.items(value)?;
                 let (wanted, given) = (targets.len(), items.len());
                 require!(
@@ -79,13 +103,13 @@ impl<'t> Lowering<'t> {
                 let base = self.evaluate(base)?;
                 self.set_attribute(base, name, value)
             }
-            Form::Index(parts, _) => match (self.evaluate(&parts[0])?, self.evaluate(&parts[1])?) {
+            Form::Index(parts) => match (self.evaluate(&parts[0])?, self.evaluate(&parts[1])?) {
                 (Value::Part(optimizer, Part::ParameterGroup), key)
                     if key.string().is_some_and(|key| &**key == "lr") =>
                 {
                     self.push(Statement::new(Op::SetLr).arg(optimizer).arg(value.expr()?))
                 }
-                (Value::Opaque(what), _) if &*what == "`os`" => Ok(()),
+                (Value::Opaque(what, _), _) if &*what == "`os`" => Ok(()),
                 _ => Err(locate(problem!(Syntax, "assigning to an index is not supported"))),
             },
             _ => Err(locate(problem!(Syntax, "expected a name to assign to"))),
@@ -95,7 +119,7 @@ impl<'t> Lowering<'t> {
     fn set_attribute(&mut self, base: Value, attribute: &str, value: Value) -> Result<()> {
         match (&base, attribute, &value) {
             (Value::Named(leaf, Object::Tensor), "grad", _) if value.is_none() => {
-                self.drop_gradient(leaf)
+                self.drop_gradient(leaf, Change::DropGradient)
             }
             (Value::Named(_, Object::Tensor), "requires_grad", _) => {
                 self.require_grad(Arguments::of([base, value])).map(drop)
@@ -122,7 +146,7 @@ impl<'t> Lowering<'t> {
             Value::Named(own, _) if own == name => return Ok(()),
             Value::Named(_, object) if self.rename(&value, name) => *object,
             // The loop may read the name in its next step, so the assignment needs a real statement.
-            Value::Named(_, object @ (Object::Tensor | Object::MaxOrMin))
+            Value::Named(_, object @ (Object::Tensor | Object::Number))
                 if self.is_live(name) || self.producer(&value).is_some() =>
             {
                 self.alias(&value).and_then(|alias| self.push(alias.assign(name.clone())))?;
@@ -166,19 +190,16 @@ impl<'t> Lowering<'t> {
                 .iter_mut()
                 .for_each(|argument| argument.value.replace(temporary, &name.into()));
         }
-        if let (Op::Sgd | Op::AdamW, Some(Expr::Name(net))) = (
-            self.statements[last].op,
-            self.statements[last].arguments.first().map(|net| &net.value),
-        ) {
-            self.optimizer_nets.insert(name.clone(), net.clone());
-        }
         self.facts.rename(temporary, name, self.line_start);
         self.fresh.retain(|own| own != temporary);
         true
     }
 
-    /// A statement that returns the same tensor with its autograd history: a `to` that changes nothing.
+    /// A statement that returns the same number, or the same tensor with its autograd history.
     fn alias(&mut self, tensor: &Value) -> Result<Statement> {
+        if tensor.is_computed_number() {
+            return Ok(Statement::new(Op::Number).arg(tensor.expr()?));
+        }
         let dtype = self.tensor_attribute(tensor.clone(), "dtype")?;
         Ok(Statement::new(Op::To).arg(tensor.expr()?).arg(dtype.expr()?))
     }
@@ -189,6 +210,12 @@ impl<'t> Lowering<'t> {
             let words = match node {
                 Value::Word(word) if !is_module(word) && !calls::is_known(word) => {
                     vec![word.into()]
+                }
+                Value::List(_, Sequence::Generator) => {
+                    return Err(problem!(
+                        Syntax,
+                        "naming a generator is not supported; make it a list"
+                    ));
                 }
                 Value::Data(expr) => expr.nodes().into_iter().cloned().collect(),
                 _ => Vec::new(),
@@ -246,11 +273,11 @@ impl<'t> Lowering<'t> {
 
     pub(super) fn materialize(&mut self, name: &Name) -> Result<()> {
         let aliased =
-            self.names.get(name).filter(|value| value.tensor().is_some_and(|own| own != name));
-        if let Some(tensor) = aliased.cloned() {
+            self.names.get(name).filter(|value| value.variable().is_some_and(|own| own != name));
+        if let Some(tensor @ Value::Named(_, object)) = aliased.cloned() {
             let statement = self.alias(&tensor)?.assign(name.clone());
             self.push(statement)?;
-            self.names.insert(name.clone(), Value::Named(name.clone(), Object::Tensor));
+            self.names.insert(name.clone(), Value::Named(name.clone(), object));
         }
         Ok(())
     }

@@ -2,13 +2,14 @@
 
 use super::assign::require_free;
 use super::builtins::range;
-use super::evaluate::ENVIRONMENT;
+use super::dialect::Dialect;
+use super::evaluate::{ENVIRONMENT, used_up};
 use super::operators::arithmetic;
-use super::value::Value;
+use super::value::{Origin, Sequence, Value};
 use super::{LoopSpan, Lowering, already_reported};
 use crate::diagnostic::{Cause, Result, problem, require};
 use crate::limits::{MAX_MISTAKES, MAX_NESTING};
-use crate::syntax::tree::{Action, Item, Label, Line, Node};
+use crate::syntax::tree::{Action, Form, Import, Item, Label, Line, Node};
 use crate::{Expr, Name, Op, Statement};
 
 /// The loop variable and the arguments of `range`, if the line has the form `for name in range(...)`.
@@ -74,10 +75,7 @@ impl Lowering<'_> {
             Action::Update(target, operator, source) => self.update(target, operator, source)?,
             Action::Del(targets) => targets.iter().try_for_each(|target| self.delete(target))?,
             Action::Import(imports) => imports.iter().try_for_each(|import| self.import(import))?,
-            Action::Assert(condition) => {
-                let condition = self.evaluate(condition)?;
-                self.assert(condition)?;
-            }
+            Action::Assert(condition) => self.assert(condition)?,
             Action::For(target, source) => match bounds(line) {
                 Some((variable, bounds))
                     if line.site.position == self.chosen_loop
@@ -96,16 +94,14 @@ impl Lowering<'_> {
                 self.in_no_grad = outer;
             }
             Action::If(condition) => {
-                let prints = |line: &Line| matches!(&line.action, Action::Evaluate(node) if node.call_of("print").is_some());
-                // Printing changes nothing, so it may as well happen on every rank and in every step.
-                if line.body.iter().all(prints) || self.evaluate(condition)?.truth()? {
+                if self.runs(condition, &line.body)? {
                     self.body(line);
                 }
             }
             Action::Def(name) => {
                 require_free(name)?;
                 self.uncalled.insert(name.clone(), line.site.position);
-                self.keep(name, Value::Function(line.body.clone()))?;
+                self.keep(name, Value::Function(line.body.clone(), self.locals.len()))?;
             }
             Action::Broken(mistake, _) => return Err(mistake.clone()),
         }
@@ -120,27 +116,44 @@ impl Lowering<'_> {
         (self.fresh, self.site) = (fresh, line.site.clone());
     }
 
+    /// Lowers the body of a function that was defined inside `depth` others. All names share one table, so a
+    /// local variable poisons the outer one that it hides.
+    fn call_function(&mut self, name: &Name, body: &[Line], depth: usize) -> Result<()> {
+        self.add_size(body.iter().map(|line| line.site.bytes.len()).sum())?;
+        self.uncalled.remove(name);
+        let locals: Vec<_> = body.iter().flat_map(Line::assigned).collect();
+        for hidden in self.locals.iter().skip(depth).flatten() {
+            let is_read = !locals.contains(hidden) && body.iter().any(|line| line.reads(hidden));
+            require!(
+                !is_read,
+                Syntax,
+                "`{hidden}` is not supported in `{name}`, since its caller has a local variable of that name"
+            );
+        }
+        locals.iter().try_for_each(|local| self.unbind(local))?;
+        self.locals.push(locals.clone());
+        self.block(body);
+        self.locals.pop();
+        for local in locals {
+            let mistake = problem!(
+                Syntax,
+                "`{local}` is not supported here, since it is a local variable of `{name}`"
+            );
+            self.names.insert(local, Value::Refused(mistake));
+        }
+        Ok(())
+    }
+
     fn expression_line(&mut self, node: &Node) -> Result<()> {
-        if let crate::syntax::tree::Form::Call(callee, items) = &node.form
-            && let Some((name, Value::Function(body))) =
+        if let Form::Call(callee, items) = &node.form
+            && let Some((name, Value::Function(body, depth))) =
                 callee.word().and_then(|word| self.names.get_key_value(word))
             && items.is_empty()
             && self.step().is_none()
         {
-            let (name, body) = (name.clone(), body.clone());
-            self.add_size(body.iter().map(|line| line.site.bytes.len()).sum())?;
-            self.uncalled.remove(&name);
-            self.block(&body);
-            for local in body.iter().flat_map(Line::assigned) {
-                let mistake = problem!(
-                    Syntax,
-                    "`{local}` is not supported here, since it is a local variable of `{name}`"
-                );
-                self.names.insert(local, Value::Refused(mistake));
-            }
-            return Ok(());
+            return self.call_function(&name.clone(), &body.clone(), *depth);
         }
-        let value = self.evaluate(node)?;
+        let value = self.evaluate(node).map(|value| self.as_plain_statement(node, value))?;
         if let Value::Word(word) = &value {
             return Err(self.undefined(word));
         }
@@ -149,7 +162,7 @@ impl Lowering<'_> {
             && self.statements[self.line_start..].iter().all(|statement| {
                 statement.arguments.iter().all(|argument| !argument.value.mentions(name))
             })
-            && !self.facts.is_about(name)
+            && !self.facts.is_about(name, self.line_start)
         {
             self.statements[producer].target = None;
             self.fresh.retain(|own| own != name);
@@ -162,7 +175,9 @@ impl Lowering<'_> {
         let locate = |mistake: crate::Diagnostic| mistake.at(target.start);
         let name = target.word().ok_or_else(|| locate(problem!(Syntax, "`del` takes names")))?;
         require_free(name).map_err(locate)?;
-        self.read(name).map_err(locate)?;
+        if let Some(Value::Refused(mistake)) = self.names.get(name) {
+            return Err(locate(mistake.clone()));
+        }
         let is_variable = self.step().is_some_and(|step| step.variable == &**name);
         if is_variable || !self.names.contains_key(name) {
             // The name cannot be deleted. Emit the `del` anyway, so that validation reports it.
@@ -171,11 +186,11 @@ impl Lowering<'_> {
         self.unbind(name)
     }
 
-    fn import(&mut self, [name, package, last]: &[Name; 3]) -> Result<()> {
+    fn import(&mut self, Import { name, package, module, member }: &Import) -> Result<()> {
         let value = match &**package {
             _ if require_free(name).is_err() => return Ok(()),
-            "torch" | "math" => self.member(last).unwrap_or_else(Value::Refused),
-            _ if ENVIRONMENT.contains(&&**package) => Value::Opaque(format!("`{package}`").into()),
+            "torch" | "math" => self.member(module, member).unwrap_or_else(Value::Refused),
+            _ if ENVIRONMENT.contains(&&**package) => Value::environment(&format!("`{package}`")),
             _ => Value::Refused(problem!(
                 Syntax,
                 "`{name}` is from `{package}`, which is not supported"
@@ -187,7 +202,19 @@ impl Lowering<'_> {
     }
 
     fn unroll(&mut self, line: &Line, target: &Node, source: &Node) -> Result<()> {
-        let items = self.evaluate(source).and_then(|source| self.items(source))?;
+        // `source` stays alive, so that a `+=` on it in the body finds the list shared.
+        let source = self.evaluate(source)?;
+        let is_lazy = matches!(source, Value::List(_, Sequence::Generator));
+        require!(!is_lazy, Syntax, "a loop over a generator is not supported; make it a list");
+        let (items, assigned) = (self.items(source.clone())?, line.assigned());
+        if let Some(name) =
+            items.iter().skip(1).flat_map(Value::held).find(|held| assigned.contains(held))
+        {
+            return Err(problem!(
+                Syntax,
+                "assigning `{name}` is not supported in a loop that has it among its items"
+            ));
+        }
         // The iterable's temporaries are released after the loop, so names that refer to them are then invalid.
         let fresh = std::mem::take(&mut self.fresh);
         let outer = std::mem::replace(&mut self.is_unrolled, true);
@@ -212,6 +239,10 @@ impl Lowering<'_> {
         let bounds: Vec<_> =
             self.arguments(bounds)?.0.into_iter().map(|given| given.value).collect();
         let (start, count, stride) = range(&bounds)?;
+        let is_plain = self.dialect == Dialect::Plain;
+        if count == 0 && !is_plain {
+            return Ok(());
+        }
         let mut value = Value::from(variable);
         for (operator, operand, neutral) in [("*", stride, 1), ("+", start, 0)] {
             if operand != neutral {
@@ -229,10 +260,28 @@ impl Lowering<'_> {
             } else if let Some(carried) =
                 self.names.get_mut(name).filter(|value| !matches!(value, Value::Refused(_)))
             {
+                let is_shared = carried.is_list_shared_beyond(1);
+                let holds_tensors = carried.held().next().is_some();
+                let origin =
+                    if is_shared || holds_tensors { Origin::Program } else { Origin::Immutable };
                 *carried =
-                    Value::Opaque(format!("`{name}`, a constant that the loop changes,").into());
+                    Value::opaque(&format!("`{name}`, a constant that the loop changes,"), origin);
             }
         }
+        for (name, value) in &mut self.names {
+            if value.nodes().into_iter().any(Value::is_iterator) {
+                *value = used_up(name);
+            }
+        }
+        if !is_plain {
+            self.unbind(variable)?;
+        }
+        let readable: Vec<_> = self
+            .names
+            .keys()
+            .filter(|name| self.is_live(name) || self.aliases.contains(*name))
+            .cloned()
+            .collect();
         let fresh = std::mem::take(&mut self.fresh);
         self.release(fresh)?;
 
@@ -241,14 +290,24 @@ impl Lowering<'_> {
         let start = self.statements.len();
         self.repeat = Some(LoopSpan { variable: variable.clone(), count, start, end: None });
         self.sharding.enter_loop();
+        self.layers.enter_loop();
         self.body(line);
         self.repeat.iter_mut().for_each(|repeat| repeat.end = Some(self.statements.len()));
 
         let last = Expr::from(count.saturating_sub(1) as usize);
         self.names.values_mut().for_each(|value| value.replace(variable, &last));
-        // The loop variable may shadow a tensor, which is visible again after the loop.
+        // In a plain program the loop variable may shadow a tensor, which is visible again after the loop.
         if is_hidden {
             self.restore(variable.clone(), hidden);
+        }
+        // The body is lowered once, so a name that its end poisons was still read at its start.
+        for name in readable {
+            if let Some(Value::Refused(mistake)) = self.names.get(&name)
+                && self.mistakes.is_empty()
+                && line.body.iter().any(|line| line.reads(&name))
+            {
+                return Err(mistake.clone());
+            }
         }
         self.sharding.leave_loop(variable, &last)
     }

@@ -1,24 +1,24 @@
-//! Lowers calls that emit no statement: Python's built-in functions, placements, layers, and a script's set-up.
+//! Lowers calls that emit no statement: Python's built-in functions, `math`, placements, layers and a script's set-up.
+
+use std::cmp::Ordering;
 
 use super::Lowering;
-use super::operators::{arithmetic, folded, order, power, real};
-use super::value::{Arguments, Value};
+use super::operators::{arithmetic, folded, order, real};
+use super::value::{Arguments, CallArgument, Origin, Sequence, Value};
 use crate::diagnostic::{Result, problem, require};
-use crate::{Expr, LayerKind, Number, Placement, Reduction};
+use crate::{Expr, LayerKind, Number, Op, Placement, Reduction};
 
 /// Set-up calls that have no effect, since a target starts its own ranks and the model supplies the data.
-const SET_UP: [&str; 11] = [
+const SET_UP: [&str; 9] = [
     "init_process_group",
     "destroy_process_group",
     "barrier",
-    "manual_seed",
     "set_default_device",
     "set_printoptions",
     "set_num_threads",
     "device",
     "get_rank",
     "is_initialized",
-    "str",
 ];
 /// Constructors whose objects only store their arguments for a later call.
 const CONFIGS: [&str; 8] = [
@@ -33,78 +33,125 @@ const CONFIGS: [&str; 8] = [
 ];
 
 impl Lowering<'_> {
-    /// Lowers a call of a built-in. For any other name, returns `None` and leaves the arguments unchanged.
+    /// Lowers a call that needs no op. For any other name, returns `None` and leaves the arguments unchanged.
     pub(super) fn builtin(
         &mut self,
         name: &str,
         arguments: &mut Arguments,
     ) -> Result<Option<Value>> {
         if let Some(&kind) = LayerKind::ALL.iter().find(|kind| kind.name() == name) {
-            arguments.take("inplace");
-            return Ok(Some(Expr::Layer(kind, arguments.plain()?).into()));
+            return self.layers.construct(kind, arguments.clone()).map(Some);
         }
-        let values: Vec<_> = arguments.0.iter().map(|given| given.value.clone()).collect();
-        let is_positional = arguments.0.iter().all(|given| given.keyword.is_none());
+        if let Some(function) = name.strip_prefix("math.") {
+            let values = arguments.all_positional().unwrap_or_default();
+            let result = self.math(function, &values)?;
+            return result
+                .ok_or_else(|| problem!(Syntax, "`{name}` is not supported here"))
+                .map(Some);
+        }
         Ok(Some(match name {
             "Shard" | "Replicate" | "Partial" => placement(name, arguments)?.into(),
-            "print" => Value::NONE,
-            "dict" => {
-                let pair = |given: &super::value::CallArgument| {
-                    let key =
-                        given.keyword.clone().ok_or_else(|| given.value.is_not("a keyword"))?;
-                    Ok((Expr::Str(key).into(), given.value.clone()))
-                };
-                Value::Dict(arguments.0.iter().map(pair).collect::<Result<_>>()?)
-            }
-            _ if SET_UP.contains(&name) => Value::Opaque(format!("`{name}()`").into()),
+            "Size" => Value::tuple(arguments.required("size").and_then(|size| self.items(size))?),
+            "manual_seed" => self.manual_seed(arguments.required("seed")?)?,
+            _ if SET_UP.contains(&name) => Value::environment(&format!("`{name}()`")),
             _ if CONFIGS.contains(&name) => Value::Config(name.into(), arguments.clone()),
-            _ if !is_positional => return Ok(None),
-            _ => return self.on_constants(name, &values),
+            _ => return Ok(None),
         }))
     }
 
-    fn on_constants(&mut self, name: &str, values: &[Value]) -> Result<Option<Value>> {
-        let numbers: Option<Vec<_>> = values.iter().map(Value::number).collect();
-        Ok(Some(match (name, values, numbers.as_deref()) {
-            ("int" | "float" | "len" | "list" | "tuple", [opaque @ Value::Opaque(_)], _) => {
-                opaque.clone()
+    /// Lowers a call of a bare name, if Python's function of that name is meant and not an op.
+    pub(super) fn python_function(
+        &mut self,
+        name: &str,
+        arguments: &Arguments,
+    ) -> Result<Option<Value>> {
+        let pair = |given: &CallArgument| {
+            let key = given.keyword.clone().ok_or_else(|| given.value.is_not("a keyword"))?;
+            Ok((Expr::Str(key).into(), given.value.clone()))
+        };
+        match name {
+            "print" => return Ok(Some(Value::NONE)),
+            "str" => return Ok(Some(Value::environment("this string"))),
+            "dict" => {
+                return Ok(Some(Value::Dict(arguments.0.iter().map(pair).collect::<Result<_>>()?)));
             }
-            ("range", [_, ..], _) => {
+            _ => {}
+        }
+        let Some(values) = arguments.all_positional() else { return Ok(None) };
+        self.require_unambiguous(name, &values)?;
+        match self.on_sequences(name, &values)? {
+            None => match self.on_scalars(name, &values)? {
+                None => self.math(name, &values),
+                result => Ok(result),
+            },
+            result => Ok(result),
+        }
+    }
+
+    fn on_sequences(&mut self, name: &str, values: &[Value]) -> Result<Option<Value>> {
+        let is_lazy =
+            values.iter().any(|value| matches!(value, Value::List(_, Sequence::Generator)));
+        let iterator = |items| {
+            Value::List(items, if is_lazy { Sequence::Generator } else { Sequence::Iterator })
+        };
+        Ok(Some(match (name, values) {
+            ("list" | "tuple", [opaque @ Value::Opaque(..)]) => opaque.clone(),
+            ("range", [_, ..]) => {
                 let (start, count, step) = range(values)?;
                 self.add_size(usize::try_from(count).unwrap_or(usize::MAX))?;
-                Expr::list(
-                    (0..count as i64).map(|index| start.wrapping_add(index.wrapping_mul(step))),
-                )
-                .into()
+                let item = |index: i64| start.wrapping_add(index.wrapping_mul(step)).into();
+                Value::List((0..count as i64).map(item).collect(), Sequence::Range)
             }
-            ("len", [tensor], _) if tensor.tensor().is_some() => {
+            ("len" | "reversed", [value]) if value.is_iterator() => {
+                return Err(value.is_not("a list"));
+            }
+            ("len", [Value::Opaque(what, origin)]) => {
+                Value::opaque(what, (*origin).min(Origin::Immutable))
+            }
+            ("len", [tensor]) if tensor.tensor().is_some() => {
                 self.call("size", Arguments::of([tensor.clone(), 0.into()]))?
             }
-            ("len", [value], _) => self.items(value.clone())?.len().into(),
-            ("list" | "tuple" | "Size", [value], _) => Value::List(self.items(value.clone())?),
-            ("reversed", [value], _) => {
-                Value::List(self.items(value.clone())?.into_iter().rev().collect())
+            ("len", [value]) => self.items(value.clone())?.len().into(),
+            ("list", [value]) => Value::list(self.items(value.clone())?),
+            ("tuple", [value]) => Value::tuple(self.items(value.clone())?),
+            ("reversed", [tensor]) if tensor.tensor().is_some() => {
+                self.run(Op::Flip, [tensor.clone(), 0.into()])?
             }
-            ("enumerate", [value], _) => {
-                let pair = |(index, item): (usize, _)| Value::List(vec![index.into(), item]);
-                Value::List(self.items(value.clone())?.into_iter().enumerate().map(pair).collect())
+            ("reversed", [value]) => {
+                iterator(self.items(value.clone())?.into_iter().rev().collect())
             }
-            ("zip", [first, second], _) => {
+            ("enumerate", [value]) => {
+                let pair = |(index, item): (usize, _)| Value::tuple(vec![index.into(), item]);
+                iterator(self.items(value.clone())?.into_iter().enumerate().map(pair).collect())
+            }
+            ("zip", [first, second]) => {
                 let pairs = self.items(first.clone())?.into_iter().zip(self.items(second.clone())?);
-                Value::List(pairs.map(|pair| Value::List(<[_; 2]>::from(pair).into())).collect())
+                iterator(pairs.map(|pair| Value::tuple(<[_; 2]>::from(pair).into())).collect())
             }
-            ("sum" | "prod", [Value::List(items)], _) => {
-                let (operator, neutral) = if name == "sum" { ("+", 0) } else { ("*", 1) };
-                let mut items = items.iter().cloned();
-                let first = items.next().unwrap_or(neutral.into());
-                items
-                    .try_fold(first, |total, item| self.binary(total, operator, item).map(folded))?
+            ("sum", [Value::List(items, _)]) => self.fold(0.into(), "+", items)?,
+            ("sum", [Value::List(items, _), start]) => self.fold(start.clone(), "+", items)?,
+            ("min" | "max", [Value::List(items, _)]) => extreme(name, items)?,
+            ("min" | "max", [first, _, ..]) if first.tensor().is_none() => extreme(name, values)?,
+            _ => return Ok(None),
+        }))
+    }
+
+    fn fold(&mut self, start: Value, operator: &str, items: &[Value]) -> Result<Value> {
+        items
+            .iter()
+            .try_fold(start, |total, item| self.binary(total, operator, item.clone()).map(folded))
+    }
+
+    fn on_scalars(&mut self, name: &str, values: &[Value]) -> Result<Option<Value>> {
+        Ok(Some(match (name, values, values.first().and_then(Value::number)) {
+            ("int" | "float" | "bool" | "abs", [Value::Opaque(what, origin)], _) => {
+                Value::opaque(what, (*origin).min(Origin::Immutable))
             }
-            ("min" | "max", [first, rest @ ..], Some([_, _, ..])) => {
-                let wins = |best, next| Ok(order(next, best)?.is_lt() == (name == "min"));
-                let better =
-                    |best, next| wins(best, next).map(|wins| if wins { next } else { best });
-                rest.iter().try_fold(first, better)?.clone()
+            ("int" | "float" | "bool", [value], _) if value.variable().is_some() => {
+                self.convert(name, value.clone())?
+            }
+            ("abs", [value], _) if value.is_computed_number() => {
+                self.run(Op::Number, [value.clone(), Expr::string("abs").into()])?
             }
             ("float", [text], _) if text.string().is_some() => {
                 let number = text.string().and_then(|text| text.parse::<f64>().ok());
@@ -113,21 +160,53 @@ impl Lowering<'_> {
                     .ok_or_else(|| problem!(Syntax, "{text} is not supported as a number"))?
                     .into()
             }
-            ("float", _, Some([number])) => number.to_f64().into(),
-            ("float", [stepping @ Value::Data(_)], _) => arithmetic(stepping, "*", &1.0.into())?,
-            ("int" | "floor" | "ceil", _, Some([Number::Int(int)])) => (*int).into(),
-            ("int", _, Some([number])) => (number.to_f64() as i64).into(),
-            ("floor", _, Some([number])) => (libm::floor(number.to_f64()) as i64).into(),
-            ("ceil", _, Some([number])) => (libm::ceil(number.to_f64()) as i64).into(),
-            ("abs", [value], Some([number])) if number.to_f64() >= 0.0 => value.clone(),
-            ("abs", [value], Some(_)) => folded(self.unary("-", value.clone())?),
-            ("pow", [base, exponent], Some(_)) => power(base, exponent)?,
+            ("float", [value], _) => folded(arithmetic(value, "*", &1.0.into())?),
+            ("bool", [value], _) => value.truth()?.into(),
+            ("int", [_], Some(number)) => integer(number, libm::trunc)?,
+            ("abs", [value], Some(number)) => {
+                let sign = if number.to_f64().is_sign_negative() { -1 } else { 1 };
+                folded(arithmetic(value, "*", &sign.into())?)
+            }
+            ("pow", [base, exponent], _) if base.tensor().or(exponent.tensor()).is_none() => {
+                self.binary(base.clone(), "**", exponent.clone())?
+            }
+            _ => return Ok(None),
+        }))
+    }
+
+    /// The functions of `math`, which take only constants.
+    fn math(&mut self, name: &str, values: &[Value]) -> Result<Option<Value>> {
+        let numbers: Option<Vec<_>> = values.iter().map(Value::number).collect();
+        Ok(Some(match (name, values, numbers.as_deref()) {
+            ("prod", [Value::List(items, _)], _) => self.fold(1.into(), "*", items)?,
+            ("floor", _, Some(&[number])) => integer(number, libm::floor)?,
+            ("ceil", _, Some(&[number])) => integer(number, libm::ceil)?,
+            ("pow", _, Some([base, exponent])) => {
+                real(libm::pow(base.to_f64(), exponent.to_f64()))?
+            }
             ("sqrt", _, Some([number])) => real(libm::sqrt(number.to_f64()))?,
             ("exp", _, Some([number])) => real(libm::exp(number.to_f64()))?,
             ("log", _, Some([number])) => real(libm::log(number.to_f64()))?,
             _ => return Ok(None),
         }))
     }
+}
+
+/// Python's `min` or `max` of constants, in which the first of equal numbers wins.
+fn extreme(name: &str, items: &[Value]) -> Result<Value> {
+    let (first, rest) =
+        items.split_first().ok_or_else(|| problem!(Argument, "`{name}` of nothing"))?;
+    let wanted = if name == "min" { Ordering::Less } else { Ordering::Greater };
+    let better = |best, next| Ok(if order(next, best)? == wanted { next } else { best });
+    rest.iter().try_fold(first, better).cloned()
+}
+
+fn integer(number: Number, round: fn(f64) -> f64) -> Result<Value> {
+    if let Number::Int(int) = number {
+        return Ok(int.into());
+    }
+    require!(number.to_f64().abs() < i64::MAX as f64, Argument, "{number} does not fit int64");
+    Ok((round(number.to_f64()) as i64).into())
 }
 
 /// The start, the count and the step of Python's `range`.

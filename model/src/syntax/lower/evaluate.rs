@@ -1,6 +1,7 @@
 //! Evaluates an expression at parse time, and emits a statement for each tensor op in it.
 
-use super::value::{Arguments, CallArgument, Object, Value};
+use super::dialect::Dialect;
+use super::value::{Arguments, CallArgument, Object, Sequence, Value};
 use super::{Lowering, calls};
 use crate::diagnostic::{Position, Result, problem, require};
 use crate::syntax::tree::{Form, Item, Label, Node};
@@ -62,6 +63,14 @@ pub(super) fn is_module(word: &str) -> bool {
     MODULES.contains(&word)
 }
 
+/// What a name holds once its iterator has been read.
+pub(super) fn used_up(name: &str) -> Value {
+    Value::Refused(problem!(
+        Syntax,
+        "`{name}` is not supported here, since an iterator can be read only once"
+    ))
+}
+
 impl Lowering<'_> {
     pub(super) fn evaluate(&mut self, node: &Node) -> Result<Value> {
         if self.in_spelling {
@@ -78,11 +87,12 @@ impl Lowering<'_> {
             Form::Word(word) => self.read(word)?,
             Form::Number(number) => (*number).into(),
             Form::Str(text) => Expr::Str(text.clone()).into(),
-            Form::Text(fields) => self.arguments(fields).map(|_| Value::opaque("this string"))?,
-            Form::Ellipsis => Value::Ellipsis,
-            Form::List(items) => {
-                Value::List(self.arguments(items)?.0.into_iter().map(|given| given.value).collect())
+            Form::Text(fields) => {
+                self.arguments(fields).map(|_| Value::environment("this string"))?
             }
+            Form::Ellipsis => Value::Ellipsis,
+            Form::List(items) => Value::list(self.values(items)?),
+            Form::Tuple(items) => Value::tuple(self.values(items)?),
             Form::Dict(pairs) => {
                 let pair = |(key, value): &(_, _)| Ok((self.evaluate(key)?, self.evaluate(value)?));
                 Value::Dict(pairs.iter().map(pair).collect::<Result<_>>()?)
@@ -98,9 +108,9 @@ impl Lowering<'_> {
                 self.attribute(base, name)?
             }
             Form::Call(callee, items) => self.call_node(callee, items)?,
-            Form::Index(parts, is_tuple) => {
+            Form::Index(parts) => {
                 let (base, index) = (self.evaluate(&parts[0])?, self.evaluate(&parts[1])?);
-                self.index(base, index, *is_tuple)?
+                self.index(base, index)?
             }
             Form::Slice(parts) => {
                 let mut part = |at: usize| {
@@ -112,19 +122,14 @@ impl Lowering<'_> {
                 let operand = self.evaluate(operand)?;
                 self.unary(operator, operand)?
             }
-            Form::Binary(operator @ ("and" | "or"), parts) => match self.evaluate(&parts[0])? {
-                left @ Value::Opaque(_) => left,
-                left if left.truth()? == (*operator == "or") => left,
-                _ => self.evaluate(&parts[1])?,
-            },
+            Form::Binary(operator @ ("and" | "or"), parts) => {
+                self.short_circuit(operator, parts)?
+            }
             Form::Binary(operator, parts) => {
                 let (left, right) = (self.evaluate(&parts[0])?, self.evaluate(&parts[1])?);
                 self.binary(left, operator, right)?
             }
-            Form::Conditional(parts) => match self.evaluate(&parts[1])? {
-                condition @ Value::Opaque(_) => condition,
-                condition => self.evaluate(&parts[if condition.truth()? { 0 } else { 2 }])?,
-            },
+            Form::Conditional(parts) => self.conditional(parts)?,
         })
     }
 
@@ -133,8 +138,17 @@ impl Lowering<'_> {
             Some(Value::Refused(mistake)) => return Err(mistake.clone()),
             Some(value) => value.clone(),
             None if &**word == "__name__" => Expr::string("__main__").into(),
-            None => constant(word).map_or_else(|| Value::Word(word.clone()), Value::Data),
+            None => {
+                self.require_no_builtin(word)?;
+                constant(word).map_or_else(|| Value::Word(word.clone()), Value::Data)
+            }
         };
+        if !self.in_spelling {
+            value.held().for_each(|name| self.require_current(name));
+            if value.nodes().into_iter().any(Value::is_iterator) {
+                self.names.insert(word.clone(), used_up(word));
+            }
+        }
         self.add_size(value.size().saturating_sub(SMALL)).map(|()| value)
     }
 
@@ -150,21 +164,34 @@ impl Lowering<'_> {
 
     fn attribute(&mut self, base: Value, name: &Name) -> Result<Value> {
         match base {
-            // A module prefix is ignored even before a tensor's name, so `torch.x` is `x`.
-            Value::Word(module) if is_module(&module) && self.is_live(name) && !is_module(name) => {
-                self.read(name)
+            // Outside Python, a module prefix is ignored even before a tensor's name, so `torch.x` is `x`.
+            Value::Word(module) if is_module(&module) => match self.member(&module, name)? {
+                Value::Word(word)
+                    if self.dialect != Dialect::Python
+                        && self.is_live(&word)
+                        && !is_module(&word) =>
+                {
+                    self.read(name)
+                }
+                member => Ok(member),
+            },
+            Value::List(pair, Sequence::Extremes) if matches!(&**name, "values" | "indices") => {
+                Ok(self.half_of(pair, &**name == "indices"))
             }
-            Value::Word(module) if is_module(&module) => self.member(name),
-            Value::Named(_, Object::Tensor | Object::MaxOrMin) => self.tensor_attribute(base, name),
+            Value::List(_, Sequence::Extremes) if self.dialect != Dialect::Python => {
+                let values = self.as_operand(base);
+                self.attribute(values, name)
+            }
+            Value::Named(_, Object::Tensor) => self.tensor_attribute(base, name),
             Value::Named(..) | Value::Part(..) => self.training_attribute(base, name),
             Value::Mesh(axes) => self.mesh_attribute(&axes, name),
-            Value::Opaque(_) => Ok(base),
+            Value::Opaque(..) => Ok(base),
             _ => Err(self.has_no(&base, name)),
         }
     }
 
-    /// Resolves a name in any of PyTorch's modules.
-    pub(super) fn member(&self, name: &Name) -> Result<Value> {
+    /// Resolves a name in `math` or one of PyTorch's modules.
+    pub(super) fn member(&self, module: &str, name: &Name) -> Result<Value> {
         require!(
             !OTHER_DTYPES.contains(&&**name),
             Syntax,
@@ -174,8 +201,9 @@ impl Lowering<'_> {
             "pi" => std::f64::consts::PI.into(),
             "e" => std::f64::consts::E.into(),
             "nan" => return Err(problem!(Syntax, "`nan` is not supported")),
-            word if ENVIRONMENT.contains(&word) => Value::Opaque(format!("`{word}`").into()),
-            word => constant(word).map_or_else(|| Value::Word(name.clone()), Value::Data),
+            word if ENVIRONMENT.contains(&word) => Value::environment(&format!("`{word}`")),
+            word => constant(word)
+                .map_or_else(|| Value::Word(calls::qualified(module, name)), Value::Data),
         })
     }
 
@@ -192,6 +220,10 @@ impl Lowering<'_> {
     pub(super) fn undefined(&self, word: &str) -> crate::Diagnostic {
         let hint = crate::diagnostic::suggestion(word, self.names.keys().map(|name| &**name));
         problem!(Name, "`{word}` is not defined{hint}")
+    }
+
+    fn values(&mut self, items: &[Item]) -> Result<Vec<Value>> {
+        Ok(self.arguments(items)?.0.into_iter().map(|given| given.value).collect())
     }
 
     pub(super) fn arguments(&mut self, items: &[Item]) -> Result<Arguments> {
@@ -222,10 +254,7 @@ impl Lowering<'_> {
     /// The items that iterating over `value`, or unpacking it, yields.
     pub(super) fn items(&mut self, value: Value) -> Result<Vec<Value>> {
         match value {
-            Value::List(items) => Ok(items),
-            Value::Named(ref name, Object::MaxOrMin) => {
-                Ok(vec![Value::Named(name.clone(), Object::Tensor), self.indices_of(&value)?])
-            }
+            Value::List(items, _) => Ok(items),
             Value::Named(_, Object::Tensor) => {
                 let rows = self.call("unbind", Arguments::of([value]))?;
                 self.items(rows)
@@ -249,7 +278,7 @@ impl Lowering<'_> {
         };
         let items = source.into_iter().map(each).collect::<Result<_>>();
         outer.into_iter().for_each(|(value, name)| self.restore(name, value));
-        items.map(Value::List)
+        items.map(|items| Value::List(items, Sequence::Generator))
     }
 
     pub(super) fn restore(&mut self, name: Name, value: Option<Value>) {

@@ -4,7 +4,8 @@
 //! guessed from a few sampled steps, and `Facts::verify` later checks it on every step that validation visits.
 
 use super::Lowering;
-use super::value::Value;
+use super::aliasing::Claim;
+use super::value::{Origin, Value};
 use crate::diagnostic::{Position, Result, problem};
 use crate::validate::LenientChecker;
 use crate::{Checker, DType, Expr, Layer, Name, Number, Program, Role, Step};
@@ -22,6 +23,7 @@ pub(super) enum Query {
     RequiresGrad,
     IsLeaf,
     HasGrad,
+    IsContiguous,
 }
 
 impl Query {
@@ -36,12 +38,13 @@ impl Query {
             Self::RequiresGrad => tensor.requires_grad.into(),
             Self::IsLeaf => tensor.is_leaf.into(),
             Self::HasGrad => checker.has_grad(name).into(),
+            Self::IsContiguous => tensor.is_contiguous().into(),
         })
     }
 
     fn varies(self) -> crate::Diagnostic {
         let what = match self {
-            Self::Ndim | Self::Size(_) => "shape",
+            Self::Ndim | Self::Size(_) | Self::IsContiguous => "shape",
             Self::DType | Self::IsDistributed | Self::IsLocal => "type",
             Self::RequiresGrad | Self::IsLeaf | Self::HasGrad => "gradient",
         };
@@ -57,9 +60,27 @@ struct Assumption {
     /// The number of statements before the query, and whether the query is in the loop.
     place: (usize, bool),
     tensor: Name,
-    query: Query,
-    answer: Expr,
+    content: Content,
     position: Position,
+}
+
+enum Content {
+    Answer(Query, Expr),
+    Claim(Claim),
+}
+
+impl Assumption {
+    fn verify(&self, checker: &Checker, step: Option<Step<'_>>) -> Result<()> {
+        match &self.content {
+            Content::Answer(query, answer)
+                if gives(answer, step, query.answer(checker, &self.tensor)) =>
+            {
+                Ok(())
+            }
+            Content::Answer(query, _) => Err(query.varies()),
+            Content::Claim(claim) => claim.verify(checker, &self.tensor),
+        }
+    }
 }
 
 #[derive(Default)]
@@ -82,8 +103,9 @@ impl Facts {
             .truncate(self.assumptions.partition_point(|fact| fact.place.0 <= statements));
     }
 
-    pub fn is_about(&self, tensor: &Name) -> bool {
-        self.assumptions.iter().any(|fact| fact.tensor == *tensor)
+    pub fn is_about(&self, tensor: &Name, line_start: usize) -> bool {
+        let mut own = self.assumptions.iter().rev().take_while(|fact| fact.place.0 >= line_start);
+        own.any(|fact| fact.tensor == *tensor)
     }
 
     pub fn rename(&mut self, from: &Name, to: &Name, line_start: usize) {
@@ -101,9 +123,7 @@ impl Facts {
             let near = self.assumptions[first..].iter().take_while(|fact| fact.place.0 == place.0);
             for fact in near.filter(|fact| fact.place == place && lenient.has(&fact.tensor).is_ok())
             {
-                if !gives(&fact.answer, step, fact.query.answer(&lenient.checker, &fact.tensor)) {
-                    return Err(fact.query.varies().at(fact.position));
-                }
+                fact.verify(&lenient.checker, step).map_err(|mistake| mistake.at(fact.position))?;
             }
             Ok(())
         };
@@ -155,7 +175,7 @@ impl Lowering<'_> {
     }
 
     /// Calls `read` on the checker of each sampled step, at the current statement. `name` must be defined.
-    fn sample<T>(
+    pub(super) fn sample<T>(
         &mut self,
         name: &Name,
         read: impl Fn(&Checker) -> T,
@@ -210,17 +230,20 @@ impl Lowering<'_> {
         }
         // An answer from before the loop is exact, and needs no later verification.
         if let Some(answer) = answer.clone().filter(|_| self.repeat.is_some()) {
-            let (place, position) =
-                ((self.statements.len(), self.step().is_some()), self.site.position);
-            self.facts.assumptions.push(Assumption {
-                place,
-                tensor: name.clone(),
-                query,
-                answer,
-                position,
-            });
+            self.assume(name, Content::Answer(query, answer));
         }
         Ok(answer)
+    }
+
+    fn assume(&mut self, name: &Name, content: Content) {
+        let (place, position) =
+            ((self.statements.len(), self.step().is_some()), self.site.position);
+        self.facts.assumptions.push(Assumption { place, tensor: name.clone(), content, position });
+    }
+
+    /// Refuses the program unless the claim is true of this tensor here, in every step.
+    pub(super) fn claim(&mut self, name: &Name, claim: Claim) {
+        self.assume(name, Content::Claim(claim));
     }
 
     pub(super) fn ask(&mut self, name: &Name, query: Query) -> Result<usize> {
@@ -237,7 +260,7 @@ impl Lowering<'_> {
     pub(super) fn size(&mut self, name: &Name, dim: usize) -> Result<Value> {
         let size = self.answer(name, Query::Size(dim))?;
         Ok(size.map_or(
-            Value::opaque("a size that changes in this way from step to step"),
+            Value::opaque("a size that changes in this way from step to step", Origin::Immutable),
             Value::from,
         ))
     }

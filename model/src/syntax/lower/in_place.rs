@@ -1,34 +1,36 @@
-//! Lowers in-place ops. One that the op table lacks becomes its out-of-place form followed by `copy_`.
+//! Lowers in-place ops, and the changes of a leaf that PyTorch allows and a statement cannot make.
 
 use super::Lowering;
-use super::calls::{is_known, unsupported};
+use super::aliasing::{Change, Claim};
 use super::facts::Query;
-use super::value::{Arguments, Value};
+use super::value::{Arguments, Origin, Value};
 use crate::diagnostic::{Result, require};
 use crate::{Expr, Name, Op, Statement};
 
 impl Lowering<'_> {
-    /// Lowers an in-place call: `name` ends in `_`, and the first argument is the tensor that changes.
-    pub(super) fn in_place(&mut self, name: &str, mut arguments: Arguments) -> Result<Value> {
+    /// Lowers an in-place call, whose first argument is the tensor that changes.
+    pub(super) fn in_place(&mut self, op: Op, mut arguments: Arguments) -> Result<Value> {
         let Some(target) =
             arguments.positional(0).filter(|first| first.tensor().is_some()).cloned()
         else {
-            let op = Op::from_name(name).ok_or_else(|| unsupported(name))?;
             return self.op(op, arguments);
         };
         let own = super::tensors::tensor_name(&target)?;
-        if let Some(leaf) = self.leaf_of_gradient(&target) {
-            require!(
-                name == "zero_",
-                Syntax,
-                "changing a gradient is not supported, except by `zero_()`"
-            );
-            return self.drop_gradient(&leaf).map(|()| Value::NONE);
+        if let Some(leaf) =
+            self.leaf_of_gradient(&target).filter(|_| op == Op::Zero && self.reads_grad)
+        {
+            self.drop_gradient(&leaf, Change::ZeroGradient)?;
+            return Ok(Value::opaque("the result of `.grad.zero_()`", Origin::Program));
+        }
+        if self.reads_grad {
+            self.claim(&own, Claim::IsNoGradient);
         }
         let mut rest = Arguments(arguments.0.split_off(1));
-        self.detach_if_no_grad(&mut rest)?;
+        self.detach_if_no_grad(op, &mut rest)?;
         if !self.in_no_grad || !self.holds(&own, Query::RequiresGrad)? {
-            return self.change(name, arguments, rest).map(|()| target);
+            return self
+                .push(Arguments([arguments.0, rest.0].concat()).statement(op)?)
+                .map(|()| target);
         }
         let is_leaf = self.holds(&own, Query::IsLeaf)?;
         require!(
@@ -37,8 +39,9 @@ impl Lowering<'_> {
             "changing a non-leaf tensor that requires grad is not supported under `no_grad`"
         );
         // The language forbids changing a leaf, so a new leaf takes over its name and its gradient.
+        self.before_change(&own, Change::Values)?;
         let changed = self.run(Op::Clone, [target.clone()])?;
-        self.change(name, Arguments::of([changed.clone()]), rest)?;
+        self.push(rest.after(changed.clone()).statement(op)?)?;
         let has_grad = self.holds(&own, Query::HasGrad)?;
         let gradient = has_grad.then(|| self.run(Op::Grad, [target.clone()])).transpose()?;
         self.make_leaf(&own, &changed, true)?;
@@ -50,34 +53,7 @@ impl Lowering<'_> {
         Ok(target)
     }
 
-    fn change(&mut self, name: &str, mut target: Arguments, mut rest: Arguments) -> Result<()> {
-        let op = match (Op::from_name(name), name) {
-            (Some(op), _) => op,
-            (_, "zero_") => {
-                rest = rest.after(0.into());
-                Op::Fill
-            }
-            (_, "sub_") => {
-                let alpha = rest.take("alpha").unwrap_or(1.into());
-                rest = rest.with("alpha", super::operators::folded(self.unary("-", alpha)?));
-                Op::AddInPlace
-            }
-            _ => {
-                let pure = &name[..name.len() - 1];
-                if !is_known(pure) || pure.ends_with('_') {
-                    return Err(unsupported(name));
-                }
-                // Clone first, since the op may save its input for the backward, and a saved tensor must not change.
-                let before = self.op(Op::Clone, target.clone())?;
-                rest = Arguments::of([self.call(pure, rest.after(before))?]);
-                Op::Copy
-            }
-        };
-        target.0.extend(rest.0);
-        self.push(target.statement(op)?)
-    }
-
-    /// The leaf, if `value` is `leaf.grad`. That is only a copy of the gradient, so changing it would have no effect.
+    /// The leaf, if `value` is its `.grad` as read on this line.
     fn leaf_of_gradient(&self, value: &Value) -> Option<Name> {
         let producer = &self.statements[self.producer(value)?];
         match &producer.arguments.first()?.value {
@@ -86,10 +62,12 @@ impl Lowering<'_> {
         }
     }
 
-    pub(super) fn drop_gradient(&mut self, leaf: &Name) -> Result<()> {
-        if self.holds(leaf, Query::IsLeaf)? {
-            self.make_leaf(leaf, &leaf.into(), true)?;
+    pub(super) fn drop_gradient(&mut self, leaf: &Name, change: Change) -> Result<()> {
+        let has_none = self.step().is_none() && !self.holds(leaf, Query::HasGrad)?;
+        if has_none || !self.holds(leaf, Query::IsLeaf)? {
+            return Ok(());
         }
-        Ok(())
+        self.before_change(leaf, change)?;
+        self.make_leaf(leaf, &leaf.into(), true)
     }
 }

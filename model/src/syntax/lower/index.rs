@@ -2,38 +2,43 @@
 
 use super::Lowering;
 use super::facts::Query;
-use super::operators::{arithmetic, folded};
+use super::operators::are_equal;
 use super::tensors::tensor_name;
-use super::value::{Object, Part, Value};
+use super::value::{Arguments, Object, Origin, Part, Sequence, Value};
+use crate::Op;
 use crate::diagnostic::{Result, problem, require};
-use crate::{DType, Op};
 
 impl Lowering<'_> {
-    pub(super) fn index(&mut self, base: Value, index: Value, is_tuple: bool) -> Result<Value> {
+    pub(super) fn index(&mut self, base: Value, index: Value) -> Result<Value> {
+        require!(!base.is_iterator(), Syntax, "{base} cannot be indexed");
         match base {
-            Value::Named(name, Object::MaxOrMin) if matches!(index.int(), Ok(0)) => {
-                Ok(Value::Named(name, Object::Tensor))
-            }
-            Value::Named(_, Object::MaxOrMin) if matches!(index.int(), Ok(1)) => {
-                self.indices_of(&base)
-            }
-            Value::Named(_, Object::Tensor | Object::MaxOrMin) => {
-                self.index_tensor(base, index, is_tuple)
+            Value::Named(_, Object::Tensor) => self.index_tensor(base, index),
+            Value::List(pair, Sequence::Extremes) if matches!(index.int(), Ok(0 | 1)) => {
+                Ok(self.half_of(pair, index.int()? == 1))
             }
             Value::Mesh(axes) => self.submesh(&axes, index),
-            Value::Opaque(_) => Ok(base),
+            Value::Opaque(..) => Ok(base),
             Value::Dict(pairs) => {
-                let key = index.expr()?;
-                let found =
-                    pairs.into_iter().rfind(|(own, _)| own.expr().is_ok_and(|own| own == key));
-                Ok(found.ok_or_else(|| problem!(Argument, "the dictionary has no {index}"))?.1)
+                for (key, value) in pairs.into_iter().rev() {
+                    if are_equal(&key, &index)? {
+                        return Ok(value);
+                    }
+                }
+                Err(problem!(Argument, "the dictionary has no {index}"))
             }
-            Value::Part(_, Part::ParameterGroup) => Ok(Value::opaque("an optimizer's setting")),
+            Value::Part(_, Part::ParameterGroup) => {
+                Ok(Value::opaque("an optimizer's setting", Origin::Immutable))
+            }
             _ => {
+                let kind = match &base {
+                    Value::List(_, Sequence::Tuple | Sequence::Extremes) => Sequence::Tuple,
+                    Value::List(_, Sequence::Range) => Sequence::Range,
+                    _ => Sequence::List(Default::default()),
+                };
                 let mut items = self.items(base)?;
                 if let Value::Slice(slice) = index {
                     let chosen = chosen(&slice, items.len())?;
-                    return Ok(Value::List(chosen.map(|at| items[at].clone()).collect()));
+                    return Ok(Value::List(chosen.map(|at| items[at].clone()).collect(), kind));
                 }
                 let (index, count) = (index.int()?, items.len() as i64);
                 require!(
@@ -46,20 +51,12 @@ impl Lowering<'_> {
         }
     }
 
-    fn index_tensor(&mut self, mut tensor: Value, index: Value, is_tuple: bool) -> Result<Value> {
-        let name = tensor_name(&tensor)?;
-        let ndim = self.ask(&name, Query::Ndim)?;
-        if let Some(rows) = index.tensor() {
-            let picks_rows = ndim == 2 && DType::ALL[self.ask(rows, Query::DType)?] == DType::Int64;
-            require!(
-                picks_rows,
-                Syntax,
-                "a tensor is supported as an index only for the rows of a matrix"
-            );
-            return self.run(Op::Embedding, [index, tensor]);
-        }
-        let indices = match index {
-            Value::List(indices) if is_tuple => indices,
+    /// Emits the ops into which PyTorch turns an index.
+    fn index_tensor(&mut self, whole: Value, index: Value) -> Result<Value> {
+        let ndim = self.ask(&tensor_name(&whole)?, Query::Ndim)?;
+        let indices = match self.as_operand(index) {
+            rows if rows.tensor().is_some() => return self.run(Op::Index, [whole, rows]),
+            Value::List(indices, Sequence::Tuple) => indices,
             index => vec![index],
         };
         let used = indices
@@ -67,77 +64,39 @@ impl Lowering<'_> {
             .filter(|index| !index.is_none() && !matches!(index, Value::Ellipsis))
             .count();
         require!(used <= ndim, Argument, "{used} indices are too many for {ndim} dimensions");
-        // The next index applies to `dim` of the result so far, which is `own_dim` of the original tensor.
-        let (mut dim, mut own_dim, mut skipped) = (0, 0, Some(ndim - used));
+        let (mut tensor, mut dim, mut skipped) = (whole.clone(), 0, Some(ndim - used));
         for index in indices {
-            let (taken, given) = match index {
+            match index {
                 Value::Ellipsis => {
-                    let count = skipped
+                    dim += skipped
                         .take()
                         .ok_or_else(|| problem!(Argument, "an index has one `...`"))?;
-                    (count, count)
                 }
                 Value::Slice(slice) => {
-                    if !slice.iter().all(Value::is_none) {
-                        let size = self.size(&name, own_dim)?;
-                        tensor = self.slice(tensor, dim, &slice, size)?;
+                    let given = slice.iter().rposition(|part| !part.is_none());
+                    if let Some(last) = given {
+                        let bounds = slice.into_iter().take(last + 1);
+                        let arguments = [tensor, dim.into()].into_iter().chain(bounds);
+                        tensor = self.op(Op::Slice, Arguments::of(arguments))?;
                     }
-                    (1, 1)
+                    dim += 1;
                 }
                 _ if index.is_none() => {
                     tensor = self.run(Op::Unsqueeze, [tensor, dim.into()])?;
-                    (0, 1)
+                    dim += 1;
                 }
                 Value::Data(_) | Value::Word(_) => {
-                    let row = self.run(Op::Narrow, [tensor, dim.into(), index, 1.into()])?;
-                    tensor = self.run(Op::Squeeze, [row, dim.into()])?;
-                    (1, 0)
+                    tensor = self.run(Op::Select, [tensor, dim.into(), index])?
                 }
                 _ => return Err(problem!(Syntax, "{index} is not supported as an index here")),
-            };
-            (own_dim, dim) = (own_dim + taken, dim + given);
+            }
         }
-        Ok(tensor)
-    }
-
-    fn slice(
-        &mut self,
-        tensor: Value,
-        dim: usize,
-        slice: &[Value; 3],
-        size: Value,
-    ) -> Result<Value> {
-        let [start, stop, step] = slice;
-        let step = if step.is_none() { 1 } else { step.int()? };
-        require!(step > 0, Argument, "the step of a slice must be 1 or more");
-        let mut narrow =
-            |start, length| self.run(Op::Narrow, [tensor.clone(), dim.into(), start, length]);
-        let Some(chosen) = size.int().ok().and_then(|size| chosen(slice, size as usize).ok())
-        else {
-            require!(
-                step == 1,
-                Syntax,
-                "a slice whose bounds depend on the loop variable must have a step of 1"
-            );
-            // Bounds that vary by step are not clamped, so `narrow` fails where Python would clamp them.
-            let bound = |bound: &Value, default| match bound.int() {
-                Ok(..0) => arithmetic(&size, "+", bound),
-                _ if bound.is_none() => Ok(default),
-                _ => Ok(bound.clone()),
-            };
-            let (start, stop) = (bound(start, 0.into())?, bound(stop, size.clone())?);
-            let length = folded(arithmetic(&stop, "-", &start)?);
-            return narrow(start, length);
-        };
-        let chosen: Vec<_> = chosen.collect();
-        if step == 1 || chosen.len() < 2 {
-            return narrow(chosen.first().copied().unwrap_or(0).into(), chosen.len().into());
+        // Even `x[:]` is a new view, and not `x`.
+        match (tensor.name() == whole.name(), ndim) {
+            (false, _) => Ok(tensor),
+            (true, 0) => self.run(Op::View, [tensor, Value::tuple(Vec::new())]),
+            (true, _) => self.run(Op::Slice, [tensor, 0.into()]),
         }
-        self.add_size(32 * chosen.len())?;
-        let row =
-            |at: usize| self.run(Op::Narrow, [tensor.clone(), dim.into(), at.into(), 1.into()]);
-        let rows = Value::List(chosen.into_iter().map(row).collect::<Result<_>>()?);
-        self.run(Op::Cat, [rows, dim.into()])
     }
 }
 

@@ -7,7 +7,7 @@ use super::facts::Query;
 use super::tensors::{PLACEMENTS, set_keyword, tensor_name};
 use super::value::{Arguments, CallArgument, Value};
 use crate::diagnostic::{Position, Result, problem, require, suggestion};
-use crate::{Axis, Expr, Mesh, Name, Op, Placement, Reduction, RuntimeLimits};
+use crate::{Argument, Axis, DType, Expr, Mesh, Name, Op, Placement, Reduction, RuntimeLimits};
 
 impl<'t> Lowering<'t> {
     pub(super) fn mesh_function(name: &str) -> Option<Function<'t>> {
@@ -38,7 +38,7 @@ impl<'t> Lowering<'t> {
                 Ok(this
                     .mesh
                     .as_ref()
-                    .map_or(Value::opaque("`get_world_size()` before the mesh"), |mesh| {
+                    .map_or(Value::environment("`get_world_size()` before the mesh"), |mesh| {
                         mesh.ranks().into()
                     }))
             },
@@ -84,7 +84,8 @@ impl<'t> Lowering<'t> {
         let sizes = self.shape(&tensor_name(ranks)?)?.iter().map(count).collect();
         let listed = match &self.statements[self.line_start..] {
             [made, rest @ ..]
-                if made.op == Op::Tensor && rest.iter().all(|later| later.op == Op::Reshape) =>
+                if made.op == Op::Tensor
+                    && rest.iter().all(|later| matches!(later.op, Op::Reshape | Op::View)) =>
             {
                 made.arguments[0].value.clone().into()
             }
@@ -143,7 +144,7 @@ impl<'t> Lowering<'t> {
     }
 
     pub(super) fn submesh(&self, axes: &[usize], names: Value) -> Result<Value> {
-        let names = if let Value::List(names) = names { names } else { vec![names] };
+        let names = if let Value::List(names, _) = names { names } else { vec![names] };
         let mut chosen = Vec::new();
         for name in &names {
             let axis = identifier(name).and_then(|_| self.axis(axes, name))?;
@@ -159,7 +160,7 @@ impl<'t> Lowering<'t> {
             "ndim" => axes.len().into(),
             "shape" => Expr::list(own.map(|axis| axis.size)).into(),
             "mesh_dim_names" => Expr::list(own.map(|axis| Expr::Str(axis.name.clone()))).into(),
-            "device_type" => Value::opaque("a device"),
+            "device_type" => Value::environment("a device"),
             _ => return Err(self.has_no(&Value::Mesh(Vec::new()), name)),
         })
     }
@@ -179,7 +180,7 @@ impl<'t> Lowering<'t> {
         arguments.finish()?;
         match name {
             "size" => Ok(axes.iter().map(|&axis| self.axes()[axis].size).product::<usize>().into()),
-            "get_rank" | "get_local_rank" | "get_coordinate" => Ok(Value::opaque("a rank")),
+            "get_rank" | "get_local_rank" | "get_coordinate" => Ok(Value::environment("a rank")),
             _ => Err(self.has_no(&Value::Mesh(Vec::new()), name)),
         }
     }
@@ -197,12 +198,13 @@ impl<'t> Lowering<'t> {
             "a second flattened mesh is not supported"
         );
         self.flattened = names;
-        Ok(Value::opaque("a flattened mesh, rather than its axes,"))
+        Ok(Value::environment("a flattened mesh, rather than its axes,"))
     }
 
     /// Converts `device_mesh` and `placements` to `at`. A tensor on a submesh is replicated on the other axes.
     fn placements(&mut self, arguments: &mut Arguments) -> Result<Value> {
         let axes = self.axes_of(arguments.optional("device_mesh"))?;
+        self.uses_submesh |= !axes.iter().copied().eq(0..self.axes().len());
         let given = match arguments.optional("placements") {
             Some(given) => self.items(given)?,
             None => Vec::new(),
@@ -215,7 +217,7 @@ impl<'t> Lowering<'t> {
             "a mesh of {wanted} axes takes as many placements, not {count}"
         );
         axes.into_iter().zip(given).for_each(|(axis, placement)| at[axis] = placement);
-        Ok(Value::List(at))
+        Ok(Value::list(at))
     }
 
     pub(super) fn place_creation(&mut self, arguments: &mut Arguments) -> Result<()> {
@@ -261,6 +263,8 @@ impl<'t> Lowering<'t> {
         if self.creation(&tensor).is_some() || !self.holds(&name, Query::RequiresGrad)? {
             return self.place(tensor, at);
         }
+        let is_leaf = self.holds(&name, Query::IsLeaf)?;
+        require!(is_leaf, Syntax, "`distribute_tensor` takes a leaf; detach the tensor first");
         tensor = self.run(Op::Detach, [tensor])?;
         tensor = self.place(tensor, at)?;
         self.make_leaf(&tensor_name(&tensor)?, &tensor, true).map(|()| tensor)
@@ -279,7 +283,7 @@ impl<'t> Lowering<'t> {
         arguments.take("run_check");
         if self.creation(&tensor).is_none() && self.holds(&name, Query::IsLocal)? {
             arguments.next("device_mesh");
-            let is_own = matches!(arguments.next("placements"), Some(Value::Opaque(what)) if &*what == PLACEMENTS);
+            let is_own = matches!(arguments.next("placements"), Some(Value::Opaque(what, _)) if &*what == PLACEMENTS);
             require!(
                 is_own,
                 Syntax,
@@ -289,12 +293,21 @@ impl<'t> Lowering<'t> {
         }
         let at = self.placements(&mut arguments)?;
         arguments.finish()?;
+        // In PyTorch the result is no leaf, and each rank's `.grad` of the local tensor is its own.
+        let is_replicated = at.nodes()[1..]
+            .iter()
+            .all(|each| each.expr() == Ok(Placement::<i64>::Replicate.into()));
+        require!(
+            is_replicated || !self.reads_grad || !self.holds(&name, Query::RequiresGrad)?,
+            Syntax,
+            "`.grad` is not supported with `from_local` of a tensor that requires grad; use `distribute_tensor`"
+        );
         let (placements, sizes) =
             (self.items(at.clone())?, self.axes().iter().map(|axis| axis.size));
         for (placement, ranks) in placements.into_iter().zip(sizes.collect::<Vec<_>>()).rev() {
             tensor = match placement {
                 Value::Data(Expr::Placement(Placement::Shard(dim))) => {
-                    self.run(Op::Cat, [Value::List(vec![tensor; ranks]), dim.into()])?
+                    self.run(Op::Cat, [Value::list(vec![tensor; ranks]), dim.into()])?
                 }
                 Value::Data(Expr::Placement(Placement::Partial(Reduction::Sum))) => {
                     self.summed(tensor, ranks)?
@@ -314,9 +327,25 @@ impl<'t> Lowering<'t> {
                 _ => *data = Expr::binary(data.clone(), crate::BinaryOp::Mul, ranks),
             }
         }
+        let dtype = self.tensor_attribute(tensor.clone(), "dtype")?;
+        require!(dtype.expr()? != DType::Bool.into(), Syntax, "bool cannot be `Partial`");
+        let is_seeded = !self.seedings.is_empty();
         match self.creation(&tensor).map(|made| (made.op, &mut made.arguments[..])) {
-            // Random data need no scaling, since any values will do.
-            Some((Op::Randn | Op::Randint, _)) => {}
+            // Unless `manual_seed` can repeat them, any random numbers will do.
+            Some((Op::Randn | Op::Randint | Op::Rand, _)) if !is_seeded => {}
+            Some((Op::Randn, _)) => {
+                let made = self.creation(&tensor).expect("it was just made");
+                let sizes = made.arguments.extract_if(.., |given| given.keyword.is_none());
+                let size = match &sizes.map(|given| given.value).collect::<Vec<_>>()[..] {
+                    [] => None,
+                    [list @ Expr::List(_)] => Some(list.clone()),
+                    several => Some(Expr::List(several.to_vec())),
+                };
+                let leading =
+                    [0.0.into(), ranks.into()].into_iter().chain(size).map(Argument::positional);
+                made.arguments.splice(..0, leading);
+                made.op = Op::Normal;
+            }
             Some((Op::Tensor, [data, ..]) | (Op::Full, [_, data, ..]))
                 if data.keyword.is_none() && data.value.depth() < 8 =>
             {
@@ -344,13 +373,13 @@ fn settings(arguments: Arguments) -> Result<Vec<(Name, usize, Position)>> {
 /// The shape of nested lists of ranks, which must be in order from 0.
 fn grid(ranks: &Value) -> Result<Vec<usize>> {
     let (mut sizes, mut level) = (Vec::new(), ranks);
-    while let Value::List(items) = level
+    while let Value::List(items, _) = level
         && let Some(first) = items.first()
     {
         sizes.push(items.len());
         level = first;
     }
-    let listed = ranks.nodes().into_iter().filter(|node| !matches!(node, Value::List(_)));
+    let listed = ranks.nodes().into_iter().filter(|node| !matches!(node, Value::List(..)));
     let total = sizes.iter().fold(1, |total: usize, &size| total.saturating_mul(size));
     let is_in_order = listed.map(|rank| count(rank).ok()).eq((0..total).map(Some));
     require!(

@@ -2,18 +2,26 @@
 //!
 //! An expression evaluates to a [`Value`]. Constants are folded here. Each op on a tensor becomes a statement
 //! whose result is a temporary, which lives until an assignment names it or its line ends.
+//!
+//! A form that Python runs either gets Python's meaning here, or is refused. The differential test in
+//! `tests/suite/python_meaning.rs` holds us to that.
 
+mod aliasing;
 mod assign;
 mod blocks;
 mod builtins;
 mod calls;
-mod derived;
+mod conditions;
+mod creation;
+mod dialect;
 mod evaluate;
 mod facts;
 mod in_place;
 mod index;
 mod mesh;
+mod numbers;
 mod operators;
+mod seeds;
 mod sharding;
 mod spellings;
 mod tensors;
@@ -31,8 +39,11 @@ use super::{Expr, Loop, Name, Program, RuntimeLimits, Statement, parse};
 use crate::diagnostic::{Cause, Diagnostic, Position, Result, problem, require};
 use crate::limits::{MAX_FILE_BYTES, MAX_LINE_OPS};
 use crate::{Mesh, Op, Step};
+use dialect::Dialect;
 use facts::Facts;
+use seeds::Seeding;
 use sharding::Sharding;
+use training::Layers;
 use value::{Object, Value};
 
 /// The result of lowering a text, which may have had mistakes.
@@ -71,8 +82,9 @@ struct Lowering<'t> {
     aliases: BTreeSet<Name>,
     /// Every word of the text, so that no temporary gets the name of one.
     words: BTreeSet<&'t str>,
-    /// The suffix for the names of derived ops' temporaries.
-    suffix: String,
+    dialect: Dialect,
+    /// Whether the text has `.grad`, which in PyTorch is the gradient itself and not a copy.
+    reads_grad: bool,
     temporaries: BTreeMap<Name, Range<usize>>,
     /// The temporaries that are released at the end of the current line.
     fresh: Vec<Name>,
@@ -96,8 +108,16 @@ struct Lowering<'t> {
     added_bytes: usize,
     facts: Facts,
     sharding: Sharding,
-    /// The net of each optimizer.
-    optimizer_nets: BTreeMap<Name, Name>,
+    layers: Layers,
+    seedings: Vec<Seeding>,
+    /// The local variables of each function that is running, the outermost first.
+    locals: Vec<Vec<Name>>,
+    /// Whether some tensor is on a submesh, so that `.device_mesh` may not be the whole mesh.
+    uses_submesh: bool,
+    /// Whether a view was made under `no_grad`. PyTorch lets that require grad without a graph.
+    has_view_without_graph: bool,
+    /// Whether a tensor with a gradient has stopped requiring grad. PyTorch keeps that gradient.
+    has_dropped_gradient: bool,
 }
 
 pub(super) fn file(text: &str) -> Lowered {
@@ -107,16 +127,21 @@ pub(super) fn file(text: &str) -> Lowered {
         .flat_map(|line| &line.lexemes)
         .filter_map(|lexeme| if let Token::Word(word) = lexeme.token { Some(word) } else { None });
     let words: BTreeSet<_> = words.collect();
-    let suffix = derived::free_suffix(words.iter().copied());
+    let has_pair = |pair: [Token<'_>; 2]| {
+        let mut pairs = lines.iter().flat_map(|line| line.lexemes.windows(2));
+        pairs.any(|found| [found[0].token, found[1].token] == pair)
+    };
+    let dialect = Dialect::of(&words, has_pair([Token::Word("mesh"), Token::Symbol("(")]));
+    let reads_grad = has_pair([Token::Symbol("."), Token::Word("grad")]);
     let lines = parse::file(&lines);
     let chosen_loop =
         blocks::longest_loop(&lines).map(|line| line.site.position).unwrap_or_default();
-    let mut lowering = Lowering { words, suffix, chosen_loop, ..Lowering::default() };
+    let mut lowering = Lowering { words, dialect, reads_grad, chosen_loop, ..Lowering::default() };
     lowering.block(&lines);
     lowering.finish()
 }
 
-/// Parses text that this crate supplies, such as a derived op's definition.
+/// Parses text that this crate supplies, such as a spelling's definition.
 fn definition(text: &str) -> Vec<Line> {
     text.lines().flat_map(|line| parse::file(&lex::lines(line))).collect()
 }
@@ -135,6 +160,8 @@ impl Lowering<'_> {
                     .at(position)
             }));
             self.mistakes.extend(self.sharding.unfinished());
+            let seeded = self.assign_seeds();
+            self.mistakes.extend(seeded.err());
             if self.mesh.is_none() && self.mistakes.is_empty() {
                 let mistake =
                     problem!(Syntax, "a program starts with its mesh, as in `mesh(dp=2)`");
@@ -216,7 +243,7 @@ impl Lowering<'_> {
         if !statement.op.has_result() {
             return self.push(statement).map(|()| Value::Done);
         }
-        let (name, object) = (self.temporary()?, Object::of(&statement));
+        let (name, object) = (self.temporary()?, Object::of(statement.op));
         statement.target = Some(name.clone());
         self.push(statement).map(|()| Value::Named(name, object))
     }

@@ -17,6 +17,8 @@ const SYNC_FLAGS: [(&str, &str); 2] =
 pub(super) struct Sharding {
     /// For each net, the `fully_shard` calls on its layers, which wait for the call on the net itself.
     groups: BTreeMap<Name, Vec<Group>>,
+    /// The names of the nets under FSDP.
+    nets: Vec<Name>,
     flags: [SyncFlag; SYNC_FLAGS.len()],
 }
 
@@ -30,6 +32,8 @@ struct Group {
 struct SyncFlag {
     /// The flag's value, or `None` for the default, `True`.
     value: Option<Expr>,
+    /// The last value that each net was given.
+    by_net: BTreeMap<Name, Option<Expr>>,
     /// Whether the loop's body has set the flag so far.
     is_set: bool,
     /// The value that a backward in the loop used before the body set the flag.
@@ -60,7 +64,8 @@ impl Sharding {
                 .take()
                 .filter(|found| *found != flag.value)
                 .map(|_| method));
-            flag.value.iter_mut().for_each(|value| value.replace(variable, last));
+            let values = flag.by_net.values_mut().chain([&mut flag.value]).flatten();
+            values.for_each(|value| value.replace(variable, last));
         }
         changed.map_or(Ok(()), |method| {
             Err(problem!(Syntax, "a loop must call `{method}` before its first backward"))
@@ -79,7 +84,13 @@ impl<'t> Lowering<'t> {
     }
 
     fn backward(&mut self, mut arguments: Arguments) -> Result<Value> {
-        for (flag, (_, keyword)) in self.sharding.flags.iter_mut().zip(SYNC_FLAGS) {
+        for (flag, (method, keyword)) in self.sharding.flags.iter_mut().zip(SYNC_FLAGS) {
+            let agrees = |net| flag.by_net.get(net).unwrap_or(&None) == &flag.value;
+            require!(
+                self.sharding.nets.iter().all(agrees),
+                Syntax,
+                "`{method}` is supported only with the same value on every net"
+            );
             if !flag.is_set {
                 flag.inherited = Some(flag.value.clone());
             }
@@ -105,6 +116,7 @@ impl<'t> Lowering<'t> {
                 flag.value =
                     Some(value.clone()).filter(|value| index == first && *value != true.into());
                 flag.is_set = true;
+                flag.by_net.insert(net.clone(), flag.value.clone());
             }
             return Ok(Value::NONE);
         }
@@ -161,7 +173,7 @@ impl<'t> Lowering<'t> {
             None => {}
         }
         let module = arguments.positional(0).cloned().unwrap_or(Value::NONE);
-        let parts = if let Value::List(parts) = &module {
+        let parts = if let Value::List(parts, _) = &module {
             &parts[..]
         } else {
             std::slice::from_ref(&module)
@@ -183,6 +195,7 @@ impl<'t> Lowering<'t> {
         {
             statement = self.with_groups(statement, &net, groups)?;
         }
+        self.sharding.nets.extend(module.name().cloned());
         self.push(statement)?;
         Ok(if module.name().is_some() { module } else { Value::Done })
     }

@@ -1,4 +1,4 @@
-//! Spellings: PyTorch functions that are one-line expressions of other ops. Each needs only an entry in this file.
+//! Spellings: functions for which PyTorch itself runs another op, or none. Each needs only an entry in this file.
 
 use std::collections::BTreeMap;
 
@@ -30,66 +30,31 @@ impl Spelling {
         "zeros(*size, dtype=None, **rest)" => "full(size, 0, dtype=dtype or float32, **rest)",
         "ones(*size, dtype=None, **rest)" => "full(size, 1, dtype=dtype or float32, **rest)",
         "empty(*size, **rest)" => "zeros(size, **rest)",
-        "rand(*size, dtype=None, requires_grad=False, **rest)" => "(randint(256, size, dtype=dtype or float32, **rest) / 256).requires_grad_(requires_grad)",
-        "eye(n, m=None, **rest)" => "tensor([[float(row == column) for column in range(m or n)] for row in range(n)], **rest)",
-        "linspace(start, end, steps, **rest)" => "tensor([start + (end - start) * at / max(steps - 1, 1) for at in range(steps)], **rest)",
-        "full_like(input, fill_value, dtype=None, **rest)" => "full(input.shape, fill_value, dtype=dtype or input.dtype, **rest)",
-        "zeros_like(input, **rest)" => "full_like(input, 0, **rest)",
-        "ones_like(input, **rest)" => "full_like(input, 1, **rest)",
         "randn_like(input, dtype=None, **rest)" => "randn(input.shape, dtype=dtype or input.dtype, **rest)",
-        "Parameter(data, requires_grad=True)" => "data.requires_grad_(requires_grad)",
+        "rand_like(input, dtype=None, **rest)" => "rand(input.shape, dtype=dtype or input.dtype, **rest)",
 
-        "float(input)" => "to(input, float32)",
-        "bfloat16(input)" => "to(input, bfloat16)",
-        "long(input)" => "to(input, int64)",
-        "bool(input)" => "to(input, bool)",
-        "type_as(input, other)" => "to(input, other.dtype)",
-        "full_tensor(input)" => "redistribute(input)",
-        "item(input)" => "reshape(detach(input), [])",
-        "contiguous(input)" => "input",
+        "float(input)" => "input.to(float32)",
+        "bfloat16(input)" => "input.to(bfloat16)",
+        "long(input)" => "input.to(int64)",
+        "bool(input)" => "input.to(bool)",
+        "type_as(input, other)" => "input.to(other.dtype)",
         "cpu(input)" => "input",
         "cuda(input, *device)" => "input",
 
         "size(input, dim=None)" => "input.shape if dim is None else input.shape[dim]",
         "dim(input)" => "input.ndim",
-        "numel(input)" => "prod(input.shape)",
-        "view(input, *shape)" => "reshape(input, shape)",
-        "view_as(input, other)" => "reshape(input, other.shape)",
+        "numel(input)" => "math.prod(input.shape)",
+        "view_as(input, other)" => "view(input, other.shape)",
         "reshape_as(input, other)" => "reshape(input, other.shape)",
         "expand_as(input, other)" => "expand(input, other.shape)",
         "broadcast_to(input, *size)" => "expand(input, size)",
-        "t(input)" => "transpose(input, 0, -1)",
-        "flatten(input, start_dim=0, end_dim=-1)" => "reshape(input, input.shape[:start_dim] + [prod(input.shape[start_dim:end_dim] + input.shape[end_dim:][:1])] + input.shape[end_dim:][1:])",
-        "unflatten(input, dim, sizes)" => "reshape(input, input.shape[:dim] + sizes + input.shape[dim:][1:])",
-        "select(input, dim, index)" => "squeeze(narrow(input, dim, index, 1), dim)",
-        "unbind(input, dim=0)" => "[select(input, dim, at) for at in range(input.shape[dim])]",
-        "chunk(input, chunks, dim=0)" => "split(input, max(-(-input.shape[dim] // chunks), 1), dim)",
         "concat(tensors, dim=0)" => "cat(tensors, dim)",
-        "triu(input, diagonal=0)" => "tril(input.mT, -diagonal).mT",
 
-        "mm(input, mat2)" => "matmul(input, mat2)",
-        "bmm(input, mat2)" => "matmul(input, mat2)",
-        "mv(input, vec)" => "matmul(input, vec)",
-        "dot(input, tensor)" => "matmul(input, tensor)",
-        "outer(input, vec2)" => "unsqueeze(input, 1) * vec2",
         "square(input)" => "pow(input, 2)",
-        "reciprocal(input)" => "1 / input",
-        "rsqrt(input)" => "1 / sqrt(input)",
+        "square_(input)" => "pow_(input, 2)",
         "clip(input, min=None, max=None)" => "clamp(input, min, max)",
-        "clamp_min(input, min)" => "clamp(input, min=min)",
-        "clamp_max(input, max)" => "clamp(input, max=max)",
+        "clip_(input, min=None, max=None)" => "clamp_(input, min, max)",
         "norm(input, p=2, dim=None, keepdim=False)" => "vector_norm(input, p, dim, keepdim)",
-        "std(input, dim=None, **rest)" => "sqrt(var(input, dim, **rest))",
-        "argmin(input, dim=None, keepdim=False)" => "argmax(-input, dim, keepdim)",
-
-        "ge(input, other)" => "where(input > other, True, input == other)",
-        "le(input, other)" => "where(input < other, True, input == other)",
-        "ne(input, other)" => "(input == other) == False",
-        "logical_not(input)" => "input == 0",
-        "logical_and(input, other)" => "where(input == 0, False, other != 0)",
-        "logical_or(input, other)" => "where(input == 0, other != 0, True)",
-        "equal(input, other)" => "all(input == other) if input.shape == other.shape else False",
-        "allclose(input, other, rtol=1e-5, atol=1e-8)" => "all(where(input == other, True, abs(input - other) < atol + rtol * abs(other)))",
     };
 
     /// The function's name in programs.
@@ -138,8 +103,8 @@ impl Lowering<'_> {
                 }
                 Label::Star => {
                     match std::iter::from_fn(|| arguments.next(name)).collect::<Vec<_>>() {
-                        mut one if matches!(one[..], [Value::List(_)]) => one.remove(0),
-                        several => Value::List(several),
+                        mut one if matches!(one[..], [Value::List(..)]) => one.remove(0),
+                        several => Value::tuple(several),
                     }
                 }
                 Label::Stars => {

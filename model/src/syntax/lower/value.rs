@@ -5,15 +5,15 @@ use std::rc::Rc;
 
 use crate::diagnostic::{Diagnostic, Position, Result, problem};
 use crate::syntax::tree::Line;
-use crate::{Argument, Expr, Name, Number, Op, Statement};
+use crate::{Argument, Expr, Family, LayerKind, Name, Number, Op, Statement};
 
 #[derive(Clone, Debug)]
 pub(super) enum Value {
-    /// A number, arithmetic on the loop variable, `None`, a string, a dtype, a placement or a layer.
+    /// A number, arithmetic on the loop variable, `None`, a string, a dtype or a placement.
     Data(Expr),
-    List(Vec<Value>),
+    List(Vec<Value>, Sequence),
     Dict(Vec<(Value, Value)>),
-    /// A tensor, net or optimizer that a statement has assigned to this name.
+    /// A tensor, number, net or optimizer that a statement has assigned to this name.
     Named(Name, Object),
     /// A part of the net or optimizer with this name.
     Part(Name, Part),
@@ -23,23 +23,52 @@ pub(super) enum Value {
     Word(Name),
     /// An object that only holds its arguments, such as `MixedPrecisionPolicy(...)`.
     Config(Name, Arguments),
+    /// A layer that is not yet in a net, with a number that tells it from an equal one.
+    Layer(LayerKind, Arguments, usize),
     Slice(Box<[Value; 3]>),
     Ellipsis,
-    Function(Rc<[Line]>),
+    /// A function's body, and the number of functions that its definition is in.
+    Function(Rc<[Line]>, usize),
     /// A value unknown at parse time, such as a device or a rank, with a description for messages. It may be
     /// printed, or passed where it has no effect.
-    Opaque(Name),
+    Opaque(Name, Origin),
     /// A poisoned name, any use of which reports this mistake.
     Refused(Diagnostic),
     /// The result of an op that returns nothing.
     Done,
 }
 
+/// The Python type of a sequence.
+#[derive(Clone, Debug)]
+pub(super) enum Sequence {
+    /// A list. Its copies share the `Rc`, whose count therefore shows whether a change would be seen elsewhere.
+    List(Rc<()>),
+    Tuple,
+    /// The values and indices of `max` or `min` along a dimension.
+    Extremes,
+    Range,
+    /// The result of `zip`, for example, which can be read once.
+    Iterator,
+    /// An iterator whose items Python computes only when they are read.
+    Generator,
+}
+
+/// What an opaque value may be, from the most harmless.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Origin {
+    /// A device, a rank or a string.
+    Environment,
+    /// Any value that cannot be changed in place, such as a dtype.
+    Immutable,
+    /// Possibly a tensor or a net of the program.
+    Program,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Object {
     Tensor,
-    /// The result of `max` or `min` along a dimension: a tensor here, and a pair of values and indices in PyTorch.
-    MaxOrMin,
+    /// A Python number that the program computes, such as the result of `item`.
+    Number,
     Net,
     Optimizer,
 }
@@ -53,14 +82,11 @@ pub(super) enum Part {
 }
 
 impl Object {
-    pub fn of(statement: &Statement) -> Self {
-        let mut options = statement.arguments.iter().skip(1);
-        let has_dim =
-            options.any(|option| option.keyword.as_deref().is_none_or(|name| name == "dim"));
-        match statement.op {
+    pub fn of(op: Op) -> Self {
+        match op {
             Op::Sequential => Self::Net,
             Op::Sgd | Op::AdamW => Self::Optimizer,
-            Op::Max | Op::Min if has_dim => Self::MaxOrMin,
+            _ if op.family() == Family::Number => Self::Number,
             _ => Self::Tensor,
         }
     }
@@ -69,7 +95,7 @@ impl Object {
 impl<T: Into<Expr>> From<T> for Value {
     fn from(data: T) -> Self {
         match data.into() {
-            Expr::List(items) => Self::List(items.into_iter().map(Self::from).collect()),
+            Expr::List(items) => Self::tuple(items.into_iter().map(Self::from).collect()),
             expr => Self::Data(expr),
         }
     }
@@ -78,8 +104,51 @@ impl<T: Into<Expr>> From<T> for Value {
 impl Value {
     pub const NONE: Self = Self::Data(Expr::None);
 
-    pub fn opaque(what: &str) -> Self {
-        Self::Opaque(what.into())
+    pub fn opaque(what: &str, origin: Origin) -> Self {
+        Self::Opaque(what.into(), origin)
+    }
+
+    pub fn environment(what: &str) -> Self {
+        Self::opaque(what, Origin::Environment)
+    }
+
+    pub fn list(items: Vec<Self>) -> Self {
+        Self::List(items, Sequence::List(Rc::default()))
+    }
+
+    pub fn tuple(items: Vec<Self>) -> Self {
+        Self::List(items, Sequence::Tuple)
+    }
+
+    /// The name of a tensor or a computed number.
+    pub fn variable(&self) -> Option<&Name> {
+        if let Self::Named(name, Object::Tensor | Object::Number) = self {
+            Some(name)
+        } else {
+            None
+        }
+    }
+
+    pub fn is_computed_number(&self) -> bool {
+        matches!(self, Self::Named(_, Object::Number))
+    }
+
+    pub fn may_be_device(&self) -> bool {
+        self.string().is_some() || matches!(self, Self::Opaque(_, Origin::Environment))
+    }
+
+    /// Whether reading the value in Python uses it up.
+    pub fn is_iterator(&self) -> bool {
+        matches!(
+            self,
+            Self::List(_, Sequence::Iterator | Sequence::Generator)
+                | Self::Part(_, Part::Parameters)
+        )
+    }
+
+    /// Whether the value is a list that more than this many values refer to.
+    pub fn is_list_shared_beyond(&self, holders: usize) -> bool {
+        matches!(self, Self::List(_, Sequence::List(count)) if Rc::strong_count(count) > holders)
     }
 
     pub fn name(&self) -> Option<&Name> {
@@ -87,11 +156,7 @@ impl Value {
     }
 
     pub fn tensor(&self) -> Option<&Name> {
-        if let Self::Named(name, Object::Tensor | Object::MaxOrMin) = self {
-            Some(name)
-        } else {
-            None
-        }
+        if let Self::Named(name, Object::Tensor) = self { Some(name) } else { None }
     }
 
     pub fn is_none(&self) -> bool {
@@ -118,7 +183,7 @@ impl Value {
     pub fn truth(&self) -> Result<bool> {
         match (self, self.number()) {
             (_, Some(number)) => Ok(number.to_f64() != 0.0),
-            (Self::List(items), _) => Ok(!items.is_empty()),
+            (Self::List(items, _), _) if !self.is_iterator() => Ok(!items.is_empty()),
             (Self::Data(Expr::None), _) => Ok(false),
             (Self::Data(Expr::DType(_)), _) => Ok(true),
             (Self::Data(Expr::Str(text)), _) => Ok(!text.is_empty()),
@@ -137,7 +202,14 @@ impl Value {
     pub fn expr(&self) -> Result<Expr> {
         Ok(match self {
             Self::Data(expr) => expr.clone(),
-            Self::List(items) => Expr::List(items.iter().map(Self::expr).collect::<Result<_>>()?),
+            Self::List(items, _) if !self.is_iterator() => {
+                Expr::List(items.iter().map(Self::expr).collect::<Result<_>>()?)
+            }
+            Self::Layer(kind, arguments, _) => {
+                let mut arguments = arguments.clone();
+                arguments.take("inplace");
+                Expr::Layer(*kind, arguments.plain()?)
+            }
             Self::Named(name, _) | Self::Word(name) | Self::Part(name, Part::Parameters) => {
                 name.into()
             }
@@ -147,9 +219,11 @@ impl Value {
 
     fn parts(&self) -> Vec<&Self> {
         match self {
-            Self::List(items) => items.iter().collect(),
+            Self::List(items, _) => items.iter().collect(),
             Self::Dict(pairs) => pairs.iter().flat_map(|(key, value)| [key, value]).collect(),
-            Self::Config(_, arguments) => arguments.0.iter().map(|given| &given.value).collect(),
+            Self::Config(_, arguments) | Self::Layer(_, arguments, _) => {
+                arguments.0.iter().map(|given| &given.value).collect()
+            }
             Self::Slice(parts) => parts.iter().collect(),
             _ => Vec::new(),
         }
@@ -169,9 +243,9 @@ impl Value {
     pub fn replace(&mut self, variable: &str, by: &Expr) {
         let parts: Vec<_> = match self {
             Self::Data(expr) => return expr.replace(variable, by),
-            Self::List(items) => items.iter_mut().collect(),
+            Self::List(items, _) => items.iter_mut().collect(),
             Self::Dict(pairs) => pairs.iter_mut().map(|(_, value)| value).collect(),
-            Self::Config(_, arguments) => {
+            Self::Config(_, arguments) | Self::Layer(_, arguments, _) => {
                 arguments.0.iter_mut().map(|given| &mut given.value).collect()
             }
             _ => Vec::new(),
@@ -198,9 +272,15 @@ impl fmt::Display for Value {
         f.write_str(match self {
             Self::Data(expr) => return write!(f, "`{expr}`"),
             Self::Word(word) | Self::Config(word, _) => return write!(f, "`{word}`"),
-            Self::List(_) => "a list",
+            Self::Layer(kind, ..) => return write!(f, "`{}`", kind.name()),
+            Self::List(_, Sequence::List(_)) => "a list",
+            Self::List(_, Sequence::Tuple) => "a tuple",
+            Self::List(_, Sequence::Extremes) => "a pair of `.values` and `.indices`",
+            Self::List(_, Sequence::Range) => "a range",
+            Self::List(_, Sequence::Iterator | Sequence::Generator) => "an iterator",
             Self::Dict(_) => "a dictionary",
-            Self::Named(_, Object::Tensor | Object::MaxOrMin) => "a tensor",
+            Self::Named(_, Object::Tensor) => "a tensor",
+            Self::Named(_, Object::Number) => "a number computed from a tensor",
             Self::Named(_, Object::Net) => "a net",
             Self::Named(_, Object::Optimizer) => "an optimizer",
             Self::Part(_, Part::Layer(_)) => "one layer of a net",
@@ -210,8 +290,8 @@ impl fmt::Display for Value {
             Self::Mesh(_) => "a mesh",
             Self::Slice(_) => "a slice",
             Self::Ellipsis => "`...`",
-            Self::Function(_) => "a function",
-            Self::Opaque(what) => what,
+            Self::Function(..) => "a function",
+            Self::Opaque(what, _) => what,
             Self::Refused(_) | Self::Done => "nothing",
         })
     }
@@ -247,6 +327,11 @@ impl Arguments {
 
     pub fn positional(&self, index: usize) -> Option<&Value> {
         self.0.get(index).filter(|given| given.keyword.is_none()).map(|given| &given.value)
+    }
+
+    /// All the values, if none has a keyword.
+    pub fn all_positional(&self) -> Option<Vec<Value>> {
+        self.0.iter().map(|given| given.keyword.is_none().then(|| given.value.clone())).collect()
     }
 
     pub fn has(&self, keyword: &str) -> bool {

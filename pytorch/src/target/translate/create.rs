@@ -44,6 +44,10 @@ impl Translator {
     fn whole(&mut self, op: Call<'_>, result: &TensorInfo) -> Result<String, Untranslatable> {
         let (callee, params): (_, &[_]) = match op.op {
             Op::Randn if self.values == Values::Random => ("torch.randn", &["size"]),
+            Op::Rand if self.values == Values::Random => ("torch.rand", &["size"]),
+            Op::Normal if self.values == Values::Random => {
+                ("torch.normal", &["mean", "std", "size"])
+            }
             Op::Randint if self.values == Values::Random => {
                 ("torch.randint", &["low", "high", "size"])
             }

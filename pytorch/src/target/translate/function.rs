@@ -1,17 +1,32 @@
 //! Translates the ops that compute a tensor from others, or change one in place.
 
-use shardcheck_model::{Absent, DType, Family, Op, Operand, Param, TensorInfo, Value};
+use shardcheck_model::{Absent, DType, Family, Op, Operand, Param, Role, TensorInfo, Value};
 
 use super::{Call, Translator, call, list, quoted, spelling};
+
+/// Whether an in-place op cannot run on one rank's rows of a net's output.
+pub(super) fn needs_whole_tensor(op: Op) -> bool {
+    matches!(op, Op::TrilInPlace | Op::TriuInPlace | Op::MaskedFillInPlace)
+}
 
 impl Translator {
     pub(super) fn function(&self, op: Call<'_>, result: &TensorInfo) -> String {
         use Op::*;
         let name = op.op.name();
         let [in_torch, in_functional] = ["torch", "F"].map(|module| format!("{module}.{name}"));
-        let is_number = |param| matches!(op.operand(param), Operand::Number(_));
+        let is_number = |param| match op.operand(param) {
+            Operand::Number(_) => true,
+            Operand::Tensor(name) => {
+                self.checker.tensor(name).is_some_and(|info| info.role == Role::Number)
+            }
+        };
+        let method =
+            || call(&format!("{}.{name}", op.argument("input")), arguments(op).into_iter().skip(1));
         match op.op {
-            Redistribute | ToLocal | FromLocal if self.is_plain => op.argument("input"),
+            Redistribute | FullTensor | ToLocal | FromLocal if self.is_plain => {
+                op.argument("input")
+            }
+            FullTensor => format!("replicated({}, mesh)", op.argument("input")),
             Redistribute => {
                 let at = list(op.written_placements(self.checker.mesh()));
                 format!("{}.redistribute(mesh, {at})", op.argument("input"))
@@ -24,7 +39,10 @@ impl Translator {
                     op.argument("requires_grad")
                 )
             }
-            _ if op.op.family() == Family::InPlace && self.outputs.contains(op.name("input")) => {
+            _ if op.op.family() == Family::InPlace
+                && self.outputs.contains(op.name("input"))
+                && !needs_whole_tensor(op.op) =>
+            {
                 let mut arguments = arguments(op);
                 arguments.insert(1, quoted(name));
                 format!("{} = {}", op.argument("input"), call("change_output", arguments))
@@ -37,14 +55,37 @@ impl Translator {
                 arguments.push(format!("axis={}", self.axis_name(axis)));
                 call("parallel_cross_entropy", arguments)
             }
-            Clone | Detach | To | Expand | AddInPlace | MulInPlace | ClampInPlace | Fill | Copy => {
-                call(&format!("{}.{name}", op.argument("input")), arguments(op).into_iter().skip(1))
+            _ if op.op.family() == Family::InPlace => method(),
+            Clone | Detach | To | Contiguous | Expand | View | MaskedFill | Item => method(),
+            Index => format!("{}[{}]", op.argument("input"), op.argument("indices")),
+            Slice => call("torch.ops.aten.slice", arguments(op)),
+            Split | Chunk | Unbind => {
+                let mut arguments = arguments(op);
+                // `part` is the last of the required arguments.
+                let part = arguments.remove(if op.op == Unbind { 1 } else { 2 });
+                if op.op == Split && op.ints("split_size").len() == 1 {
+                    arguments[1] = arguments[1].replace(['[', ']'], "");
+                }
+                format!("{}[{part}]", call(&in_torch, arguments))
             }
-            Gt | Lt | Eq if is_number("input") => {
+            MaxIndices | MinIndices => {
+                call(&format!("torch.{}", &name[..3]), arguments(op)) + ".indices"
+            }
+            Allclose => call(name, arguments(op)),
+            Number => match op.opt_string("operator") {
+                None => op.argument("input"),
+                Some("abs") => call("abs", [op.argument("input")]),
+                Some(operator) => {
+                    format!("({}) {operator} ({})", op.argument("input"), op.argument("other"))
+                }
+            },
+            Gt | Lt | Ge | Le | Eq | Ne if is_number("input") => {
                 let mirrored = match op.op {
                     Gt => Lt,
                     Lt => Gt,
-                    _ => Eq,
+                    Ge => Le,
+                    Le => Ge,
+                    symmetric => symmetric,
                 };
                 call(&format!("torch.{}", mirrored.name()), arguments(op).into_iter().rev())
             }
@@ -65,20 +106,9 @@ impl Translator {
                 call(&in_torch, arguments) + &kept.unwrap_or_default()
             }
             VectorNorm => call("torch.linalg.vector_norm", arguments(op)),
-            Gelu | Silu | Linear | Embedding | LayerNorm | Attention | CrossEntropy | MseLoss => {
-                call(&in_functional, arguments(op))
-            }
-            Neg | Abs | Relu | Tanh | Sigmoid | Exp | Log | Sqrt | Pow | Add | Sub | Mul | Div
-            | Clamp | Where | Gt | Lt | Eq | Sum | Mean | Prod | Max | Min | Amax | Amin
-            | Argmax | Var | All | Any | Cumsum | Reshape | Transpose | Permute | Squeeze
-            | Unsqueeze | Narrow | Flip | Tril | Cat | Stack | Matmul | Softmax | LogSoftmax => {
-                call(&in_torch, arguments(op))
-            }
-            Tensor | Randn | Randint | Full | ScalarTensor | Backward | Grad | Sequential | Tie
-            | Freeze | Parallelize | FullyShard | Sgd | AdamW | SetLr | Forward | ClipGradNorm
-            | Step | ZeroGrad | Save | Load | Expect | Del => {
-                unreachable!("`{name}` is no function")
-            }
+            Gelu | Silu | Softplus | Linear | Embedding | LayerNorm | RmsNorm | Attention
+            | CrossEntropy | MseLoss | L1Loss => call(&in_functional, arguments(op)),
+            _ => call(&in_torch, arguments(op)),
         }
     }
 }

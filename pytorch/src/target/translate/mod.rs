@@ -53,6 +53,8 @@ pub struct Translator {
     given: Vec<Vec<Dense>>,
     /// What each net's `set_requires_gradient_sync` and `set_requires_all_reduce` were last given.
     syncs: BTreeMap<NetId, [bool; 2]>,
+    /// The serial of the forward that is to keep its activations and their gradients.
+    shown: Option<u64>,
     /// The names that hold what a net returned.
     outputs: BTreeSet<Name>,
     /// The nets that a backward from each tensor would pass through.
@@ -133,11 +135,20 @@ impl Translator {
             is_bare: false,
             names_axes: Cell::new(false),
             uses_fsdp: false,
+            shown: None,
             given,
             syncs,
             outputs,
             upstream,
         }
+    }
+
+    /// Has the forward that this subject is a part of keep its parts.
+    pub fn show(&mut self, subject: Option<&Subject>) {
+        self.shown = match subject {
+            Some(Subject::Part(part) | Subject::PartGradient(part)) => Some(part.forward),
+            _ => None,
+        };
     }
 
     /// The lines for one instruction. With `looping`, its statement and the loop's variable, they are
@@ -164,6 +175,9 @@ impl Translator {
         self.checker.apply(instruction).map_err(|mistake| mistake.message)?;
         self.uses_fsdp |= instruction.op == Op::FullyShard && !self.is_plain;
         self.upstream.extend(instruction.written().cloned().zip(Some(upstream)));
+        if function::needs_whole_tensor(instruction.op) {
+            self.outputs.remove(instruction.name("input"));
+        }
         if let Some(target) = &instruction.target {
             let is_wrapped = instruction.op == Op::Forward && !self.is_plain && !self.is_bare;
             self.outputs.remove(target);
@@ -182,6 +196,10 @@ impl Translator {
     pub fn subject(&self, subject: &Subject) -> Option<String> {
         Some(match subject {
             Subject::Tensor(tensor) => name(tensor),
+            Subject::Part(part) | Subject::PartGradient(part) => {
+                let suffix = if matches!(subject, Subject::Part(_)) { "" } else { ".grad" };
+                format!("take_part({}, \"{}.{}{suffix}\")", part.forward, part.layer, part.name)
+            }
             Subject::LeafGradient(leaf) => format!("{}.grad", name(leaf)),
             Subject::Parameter { net, index } => format!("{}.held()[{index}]", name(net)),
             Subject::ParameterGradient { net, index } => {

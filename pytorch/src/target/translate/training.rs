@@ -143,7 +143,10 @@ impl Translator {
             .map(|style| op.ints(style).iter().map(i64::to_string).collect::<Vec<_>>());
         for &block in op.ints("blocks") {
             let mut attention = block.to_string();
-            if let Layer::TransformerBlock { .. } = self.net(op)?.layers[block as usize] {
+            let layer = self.net(op)?.layers[block as usize];
+            colwise
+                .extend(matches!(layer, Layer::LlamaBlock { .. }).then(|| format!("{block}.gate")));
+            if let Layer::TransformerBlock { .. } | Layer::LlamaBlock { .. } = layer {
                 attention += ".attention";
                 colwise.push(format!("{block}.up"));
                 rowwise.push(format!("{block}.down"));
@@ -215,6 +218,8 @@ impl Translator {
                 list(axes.map(|axis| self.axis_name(&self.checker.mesh().axes[axis].name)))
             ));
         }
+        let serial = self.checker.serial();
+        arguments.extend((self.shown == Some(serial)).then(|| format!("shown_as={serial}")));
         arguments.extend(op.keywords(["grad", "skip"]));
         if let (Some(skipper), Some(fsdp), false) = (op.opt_int("skip_on"), fsdp, self.is_plain) {
             let axis = self.axis_name(&self.checker.mesh().axes[fsdp.shard_axis].name);
@@ -268,6 +273,10 @@ fn layer(layer: &Layer) -> String {
         }
         Layer::Embedding { rows, dim } => format!("nn.Embedding({rows}, {dim})"),
         Layer::LayerNorm { dim, eps } => format!("nn.LayerNorm({dim}, eps={eps:?})"),
+        Layer::RmsNorm { dim, eps } => format!("nn.RMSNorm({dim}, eps={eps:?})"),
+        Layer::LlamaBlock { dim, heads, kv_heads, hidden, eps, rope_theta } => {
+            format!("LlamaBlock({dim}, {heads}, {kv_heads}, {hidden}, {eps:?}, {rope_theta:?})")
+        }
         Layer::Gelu { tanh: true } => "nn.GELU(\"tanh\")".to_owned(),
         Layer::Gelu { tanh: false } => "nn.GELU()".to_owned(),
         Layer::Relu => "nn.ReLU()".to_owned(),

@@ -6,6 +6,21 @@ use shardcheck_model::{Absent, BinaryOp, DType, Expr, Kind, Op, Param};
 use super::builder::{Builder, Values, step, step_modulo};
 use super::call::Call;
 
+/// Whether the op's other arguments are made to fit one dimension.
+fn follows_dim(op: Op) -> bool {
+    matches!(
+        op,
+        Op::Narrow
+            | Op::Cat
+            | Op::Select
+            | Op::Slice
+            | Op::Split
+            | Op::Chunk
+            | Op::Unbind
+            | Op::Unflatten
+    )
+}
+
 impl Builder<'_, '_> {
     /// A number for a tensor of this dtype.
     pub fn constant(&mut self, dtype: DType, wanted: Values) -> Expr {
@@ -58,6 +73,7 @@ impl Builder<'_, '_> {
         match (param.absent, param.kind) {
             (Absent::Required, _) | (_, Kind::Seed) => true,
             _ if matches!(param.name, "max" | "ignore_index") && call.needs_keyword => true,
+            (_, Kind::Dim) if param.name == "dim" && follows_dim(call.op) && call.dim > 0 => true,
             (_, Kind::Placements) => !self.draw.one_in(8),
             (_, Kind::Dim | Kind::Dims) => !self.draw.one_in(4),
             (_, Kind::DType) => self.draw.one_in(5),
@@ -92,11 +108,16 @@ impl Builder<'_, '_> {
     fn option(&mut self, call: &Call, name: &str) -> Expr {
         let dtype = call.subject.dtype;
         match name {
+            "ord" | "correction" if self.follows_step(3) => {
+                Expr::binary(step_modulo(2), BinaryOp::Add, 1)
+            }
             "ord" => {
                 self.draw.pick(&[2.into(), 1.into(), f64::INFINITY.into(), 3.into(), 0.5.into()])
             }
             "correction" => self.draw.pick(&[0.into(), 1.into(), 0.5.into(), 2.into()]),
-            "eps" => self.rate(&[1e-5, 1e-3, 0.1]),
+            "eps" => self.rate(&[1e-5, 1e-3, 0.1, 2.5]),
+            "beta" | "threshold" => self.rate(&[2.0, 0.5, 1.0, 7.5]),
+            "rtol" | "atol" => self.rate(&[1e-3, 0.5, 4.0]),
             "alpha" if !dtype.is_float() => self.number(DType::Int64, Values::default()),
             "alpha" | "scale" => self.number(dtype, Values::default()),
             _ => self.scalar_beside(dtype, Values::default()),
@@ -112,6 +133,23 @@ impl Builder<'_, '_> {
     fn integer(&mut self, call: &mut Call, name: &str) -> Expr {
         let size = self.at_least(call.subject.shape.get(call.dim).copied().unwrap_or(0));
         match name {
+            "start" | "end" if call.op == Op::Slice && !self.follows_step(3) => {
+                let at = self.draw.below(size + 2);
+                self.either_end(at, size).into()
+            }
+            "index" if size > 1 && self.follows_step(3) => step_modulo(size),
+            "index" => {
+                let at = self.draw.below(size);
+                self.either_end(at, size).into()
+            }
+            "step" if self.follows_step(3) => Expr::binary(step_modulo(2), BinaryOp::Add, 1),
+            "step" => self.draw.within(1..=3).into(),
+            "chunks" => {
+                let chunks = self.draw.within(1..=4);
+                call.parts = size.div_ceil(size.div_ceil(chunks).max(1));
+                chunks.into()
+            }
+            "part" => self.draw.below(if call.op == Op::Unbind { size } else { call.parts }).into(),
             "start" => {
                 call.start = if self.draw.one_in(12) { size } else { self.draw.below(size) };
                 if call.start > 0 && self.follows_step(3) {
@@ -141,9 +179,12 @@ impl Builder<'_, '_> {
     fn dim(&mut self, call: &Call, name: &str) -> Expr {
         let adds_one = matches!(call.op, Op::Unsqueeze | Op::Stack);
         let ndim = call.subject.shape.len() + usize::from(adds_one);
-        // Other arguments of these ops were made to fit one dimension.
-        if name == "dim" && matches!(call.op, Op::Narrow | Op::Cat) {
+        if name == "start_dim" || (name == "dim" && follows_dim(call.op)) {
             return self.either_end(call.dim, ndim).into();
+        }
+        if name == "end_dim" {
+            let dim = self.draw.within(call.dim..=ndim.saturating_sub(1));
+            return self.either_end(dim, ndim).into();
         }
         if ndim > 1 && self.follows_step(8) {
             return step_modulo(ndim);
@@ -165,10 +206,22 @@ impl Builder<'_, '_> {
         Expr::list(order.into_iter().take(count).map(|dim| self.either_end(dim, ndim)))
     }
 
-    fn new_shape(&mut self, call: &Call) -> Expr {
+    fn new_shape(&mut self, call: &mut Call) -> Expr {
         let from = &call.subject.shape;
+        let size = from.get(call.dim).copied().unwrap_or(1);
         match call.op {
-            Op::Reshape => self.reshaped(from),
+            Op::Reshape | Op::View => self.reshaped(from),
+            Op::Unflatten => self.reshaped(&[size]),
+            Op::Split if self.draw.one_in(2) => {
+                let first = self.draw.below(size + 1);
+                call.parts = 2;
+                Expr::list([first, size - first])
+            }
+            Op::Split => {
+                let length = self.draw.within(1..=self.at_least(size).max(1));
+                call.parts = self.at_least(size).div_ceil(length);
+                length.into()
+            }
             Op::Expand => {
                 let added = usize::from(from.len() < MAX_DIMS && self.draw.one_in(2));
                 let mut sizes: Vec<Expr> = (0..added).map(|_| self.size().into()).collect();

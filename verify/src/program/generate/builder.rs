@@ -10,6 +10,7 @@ use super::repair;
 use super::scale::{Scale, extent};
 use super::style::{self, Style};
 use crate::contract::Language;
+use crate::program::features::Feature;
 
 pub(super) const VARIABLE: &str = "i";
 /// While a loop's body is generated, this size is a placeholder for the one that changes with the
@@ -195,6 +196,16 @@ impl<'u, 'data> Builder<'u, 'data> {
         let never_repeats = count <= (PLACEHOLDER_SIZE - first) as u64 && self.draw.one_in(2);
         let offset = if never_repeats { step() } else { step_modulo(self.draw.within(2..=4)) };
         Expr::binary(offset, BinaryOp::Add, first)
+    }
+
+    /// Whether this case is one for the feature.
+    pub fn needs(&self, feature: Feature) -> bool {
+        self.style.pair.is_some_and(|pair| pair.asks_for(feature))
+    }
+
+    /// Whether to write a feature here: always in a case that is for it, and otherwise with these odds.
+    pub fn wants(&mut self, feature: Feature, odds: usize) -> bool {
+        self.draw.one_in(odds) || self.needs(feature)
     }
 
     /// Whether an argument should change with the step.

@@ -3,6 +3,7 @@
 use shardcheck_model::{Absent, Argument, DType, Expr, Family, Kind, Name, Op, Param, Statement};
 
 use super::builder::{Builder, LiveTensor, Values};
+use super::scale::Scale;
 
 /// What the arguments of one call must agree on.
 pub(super) struct Call {
@@ -16,6 +17,8 @@ pub(super) struct Call {
     pub dim: usize,
     /// Where `narrow` starts.
     pub start: usize,
+    /// How many parts `split` or `chunk` makes.
+    pub parts: usize,
     /// Whether the arguments so far are valid only with the optional one that is still to come.
     pub needs_keyword: bool,
 }
@@ -29,13 +32,17 @@ impl Call {
     fn result_values(&self) -> Values {
         let from = self.subject.values;
         let large = from.large || self.companions.iter().any(|held| held.values.large);
-        match self.op {
+        match self.op.out_of_place() {
             Op::Sigmoid | Op::Softmax => Values::POSITIVE,
             Op::Tanh | Op::Log | Op::Gt | Op::Lt | Op::Eq | Op::LayerNorm => Values::default(),
             Op::Exp => Values { large: true, ..Values::POSITIVE },
-            Op::Pow | Op::Prod | Op::Div => Values { large: true, ..Values::default() },
+            Op::Pow | Op::Prod | Op::Div | Op::Reciprocal | Op::Rsqrt => {
+                Values { large: true, ..Values::default() }
+            }
             Op::Abs | Op::VectorNorm => Values { positive: from.nonzero, ..from },
-            Op::Tril | Op::To | Op::Cat | Op::Stack => Values { large, ..Values::default() },
+            Op::Tril | Op::Triu | Op::To | Op::Cat | Op::Stack | Op::ZerosLike | Op::FullLike => {
+                Values { large, ..Values::default() }
+            }
             Op::Sqrt => from,
             op if matches!(op.family(), Family::Convert | Family::Shape) => from,
             _ => Values { large, ..Values::default() },
@@ -51,6 +58,9 @@ impl Builder<'_, '_> {
     /// Tries to add a call of one of the ops that are switched on.
     pub fn operate(&mut self) -> Option<LiveTensor> {
         let op = self.draw.pick(&self.style.ops);
+        if op == Op::Number {
+            return self.arithmetic().and(None);
+        }
         let mut call = self.begin(op)?;
         let statement = self.write(&mut call)?;
         if !self.draw.one_in(4) {
@@ -80,7 +90,12 @@ impl Builder<'_, '_> {
     }
 
     pub fn call(&mut self, op: Op, subject_param: &'static str, subject: LiveTensor) -> Call {
-        let dim = self.draw.below(subject.shape.len());
+        let ndim = subject.shape.len();
+        let dim = if self.style.scale == Scale::Tiled && self.draw.one_in(2) {
+            ndim.saturating_sub(1)
+        } else {
+            self.draw.below(ndim)
+        };
         Call {
             op,
             subject,
@@ -88,6 +103,7 @@ impl Builder<'_, '_> {
             companions: Vec::new(),
             dim,
             start: 0,
+            parts: 0,
             needs_keyword: false,
         }
     }
@@ -116,6 +132,9 @@ impl Builder<'_, '_> {
     fn target(&mut self, call: &Call) -> Name {
         // In a loop this may carry a value to the next step, where indices made for it must still fit.
         let keeps_shape = call.op.family() == Family::Pointwise && call.companions.is_empty();
+        if call.op.family() == Family::Number {
+            return self.fresh_name("n");
+        }
         if (keeps_shape || !self.in_loop) && !call.subject.is_leaf && self.draw.one_in(8) {
             call.subject.name.clone()
         } else {

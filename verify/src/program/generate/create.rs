@@ -6,6 +6,7 @@ use shardcheck_model::{DType, Expr, Name, Op, Placement, Reduction, Statement};
 
 use super::builder::{Builder, LiveTensor, PLACEHOLDER_SIZE, Values};
 use super::scale::{Scale, extent};
+use super::style::Data;
 
 /// The most numbers that a program spells out for one tensor.
 const MAX_LITERAL: usize = 12;
@@ -19,11 +20,12 @@ impl Builder<'_, '_> {
     }
 
     pub fn shape(&mut self, ndims: RangeInclusive<usize>) -> Vec<usize> {
-        let ndim = self.draw.weighted(&[(5, 1), (6, 2), (3, 3), (1, 4), (1, 0)]);
+        let weights = if self.style.has_unusual_ranks { [1, 1, 3, 3, 2] } else { [5, 6, 3, 1, 1] };
+        let ndim = self.draw.weighted(&[0, 1, 2, 3, 4].map(|at| (weights[at], (at + 1) % 5)));
         let ndim = if self.style.tiny { ndim.min(2) } else { ndim };
         let large = match self.style.scale {
             Scale::Long => 1,
-            Scale::Wide => 2,
+            Scale::Wide | Scale::Tiled => 2,
             _ => 0,
         };
         let mut shape = Vec::new();
@@ -91,6 +93,10 @@ impl Builder<'_, '_> {
         wanted: Values,
         requires_grad: bool,
     ) -> Option<LiveTensor> {
+        let is_far = self.style.data != Data::Usual && dtype.is_float() && !wanted.positive;
+        if is_far && self.language.has(Op::Normal) && !self.draw.one_in(4) {
+            return self.far_from_zero(shape, dtype, requires_grad);
+        }
         let wanted = if self.style.positive { Values::POSITIVE } else { wanted };
         let spelled = !shape.contains(&0) && extent(shape) <= MAX_LITERAL;
         let normal = dtype.is_float() && !wanted.positive;
@@ -101,11 +107,13 @@ impl Builder<'_, '_> {
                 (if normal { 4 } else { 12 }, Op::Randint),
                 (if spelled { 3 } else { 0 }, Op::Tensor),
                 (1, Op::Full),
+                (if dtype.is_float() { 1 + 3 * usize::from(wanted.positive) } else { 0 }, Op::Rand),
             ],
         );
         let size = Expr::list(shape.iter().copied());
         let (statement, values) = match op {
             Op::Randn => (Statement::new(op).arg(size), Values::NONZERO),
+            Op::Rand => (Statement::new(op).arg(size), Values::POSITIVE),
             // Few distinct values, so that ties and zeros are common.
             Op::Randint => {
                 let (low, high) = match dtype {
@@ -120,6 +128,31 @@ impl Builder<'_, '_> {
         };
         let name = self.place(statement, shape.len(), dtype, requires_grad)?;
         self.hold(name, values)
+    }
+
+    /// Data on which a careless formula cancels, overflows or ignores its `eps`.
+    fn far_from_zero(
+        &mut self,
+        shape: &[usize],
+        dtype: DType,
+        requires_grad: bool,
+    ) -> Option<LiveTensor> {
+        let (mean, std, outlier) = match self.style.data {
+            Data::Offset => (
+                self.draw.pick(&[100.0, -100.0, 12.0, 1000.0]),
+                self.draw.pick(&[1.0, 0.1, 3.0]),
+                0.0,
+            ),
+            Data::Outlier => (0.0, 1.0, self.draw.pick(&[100.0, 12.0, -100.0, 1000.0])),
+            _ => (0.0, self.draw.pick(&[1e-3, 30.0, 1e-2, 5.0]), 0.0),
+        };
+        let mut statement =
+            Statement::new(Op::Normal).arg(mean).arg(std).arg(Expr::list(shape.iter().copied()));
+        if outlier != 0.0 {
+            statement = statement.keyword("outlier", outlier);
+        }
+        let name = self.place(statement, shape.len(), dtype, requires_grad)?;
+        self.hold(name, Values { large: std >= 1.0 || mean != 0.0, ..Values::NONZERO })
     }
 
     /// Integers within `range`. Nothing else may use them, so they stay within it.
@@ -142,15 +175,21 @@ impl Builder<'_, '_> {
         requires_grad: bool,
     ) -> Option<Name> {
         let op = statement.op;
-        if !matches!((op, dtype), (Op::Randn, DType::Float32) | (Op::Randint, DType::Int64)) {
+        if !matches!(
+            (op, dtype),
+            (Op::Randn | Op::Normal | Op::Rand, DType::Float32) | (Op::Randint, DType::Int64)
+        ) {
             statement = statement.keyword("dtype", dtype);
         }
         statement = statement.keyword("at", self.placements(ndim, dtype));
         if requires_grad && dtype.is_float() {
             statement = statement.keyword("requires_grad", true);
         }
-        if matches!(op, Op::Randn | Op::Randint) {
+        if matches!(op, Op::Randn | Op::Normal | Op::Rand | Op::Randint) {
             statement = statement.keyword("seed", self.seed());
+            if self.follows_step(8) {
+                statement = statement.keyword("varies", false);
+            }
         }
         self.define("x", statement)
     }

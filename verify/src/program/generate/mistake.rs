@@ -90,7 +90,7 @@ impl Builder<'_, '_> {
         const BEYOND: i64 = 1000;
         let position = match statement.op {
             Op::Embedding if self.draw.one_in(2) => 0,
-            Op::CrossEntropy if self.draw.one_in(2) => 1,
+            Op::CrossEntropy | Op::Index if self.draw.one_in(2) => 1,
             _ => return None,
         };
         self.checker.preview(&self.bind(statement)?).ok()?;

@@ -19,9 +19,9 @@ mod call;
 mod checkpoint;
 mod choices;
 mod create;
-mod derived;
 mod mistake;
 mod net;
+mod numbers;
 mod operands;
 pub(crate) mod repair;
 mod scale;
@@ -38,6 +38,7 @@ use shardcheck_model::{Op, Program};
 
 pub use repair::well_formed;
 
+use super::features::{Feature, Pair};
 use crate::contract::{Capabilities, Language};
 use builder::Builder;
 use choices::Choices;
@@ -52,6 +53,11 @@ const LONG_STEPS: u64 = 100;
 /// The number of backwards in a long accumulation. A bfloat16 total stops growing once it is 256
 /// times its terms.
 const ACCUMULATED_STEPS: RangeInclusive<usize> = 300..=450;
+
+/// Of this many cases, one is made for a pair of training features, and one for an op with a feature.
+const STEERING_PERIOD: u64 = 8;
+/// A prime above the number of pairs, so that its multiples visit each pair once before any twice.
+const PAIR_STRIDE: u64 = 7919;
 
 /// What a program is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -110,12 +116,38 @@ impl Options {
 
     /// The program that these bytes stand for. It is always [`well_formed`].
     pub fn program(&self, bytes: &mut Unstructured<'_>) -> Program {
+        let case = Choices::new(bytes).below(1 << 16);
+        self.steered(bytes, self.pair(case as u64, 0))
+    }
+
+    /// The pair of features whose turn it is, if this case is for one. A run thus comes to each pair that it has
+    /// not yet asked for, while a case still depends only on the seed and its number.
+    fn pair(&self, case: u64, start: u64) -> Option<Pair> {
+        let pairs = match (case % STEERING_PERIOD, self.kind) {
+            (3, None | Some(Kind::Training | Kind::Looping)) if self.language.has(Op::Forward) => {
+                Pair::of_training()
+            }
+            (7, None | Some(Kind::Tensor)) => Pair::of_operands(),
+            _ => return None,
+        };
+        let count = pairs.len() as u64;
+        let pair = pairs
+            [((start % count + case / STEERING_PERIOD % count * PAIR_STRIDE) % count) as usize];
+        (!matches!(pair, Pair::Operand(op, _) if !self.language.has(op))).then_some(pair)
+    }
+
+    fn steered(&self, bytes: &mut Unstructured<'_>, pair: Option<Pair>) -> Program {
         let mut draw = Choices::new(bytes);
         let (language, trains) = (&self.language, self.language.has(Op::Forward));
-        let kind = self.kind.unwrap_or_else(|| {
+        let steered_kind = pair.map(|pair| match pair {
+            Pair::Operand(..) => Kind::Tensor,
+            _ if pair.asks_for(Feature::Loop) => Kind::Looping,
+            _ => Kind::Training,
+        });
+        let kind = self.kind.or(steered_kind).unwrap_or_else(|| {
             draw.weighted(&[
                 (11, Kind::Tensor),
-                (4 * usize::from(trains), Kind::Training),
+                (3 * usize::from(trains), Kind::Training),
                 (4, Kind::Looping),
                 (usize::from(language.has(Op::Redistribute)), Kind::Redistribution),
             ])
@@ -123,6 +155,8 @@ impl Options {
         let accumulates = trains && self.steps.is_none() && self.max_steps.is_none();
         let scale = if self.small_only {
             Scale::Small
+        } else if pair.is_some_and(|pair| pair.asks_for(Feature::Large)) {
+            draw.weighted(&[(3, Scale::Long), (1, Scale::Tiled)])
         } else {
             Scale::draw(&mut draw, kind, accumulates, language.has(Op::Attention))
         };
@@ -133,15 +167,18 @@ impl Options {
             self.steps.unwrap_or_else(|| steps(&mut draw).min(self.max_steps.unwrap_or(u64::MAX)))
         });
         let tiny = steps.is_some_and(|steps| steps >= LONG_STEPS);
-        let mesh = style::mesh(&mut draw, self, scale, tiny);
+        let mesh = style::mesh(&mut draw, self, scale, tiny, pair);
         let mut builder = Builder::new(draw, mesh, language, scale, tiny, !self.valid_only);
+        builder.style.steer(pair, language);
         builder.style.mixes_reductions = !self.unordered_reductions;
         if self.many_checkpoints {
             builder.style.checkpoint_odds = 3;
         }
         match (kind, steps) {
             (_, Some(steps)) if scale == Scale::Accumulating => _ = builder.accumulation(steps),
-            (_, Some(steps)) if builder.draw.one_in(2) && trains => builder.training_loop(steps),
+            (_, Some(steps)) if (builder.draw.one_in(2) || pair.is_some()) && trains => {
+                builder.training_loop(steps)
+            }
             (_, Some(steps)) => builder.tensor_loop(steps),
             (Kind::Training, _) => builder.training(),
             (Kind::Redistribution, _) => builder.redistributions(),
@@ -156,7 +193,7 @@ impl Options {
         let run = XorShiftRng::seed_from_u64(seed).next_u64();
         let mut bytes = [0; BYTES_PER_CASE];
         XorShiftRng::seed_from_u64(run.wrapping_add(case)).fill_bytes(&mut bytes);
-        self.program(&mut Unstructured::new(&bytes))
+        self.steered(&mut Unstructured::new(&bytes), self.pair(case, run))
     }
 }
 

@@ -4,6 +4,7 @@ use shardcheck_model::{Absent, Argument, DType, Expr, Layer, LayerKind, Name, Op
 
 use super::builder::Builder;
 use super::scale::Scale;
+use crate::program::features::Feature;
 
 /// What two nets share when one can load the other's checkpoint.
 pub(super) struct Design {
@@ -48,10 +49,29 @@ impl Builder<'_, '_> {
 
     pub fn design(&mut self) -> Design {
         let tiny = self.style.tiny;
-        let tokens = self.draw.one_in(5).then(|| self.width(9) + 1);
-        let (width, uniform) = (self.width(tokens.unwrap_or(1)), self.draw.one_in(2));
-        let uniform = uniform && self.fits_scale(width, width);
-        let attends = !tiny && self.draw.one_in(10) && self.fits_scale(width, width);
+        let tokens = self.wants(Feature::Embedding, 5).then(|| self.width(9) + 1);
+        let is_tiled = self.style.scale == Scale::Tiled;
+        let mut blocks = Vec::new();
+        if !tiny && self.wants(Feature::Attention, if is_tiled { 2 } else { 12 }) {
+            blocks.push(
+                self.draw.pick(&[LayerKind::TransformerBlock, LayerKind::CausalSelfAttention]),
+            );
+        }
+        if !tiny && self.wants(Feature::Llama, if is_tiled { 3 } else { 20 }) {
+            blocks.push(LayerKind::LlamaBlock);
+        }
+        let mut width = self.width(tokens.unwrap_or(1));
+        if !blocks.is_empty() {
+            width = width.min(if is_tiled { 48 } else { 9 });
+        }
+        // Rotary positions turn the features in pairs.
+        if blocks.contains(&LayerKind::LlamaBlock) {
+            width = if width < 9 { self.draw.pick(&[4, 8, 2, 6]) } else { width / 2 * 2 };
+        }
+        let needs_square = self.needs(Feature::Tied) || self.needs(Feature::SkippedLayer);
+        let uniform = (self.draw.one_in(2) || needs_square || !blocks.is_empty())
+            && self.fits_scale(width, width);
+        let attends = !blocks.is_empty();
         let mut layers = Vec::new();
         let mut current = width;
         if let Some(rows) = tokens {
@@ -59,13 +79,23 @@ impl Builder<'_, '_> {
         }
         let depth = if tiny { 1 } else { self.draw.weighted(&[(2, 1), (4, 2), (3, 3), (1, 4)]) };
         let depth = if self.style.scale == Scale::Small { depth } else { depth.min(2) };
-        let attention_at = attends.then(|| self.draw.below(depth));
+        let least = if needs_square || self.needs(Feature::Frozen) { 2 } else { 1 };
+        let depth =
+            depth.max(blocks.len() + if self.needs(Feature::Tied) { 2 } else { 0 }).max(least);
+        let first_block = self.draw.below(depth + 1 - blocks.len());
         for position in 0..depth {
             let kind = match self.draw.below(8) {
-                _ if attention_at == Some(position) && current <= width.max(9) => {
-                    self.draw.pick(&[LayerKind::CausalSelfAttention, LayerKind::TransformerBlock])
+                _ if let Some(&block) =
+                    position.checked_sub(first_block).and_then(|at| blocks.get(at)) =>
+                {
+                    block
                 }
-                5 => LayerKind::LayerNorm,
+                _ if self.needs(Feature::Tied) => LayerKind::Linear,
+                5 => self.draw.pick(&[
+                    LayerKind::LayerNorm,
+                    LayerKind::LayerNorm,
+                    LayerKind::RMSNorm,
+                ]),
                 6 | 7 if depth > 1 => self.activation(),
                 _ => LayerKind::Linear,
             };
@@ -75,6 +105,7 @@ impl Builder<'_, '_> {
                 {
                     rows
                 }
+                _ if blocks.contains(&kind) => self.width(current),
                 _ if uniform => width,
                 _ => self.width(current),
             };
@@ -87,7 +118,7 @@ impl Builder<'_, '_> {
         Design {
             layers,
             repeat: if repeats && self.draw.one_in(4) { self.draw.within(2..=3) } else { 1 },
-            tied: self.draw.one_in(4),
+            tied: self.wants(Feature::Tied, 4),
             tokens,
             width,
             attends,
@@ -107,7 +138,18 @@ impl Builder<'_, '_> {
         let divisors: Vec<_> = (1..=inputs).filter(|&heads| inputs.is_multiple_of(heads)).collect();
         let mut arguments = match kind {
             LayerKind::Linear => positional(&[inputs, outputs]),
-            LayerKind::LayerNorm => positional(&[inputs]),
+            LayerKind::LayerNorm | LayerKind::RMSNorm => positional(&[inputs]),
+            LayerKind::LlamaBlock => {
+                let even: Vec<_> = divisors
+                    .iter()
+                    .copied()
+                    .filter(|heads| (inputs / heads).is_multiple_of(2))
+                    .collect();
+                let heads = self.draw.pick_any(&even).unwrap_or(1);
+                let groups: Vec<_> =
+                    (1..=heads).filter(|&each| heads.is_multiple_of(each)).collect();
+                positional(&[inputs, heads, self.draw.pick(&groups), outputs])
+            }
             LayerKind::CausalSelfAttention => positional(&[inputs, self.draw.pick(&divisors)]),
             LayerKind::TransformerBlock => {
                 positional(&[inputs, self.draw.pick(&divisors), outputs])
@@ -117,7 +159,12 @@ impl Builder<'_, '_> {
         if self.draw.one_in(3) {
             arguments.extend(match kind {
                 LayerKind::Linear => Some(Argument::keyword("bias", false)),
-                LayerKind::LayerNorm => Some(Argument::keyword("eps", 0.01)),
+                LayerKind::LlamaBlock if self.draw.one_in(2) => {
+                    Some(Argument::keyword("rope_theta", 2.5))
+                }
+                LayerKind::LayerNorm | LayerKind::RMSNorm | LayerKind::LlamaBlock => {
+                    Some(Argument::keyword("eps", self.draw.pick(&[0.01, 0.5, 2.5])))
+                }
                 LayerKind::GELU => Some(Argument::keyword("approximate", Expr::string("tanh"))),
                 _ => None,
             });
@@ -133,8 +180,12 @@ impl Builder<'_, '_> {
             statement = statement.keyword("repeat", design.repeat);
         }
         let (seed, depth) = (self.seed(), design.depth());
-        if self.draw.one_in(5) {
+        if self.wants(Feature::Recompute, 5) {
             statement = statement.keyword("recompute", self.some_layers(depth));
+        }
+        if self.draw.one_in(16) {
+            statement =
+                statement.keyword(if self.in_loop { "varies" } else { "random_norms" }, false);
         }
         let net = self.define("net", statement.keyword("seed", seed))?;
         if design.tied {
@@ -145,17 +196,21 @@ impl Builder<'_, '_> {
                 self.emit(Statement::new(Op::Tie).arg(&net).arg(first).arg(second))
             });
         }
-        if depth > 1 && self.draw.one_in(5) {
+        if depth > 1 && self.wants(Feature::Frozen, 5) {
             let frozen = self.draw.below(depth);
             self.emit(Statement::new(Op::Freeze).arg(&net).arg(frozen));
         }
         let all = &self.checker.mesh().axes;
         let order = self.draw.order(all.len());
         let mut axes: Vec<Name> = order.into_iter().map(|axis| all[axis].name.clone()).collect();
-        if self.draw.one_in(if axes.len() > 1 { 2 } else { 8 }) {
+        let is_steered = self.style.pair.is_some();
+        let has_spare_axis = !is_steered || axes.len() > 1 + usize::from(self.needs(Feature::Hsdp));
+        if self.needs(Feature::TensorParallel)
+            || (has_spare_axis && self.draw.one_in(if axes.len() > 1 { 2 } else { 8 }))
+        {
             self.parallelize(&net, axes.pop()?)?;
         }
-        if !axes.is_empty() && !self.draw.one_in(12) {
+        if !axes.is_empty() && (is_steered || !self.draw.one_in(12)) {
             self.fully_shard(&net, &axes, depth);
         }
         Some(net)
@@ -180,9 +235,9 @@ impl Builder<'_, '_> {
                 Layer::Embedding { .. } => rowwise.push(position),
                 Layer::Linear { .. } if by_row => rowwise.push(position),
                 Layer::Linear { .. } => colwise.push(position),
-                Layer::CausalSelfAttention { .. } | Layer::TransformerBlock { .. } => {
-                    blocks.push(position)
-                }
+                Layer::CausalSelfAttention { .. }
+                | Layer::TransformerBlock { .. }
+                | Layer::LlamaBlock { .. } => blocks.push(position),
                 _ => {}
             }
         }
@@ -193,7 +248,7 @@ impl Builder<'_, '_> {
                 statement = statement.keyword(style, Expr::list(positions));
             }
         }
-        if self.draw.one_in(3) {
+        if self.wants(Feature::SequenceParallel, 3) {
             statement = statement.keyword("sequence", true);
         }
         Some(self.emit(statement))
@@ -204,10 +259,10 @@ impl Builder<'_, '_> {
         if axes[0] != self.checker.mesh().axes[0].name {
             statement = statement.keyword("shard", Expr::string(axes[0].clone()));
         }
-        if axes.len() > 1 && !self.draw.one_in(4) {
+        if axes.len() > 1 && (!self.draw.one_in(4) || self.needs(Feature::Hsdp)) {
             statement = statement.keyword("replicate", Expr::string(axes[1].clone()));
         }
-        match self.draw.below(6) {
+        match if self.needs(Feature::PerLayer) { 0 } else { self.draw.below(6) } {
             0..=2 => statement = statement.keyword("per_layer", true),
             3 => statement = statement.keyword("groups", self.some_layers(depth)),
             _ => {}
@@ -215,16 +270,18 @@ impl Builder<'_, '_> {
         if self.draw.one_in(2) {
             statement = statement.keyword("reshard_after_forward", self.draw.one_in(2));
         }
-        if self.draw.below(5) >= if self.style.scale == Scale::Small { 4 } else { 2 } {
-            let dtype = self.draw.weighted(&[(5, DType::BFloat16), (1, DType::Float32)]);
+        if self.wants(Feature::MixedPrecision, if self.style.scale == Scale::Small { 5 } else { 2 })
+        {
+            let is_wide = self.draw.one_in(6) && !self.needs(Feature::MixedPrecision);
+            let dtype = if is_wide { DType::Float32 } else { DType::BFloat16 };
             statement = statement.keyword("param_dtype", dtype);
-            if self.draw.one_in(4) {
+            if self.wants(Feature::NarrowReduction, 4) {
                 statement = statement.keyword("reduce_dtype", dtype);
             }
         }
-        if self.draw.one_in(6) {
-            statement =
-                statement.keyword("divide_factor", self.draw.pick(&[2.0, 3.0, 1.0, 0.5, 4.0]));
+        if self.wants(Feature::DivideFactor, 6) {
+            statement = statement
+                .keyword("divide_factor", self.draw.pick(&[2.0, 2.5, 3.0, 1.0, 0.5, 0.3, 4.0]));
         }
         self.emit(statement);
     }
@@ -235,7 +292,7 @@ impl Builder<'_, '_> {
         let mut statement =
             Statement::new(design.optimizer).arg(net).keyword("lr", self.learning_rate());
         let mut options: Vec<(&str, Expr)> =
-            vec![("weight_decay", self.draw.pick(&[0.1, 0.0]).into())];
+            vec![("weight_decay", self.draw.pick(&[0.1, 0.0, 1.5]).into())];
         if design.optimizer == Op::Sgd {
             options.push(("momentum", self.draw.pick(&[0.9, 0.5]).into()));
         } else {
@@ -243,7 +300,7 @@ impl Builder<'_, '_> {
                 "betas",
                 Expr::list(self.draw.pick(&[[0.5, 0.9], [0.0, 0.99], [0.8, 0.5]])),
             ));
-            options.push(("eps", self.draw.pick(&[1e-3, 1e-6, 0.1]).into()));
+            options.push(("eps", self.draw.pick(&[1e-3, 1e-6, 0.1, 2.5]).into()));
             if let Some(variant) = self.draw.pick(&[Some("fused"), Some("foreach"), None]) {
                 statement = statement.keyword(variant, true);
             }

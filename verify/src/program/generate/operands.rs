@@ -7,27 +7,52 @@ use shardcheck_model::{DType, Expr, Family, Kind, Op, Param, Role, Statement};
 
 use super::builder::{Builder, LiveTensor, Values};
 use super::call::Call;
+use super::scale::{Scale, near_block};
 
 /// The numbers of dimensions that an op's main operand may have.
 fn ndims(op: Op) -> RangeInclusive<usize> {
-    match op {
-        Op::Embedding => 2..=2,
-        Op::Tril | Op::Attention => 2..=MAX_DIMS,
-        Op::Narrow | Op::Cat | Op::Matmul | Op::Linear | Op::LayerNorm | Op::CrossEntropy => {
+    match op.out_of_place() {
+        Op::Dot | Op::Outer => 1..=1,
+        Op::Embedding | Op::Mm | Op::Mv => 2..=2,
+        Op::Bmm => 3..=3,
+        Op::T => 0..=2,
+        Op::Tril | Op::Triu | Op::Attention => 2..=MAX_DIMS,
+        Op::Narrow | Op::Select | Op::Slice | Op::Split | Op::Chunk | Op::Unbind | Op::Index => {
             1..=MAX_DIMS
         }
+        Op::Cat | Op::Matmul | Op::Linear | Op::LayerNorm | Op::RmsNorm | Op::CrossEntropy => {
+            1..=MAX_DIMS
+        }
+        Op::Unflatten => 1..=MAX_DIMS - 1,
         Op::Unsqueeze | Op::Stack => 0..=MAX_DIMS - 1,
         _ => 0..=MAX_DIMS,
     }
 }
 
 fn takes(op: Op, dtype: DType) -> bool {
-    match op {
-        Op::Embedding => true,
-        Op::Neg | Op::Abs | Op::Relu | Op::Sub | Op::Argmax | Op::Matmul | Op::Linear => {
+    let is_in_place = op.family() == Family::InPlace;
+    match op.out_of_place() {
+        Op::Embedding | Op::Index | Op::Outer => true,
+        Op::BitwiseNot | Op::BitwiseAnd | Op::BitwiseOr => dtype == DType::Bool,
+        Op::Neg | Op::Abs | Op::Relu | Op::Sub | Op::Rsub | Op::Argmax | Op::Argmin => {
             dtype != DType::Bool
         }
-        Op::Gelu | Op::Silu | Op::Mean | Op::Var | Op::VectorNorm => dtype.is_float(),
+        Op::Matmul | Op::Mm | Op::Bmm | Op::Mv | Op::Dot | Op::Linear => dtype != DType::Bool,
+        Op::Gelu | Op::Silu | Op::Softplus | Op::Mean | Op::Var | Op::Std | Op::VectorNorm => {
+            dtype.is_float()
+        }
+        Op::Div
+        | Op::Tanh
+        | Op::Sigmoid
+        | Op::Exp
+        | Op::Log
+        | Op::Sqrt
+        | Op::Rsqrt
+        | Op::Reciprocal
+            if is_in_place =>
+        {
+            dtype.is_float()
+        }
         _ => dtype.is_float() || op.family() != Family::Neural,
     }
 }
@@ -35,12 +60,12 @@ fn takes(op: Op, dtype: DType) -> bool {
 impl Builder<'_, '_> {
     /// The values for which the op's result is finite. Now and then anything goes.
     fn domain(&mut self, op: Op, param: &str) -> Values {
-        match (op, param) {
-            (Op::Log | Op::Sqrt, _) | (Op::Pow, "input") if !self.draw.one_in(8) => {
+        match (op.out_of_place(), param) {
+            (Op::Log | Op::Sqrt | Op::Rsqrt, _) | (Op::Pow, "input") if !self.draw.one_in(8) => {
                 Values::POSITIVE
             }
-            (Op::Div, "other") if !self.draw.one_in(16) => Values::NONZERO,
-            (Op::CrossEntropy, "weight") => Values::POSITIVE,
+            (Op::Div, "other") | (Op::Reciprocal, _) if !self.draw.one_in(16) => Values::NONZERO,
+            (Op::CrossEntropy | Op::L1Loss, "weight") => Values::POSITIVE,
             _ => Values::default(),
         }
     }
@@ -55,6 +80,7 @@ impl Builder<'_, '_> {
         let in_place = op.family() == Family::InPlace;
         let suits = |held: &LiveTensor| {
             ndims.contains(&held.shape.len())
+                && (op != Op::Item || held.shape.iter().all(|&size| size == 1))
                 && takes(op, held.dtype)
                 && within_domain(op, held, wanted)
                 && !(in_place && (held.is_view || held.is_leaf))
@@ -69,9 +95,18 @@ impl Builder<'_, '_> {
             let dim = self.draw.below(shape.len());
             shape[dim] = 1;
         }
-        let dtype = Some(self.dtype()).filter(|&dtype| takes(op, dtype)).unwrap_or(DType::Float32);
-        let requires_grad = self.requires_grad() && !in_place;
-        self.create(&shape, dtype, wanted, requires_grad)
+        if op == Op::Item {
+            shape.fill(1);
+        }
+        let dtype = [self.dtype(), DType::Float32].into_iter().find(|&dtype| takes(op, dtype));
+        let requires_grad = self.requires_grad();
+        let created = self.create(&shape, dtype.unwrap_or(DType::Bool), wanted, requires_grad)?;
+        if !(in_place && created.is_leaf) {
+            return Some(created);
+        }
+        // A leaf cannot change, but its copy can, and the gradient flows through the change.
+        let name = self.define("t", Statement::new(Op::Clone).arg(&created.name))?;
+        self.hold(name, created.values)
     }
 
     /// Any argument that names tensors, given the subject.
@@ -93,6 +128,20 @@ impl Builder<'_, '_> {
                 let rows = self.at_least(subject.shape[0]) as i64;
                 self.indices(&shape, 0..rows).map(Expr::from)
             }
+            (_, Op::Index, _) => {
+                let shape = self.shape(1..=MAX_DIMS + 1 - subject.shape.len());
+                let rows = self.at_least(subject.shape[0]) as i64;
+                self.indices(&shape, -rows..rows).map(Expr::from)
+            }
+            // Two tensors with data of their own are hardly ever equal.
+            (_, Op::Equal | Op::Allclose, _) if self.draw.one_in(2) => {
+                self.operate_on(Op::Redistribute, subject).map(|copy| copy.name.into())
+            }
+            (
+                Kind::Operand,
+                Op::BitwiseAnd | Op::BitwiseOr | Op::BitwiseAndInPlace | Op::BitwiseOrInPlace,
+                _,
+            ) if self.draw.one_in(4) => Some(self.constant(DType::Bool, Values::default())),
             (_, Op::CrossEntropy, "target") => {
                 let mut shape = subject.shape;
                 let classes = self.at_least(shape.remove(usize::from(shape.len() > 1))) as i64;
@@ -102,6 +151,14 @@ impl Builder<'_, '_> {
             }
             (Kind::Operand, _, name) if name != "condition" && self.draw.one_in(2) => {
                 let wanted = self.domain(call.op, name);
+                // An integer has no negative power, and a computed number may be any.
+                if !wanted.nonzero
+                    && call.op.out_of_place() != Op::Pow
+                    && self.language.has(Op::Item)
+                    && self.draw.one_in(12)
+                {
+                    return self.computed_number(subject.dtype).map(Expr::from);
+                }
                 let number = self.scalar_beside(subject.dtype, wanted);
                 if !self.draw.one_in(4) {
                     return Some(number);
@@ -127,7 +184,7 @@ impl Builder<'_, '_> {
         let op = call.op;
         let shape = self.companion_shape(call, param);
         let dtype = match param {
-            "condition" => DType::Bool,
+            "condition" | "mask" => DType::Bool,
             _ if op.family() != Family::Neural && self.draw.one_in(6) => {
                 self.draw.pick(&DType::ALL)
             }
@@ -153,8 +210,11 @@ impl Builder<'_, '_> {
         let last = shape.last().copied().unwrap_or(1);
         let previous = call.companions.last().map_or(&[][..], |held| &held.shape);
         match (call.op, param) {
-            (Op::Fill, _) => Vec::new(),
-            (Op::Stack, _) => shape.clone(),
+            (_, "value") if call.op != Op::Attention => Vec::new(),
+            (Op::Stack, _) | (Op::L1Loss, "weight") => shape.clone(),
+            (Op::Mv | Op::Dot, _) => vec![last],
+            (Op::Mm | Op::Bmm, _) => [batch, &[last, self.size()]].concat(),
+            (Op::Outer, _) => vec![self.size()],
             (Op::Cat, _) => {
                 let mut shape = shape.clone();
                 shape[call.dim] = self.size();
@@ -168,8 +228,11 @@ impl Builder<'_, '_> {
             }
             (Op::Linear, "weight") => vec![self.size(), last],
             (Op::Linear, _) => previous[..1].to_vec(),
-            (Op::LayerNorm, _) => call.trailing().to_vec(),
+            (Op::LayerNorm | Op::RmsNorm, _) => call.trailing().to_vec(),
             (Op::Attention, "key") if self.draw.one_in(2) => shape.clone(),
+            (Op::Attention, "key") if self.style.scale == Scale::Sequence => {
+                [batch, &[near_block(&mut self.draw, 5, 7), last]].concat()
+            }
             (Op::Attention, "key") => [batch, &[self.size().max(1), last]].concat(),
             (Op::Attention, _) => [&previous[..previous.len() - 1], &[self.size()]].concat(),
             (Op::CrossEntropy, _) => vec![shape[usize::from(shape.len() > 1)]],
@@ -199,7 +262,7 @@ impl Builder<'_, '_> {
 }
 
 fn within_domain(op: Op, held: &LiveTensor, wanted: Values) -> bool {
-    let overflows = matches!(op, Op::Exp | Op::Pow | Op::Prod) && held.values.large;
+    let overflows = matches!(op.out_of_place(), Op::Exp | Op::Pow | Op::Prod) && held.values.large;
     !overflows
         && (held.values.positive || !wanted.positive)
         && (held.values.nonzero || !wanted.nonzero)

@@ -16,6 +16,8 @@ pub(super) enum Scale {
     Long,
     /// Two dimensions that are larger than a kernel's blocks.
     Wide,
+    /// Several blocks of rows, each of several blocks of columns, for the ops that are no product.
+    Tiled,
     /// A mesh of 9 to 64 ranks.
     ManyRanks,
     /// Hundreds of backwards into the same gradients.
@@ -28,15 +30,21 @@ impl Scale {
     /// Draws a scale. The expensive ones are rare, in proportion to their cost.
     pub fn draw(draw: &mut Choices<'_, '_>, kind: Kind, accumulates: bool, attends: bool) -> Self {
         let (long, wide, many_ranks) = match kind {
-            Kind::Tensor => (60, 6, 10),
+            Kind::Tensor => (50, 6, 10),
             Kind::Training => (16, 3, 6),
             Kind::Redistribution => (40, 4, 50),
             Kind::Looping => (0, 0, 0),
         };
         let accumulating = if kind == Kind::Looping && accumulates { 8 } else { 0 };
-        let sequence = if kind == Kind::Tensor && attends { 4 } else { 0 };
+        let sequence = if kind == Kind::Tensor && attends { 8 } else { 0 };
+        let tiled = match kind {
+            Kind::Tensor => 24,
+            Kind::Training => 4,
+            _ => 0,
+        };
         draw.weighted(&[
-            (1000 - long - wide - many_ranks - accumulating - sequence, Self::Small),
+            (1000 - long - wide - tiled - many_ranks - accumulating - sequence, Self::Small),
+            (tiled, Self::Tiled),
             (sequence, Self::Sequence),
             (long, Self::Long),
             (wide, Self::Wide),
@@ -47,7 +55,7 @@ impl Scale {
 
     /// Whether its tensors have many elements.
     pub fn has_large_tensors(self) -> bool {
-        matches!(self, Self::Long | Self::Wide | Self::Sequence)
+        matches!(self, Self::Long | Self::Wide | Self::Tiled | Self::Sequence)
     }
 
     /// Larger tensors are not used again, which keeps every case cheap.
@@ -55,7 +63,7 @@ impl Scale {
         match self {
             Self::Small | Self::Accumulating => 200,
             Self::ManyRanks => 400,
-            Self::Long => 10_000,
+            Self::Long | Self::Tiled => 10_000,
             Self::Sequence => 40_000,
             Self::Wide => 80_000,
         }
@@ -66,7 +74,9 @@ impl Scale {
     pub fn ranks(self, draw: &mut Choices<'_, '_>) -> Option<usize> {
         Some(match self {
             Self::Small => return None,
-            Self::Long | Self::Sequence => draw.weighted(&[(5, 2), (3, 1), (2, 3), (1, 4)]),
+            Self::Long | Self::Tiled | Self::Sequence => {
+                draw.weighted(&[(5, 2), (3, 1), (2, 3), (1, 4)])
+            }
             Self::Wide | Self::Accumulating => draw.weighted(&[(2, 2), (1, 1)]),
             Self::ManyRanks => {
                 let ranges = [(4, 9..=16), (4, 17..=32), (2, 33..=63), (1, MAX_RANKS..=MAX_RANKS)];
@@ -88,6 +98,7 @@ impl Scale {
                 let second = if draw.one_in(4) { 8 } else { 6 };
                 vec![near_block(draw, 7, 9), near_block(draw, 4, second), near_block(draw, 3, 6)]
             }
+            Self::Tiled => vec![near_block(draw, 4, 7), near_block(draw, 3, 5)],
             _ => Vec::new(),
         }
     }
@@ -109,7 +120,9 @@ impl Scale {
         let rows = elements / last(&result.shape, 0);
         elements <= most
             && match instruction.op {
-                Op::Matmul | Op::Linear => elements * size("input", 0) <= MAX_WORK,
+                Op::Matmul | Op::Mm | Op::Bmm | Op::Linear => {
+                    elements * size("input", 0) <= MAX_WORK
+                }
                 Op::Attention => {
                     let scores = rows * size("key", 1);
                     scores <= most && scores * size("query", 0).max(size("value", 0)) <= MAX_WORK

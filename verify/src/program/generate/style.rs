@@ -10,6 +10,7 @@ use super::Options;
 use super::choices::Choices;
 use super::scale::Scale;
 use crate::contract::Language;
+use crate::program::features::{Feature, LARGE_SIZE, Pair};
 
 const AXIS_NAMES: [&str; 3] = ["dp", "tp", "cp"];
 
@@ -22,7 +23,42 @@ fn is_function(op: &Op) -> bool {
     !matches!(op.family(), Family::Create | Family::Training | Family::Program)
 }
 
+/// Draws an op by its family first, so that a family of many small variants does not crowd out the others.
+fn function(draw: &mut Choices<'_, '_>, functions: &[Op]) -> Op {
+    use Family::*;
+    let families = [
+        (20, Pointwise),
+        (6, Convert),
+        (7, InPlace),
+        (13, Reduction),
+        (12, Shape),
+        (15, Neural),
+        (2, Number),
+    ];
+    let family = draw.weighted(&families);
+    let own: Vec<_> = functions.iter().copied().filter(|op| op.family() == family).collect();
+    draw.pick_any(if own.is_empty() { functions } else { &own }).unwrap_or(Op::Clone)
+}
+
+/// How most floating data of a case is distributed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Data {
+    /// Around zero, with a spread of about 1.
+    Usual,
+    /// A large mean and a small spread.
+    Offset,
+    /// One far value at the end of each row.
+    Outlier,
+    /// A very small or a very large spread.
+    Scaled,
+}
+
 pub(super) struct Style {
+    /// The pair of features that this case is for, if any.
+    pub pair: Option<Pair>,
+    pub data: Data,
+    /// Whether tensors mostly have no dimension, or three or four.
+    pub has_unusual_ranks: bool,
     /// The ops that are switched on.
     pub ops: Vec<Op>,
     pub scale: Scale,
@@ -57,8 +93,16 @@ impl Style {
         let ops = draw.pick(&[1, 2, 3, 4, 6, 10]);
         let mut style = Self {
             scale,
+            pair: None,
+            data: draw.weighted(&[
+                (13, Data::Usual),
+                (1, Data::Offset),
+                (1, Data::Outlier),
+                (1, Data::Scaled),
+            ]),
+            has_unusual_ranks: draw.one_in(6),
             positive: false,
-            ops: (0..ops).map(|_| draw.pick_any(&functions).unwrap_or(Op::Clone)).collect(),
+            ops: (0..ops).map(|_| function(draw, &functions)).collect(),
             sizes: (0..3).map(|_| size(draw, mesh, scale, tiny)).collect(),
             dtype: draw.weighted_among(
                 &language.dtypes,
@@ -76,6 +120,35 @@ impl Style {
         style
     }
 
+    /// Makes the case one for this pair. The statements of training ask [`Builder::wants`](super::Builder::wants).
+    pub fn steer(&mut self, pair: Option<Pair>, language: &Language) {
+        self.pair = pair;
+        let Some(Pair::Operand(op, feature)) = pair else { return };
+        self.ops = vec![op];
+        if !self.dtype.is_float()
+            && feature != Feature::Large
+            && language.dtypes.contains(&DType::Float32)
+        {
+            self.dtype = DType::Float32;
+        }
+        match feature {
+            Feature::BFloat16 if language.dtypes.contains(&DType::BFloat16) => {
+                self.dtype = DType::BFloat16
+            }
+            Feature::Gradient => self.gradients = language.has(Op::Backward),
+            Feature::Large if self.scale.has_large_tensors() => {
+                self.sizes[0] = self.sizes[0].max(LARGE_SIZE + 1)
+            }
+            Feature::FarFromZero if self.data == Data::Usual => {
+                (self.data, self.positive) = (
+                    if self.sizes[0].is_multiple_of(2) { Data::Offset } else { Data::Outlier },
+                    false,
+                );
+            }
+            _ => {}
+        }
+    }
+
     /// Adapts the style to large tensors. Such cases are few, so they favour the ops and dtypes
     /// whose kernels small cases rarely reach.
     fn enlarge(
@@ -91,7 +164,34 @@ impl Style {
         let dtypes =
             [(7, DType::Float32), (5, DType::BFloat16), (3, DType::Int64), (1, DType::Bool)];
         self.dtype = draw.weighted_among(&language.dtypes, dtypes);
-        self.positive = draw.one_in(2);
+        self.data = draw.weighted(&[
+            (5, Data::Usual),
+            (1, Data::Offset),
+            (1, Data::Outlier),
+            (1, Data::Scaled),
+        ]);
+        self.positive = self.data == Data::Usual && draw.one_in(2);
+        self.gradients = !draw.one_in(3) && language.has(Op::Backward);
+        if matches!(self.scale, Scale::Tiled | Scale::Sequence) {
+            // A runtime fuses the ops that work row by row, where a rank has whole rows.
+            let by_rows = [
+                Op::Softmax,
+                Op::LogSoftmax,
+                Op::LayerNorm,
+                Op::RmsNorm,
+                Op::CrossEntropy,
+                Op::Attention,
+            ];
+            let own: Vec<_> = by_rows.into_iter().filter(|op| functions.contains(op)).collect();
+            self.ops = draw
+                .pick_any(&own)
+                .filter(|_| !draw.one_in(4))
+                .map_or(self.ops.clone(), |op| vec![op]);
+            self.dtype =
+                draw.weighted_among(&language.dtypes, [(1, DType::Float32), (1, DType::BFloat16)]);
+            self.placements = [3, 4, 1];
+            return;
+        }
         let sums = [Op::Sum, Op::Mean, Op::Cumsum, Op::Matmul, Op::Linear, Op::Embedding];
         let favoured = if self.scale == Scale::Wide { &sums[3..5] } else { &sums[..] };
         let favoured: Vec<_> =
@@ -128,12 +228,18 @@ pub(super) fn mesh(
     options: &Options,
     scale: Scale,
     tiny: bool,
+    pair: Option<Pair>,
 ) -> Mesh {
+    let asks = |feature| usize::from(pair.is_some_and(|pair| pair.asks_for(feature)));
+    let least_axes = 1 + asks(Feature::Hsdp) + asks(Feature::TensorParallel);
     let most = options.max_ranks.unwrap_or(usize::MAX);
     let mut ranks = match options.ranks {
         Some(ranks) => ranks.clamp(1, MAX_RANKS),
         None if let Some(ranks) = scale.ranks(draw) => ranks.min(most.max(1)),
         None if tiny => draw.within(1..=most.clamp(1, 2)),
+        None if least_axes > 1 => {
+            (if least_axes == 2 { draw.pick(&[4, 4, 6]) } else { 8 }).min(most.max(1))
+        }
         None => {
             let mut weights = [(10, 2), (2, 1), (6, 3), (8, 4), (1, 5), (2, 6), (1, 7), (2, 8)];
             weights
@@ -153,7 +259,7 @@ pub(super) fn mesh(
     let axes = if axes == 3 && most < 8 && !draw.one_in(4) { 2 } else { axes };
     // Large groups need all ranks on one axis.
     let axes = if scale == Scale::ManyRanks && draw.one_in(2) { 1 } else { axes };
-    let axes = axes.min(options.language.max_axes.max(1));
+    let axes = axes.max(least_axes).min(options.language.max_axes.max(1));
     let mut sizes = vec![1; axes];
     for (factor, axis) in factors.into_iter().zip(draw.order(axes).into_iter().cycle()) {
         sizes[axis] *= factor;

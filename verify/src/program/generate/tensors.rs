@@ -5,12 +5,13 @@ use shardcheck_model::{DType, Expr, Name, Op, Statement};
 
 use super::builder::{Builder, LiveTensor, Values};
 use super::scale::{Scale, extent, near_block};
+use crate::program::features::Feature;
 
 impl Builder<'_, '_> {
     pub fn tensors(&mut self) {
         let most = match self.style.scale {
             Scale::Small => 6,
-            Scale::Wide => 1,
+            Scale::Wide | Scale::Tiled => 1,
             _ => 2,
         };
         for _ in 0..self.draw.weighted(&[(5, 1), (usize::from(most > 2), 2)]) {
@@ -50,7 +51,9 @@ impl Builder<'_, '_> {
     }
 
     pub fn long_attention(&mut self) {
-        let shape = [self.draw.within(1..=2), near_block(&mut self.draw, 6, 7), self.size().max(1)];
+        let width =
+            if self.draw.one_in(3) { near_block(&mut self.draw, 3, 5) } else { self.size().max(1) };
+        let shape = [self.draw.within(1..=2), near_block(&mut self.draw, 6, 7), width];
         let dtype = Some(self.dtype()).filter(|dtype| dtype.is_float()).unwrap_or(DType::Float32);
         let shape = &shape[self.draw.below(2)..];
         if let Some(queries) = self.create(shape, dtype, Values::default(), self.style.gradients) {
@@ -64,7 +67,6 @@ impl Builder<'_, '_> {
             // A proposal may be refused, and one more try is nearly always enough.
             let result = self.operate().or_else(|| self.operate());
             match (self.draw.below(32), result) {
-                (26, _) if !self.style.tiny => drop(self.operate_derived()),
                 (27..=29, Some(result)) => drop(self.operate_on(Op::Redistribute, result)),
                 (30, _) => self.release_one(),
                 (31, _) if !self.style.tiny => drop(self.expectation()),
@@ -107,7 +109,12 @@ impl Builder<'_, '_> {
             let has_replicas = self.checker.names().any(|(name, _)| {
                 self.checker.net(name).and_then(|net| net.fsdp?.replicate_axis).is_some()
             });
-            let defers_less = self.draw.one_in(if has_replicas { 2 } else { 16 });
+            let defers_less =
+                match (self.needs(Feature::DeferredAllReduce), self.needs(Feature::Accumulation)) {
+                    (true, true) => self.section.iter().any(|earlier| earlier.op == Op::Backward),
+                    (false, false) => self.draw.one_in(if has_replicas { 2 } else { 16 }),
+                    (is_needed, _) => is_needed,
+                };
             statement = statement.keyword(if defers_less { "all_reduce" } else { "sync" }, sync);
         }
         self.mistake_before(&statement);

@@ -4,7 +4,8 @@ use shardcheck_model::{DType, Expr, Name, Op, Statement};
 
 use super::builder::{Builder, LiveTensor, PLACEHOLDER_SIZE, Values, step_modulo};
 use super::net::Design;
-use super::scale::Scale;
+use super::scale::{Scale, near_block};
+use crate::program::features::Feature;
 
 pub(super) struct Trainer<'a> {
     pub design: &'a Design,
@@ -39,6 +40,7 @@ impl Builder<'_, '_> {
         }
         let Some(trainer) = self.trainer(&design) else { return };
         self.repeat(steps, |this| match this.draw.below(8) {
+            _ if this.style.pair.is_some() => this.train_step(&trainer),
             6 => this.evaluate(&trainer),
             7 => this.accumulate(&trainer, Some(step_modulo(2))),
             _ => this.train_step(&trainer),
@@ -51,10 +53,13 @@ impl Builder<'_, '_> {
         let design = self.design();
         let trainer = self.trainer(&design)?;
         let forward = Statement::new(Op::Forward).arg(&trainer.net).arg(self.batch(&trainer)?);
+        let has_replicas =
+            self.checker.net(&trainer.net)?.fsdp.is_some_and(|fsdp| fsdp.replicate_axis.is_some());
+        let flag = if has_replicas && self.draw.one_in(2) { "all_reduce" } else { "sync" };
         let pass = |this: &mut Self, sync: bool| {
             let output = this.define("y", forward.clone())?;
             let loss = this.define("loss", Statement::new(Op::Sum).arg(output))?;
-            Some(this.emit(Statement::new(Op::Backward).arg(loss).keyword("sync", sync)))
+            Some(this.emit(Statement::new(Op::Backward).arg(loss).keyword(flag, sync)))
         };
         let sync = self.draw.one_in(3);
         self.repeat(steps, |this| _ = pass(this, sync));
@@ -69,7 +74,7 @@ impl Builder<'_, '_> {
     }
 
     fn finish_training(&mut self, trainer: &Trainer<'_>) {
-        if self.draw.one_in(self.style.checkpoint_odds) {
+        if self.wants(Feature::Checkpoint, self.style.checkpoint_odds) {
             self.checkpoint(trainer);
         } else if self.draw.one_in(3) {
             self.evaluate(trainer);
@@ -81,9 +86,12 @@ impl Builder<'_, '_> {
     pub fn train_step(&mut self, trainer: &Trainer<'_>) {
         let rich = !self.style.tiny;
         self.pass_point();
-        if rich && self.draw.one_in(5) {
-            let sync = self.draw.one_in(3);
-            for _ in 0..self.draw.weighted(&[(3, 1), (1, 2)]) {
+        let needed = [Feature::Accumulation, Feature::DeferredAllReduce]
+            .map(|each| usize::from(self.needs(each)));
+        let needed = needed[0] + needed[1];
+        if rich && (self.draw.one_in(5) || needed > 0) {
+            let sync = self.draw.one_in(3) && needed == 0;
+            for _ in 0..self.draw.weighted(&[(3, 1), (1, 2)]).max(needed) {
                 self.accumulate(trainer, Some(sync.into()));
             }
             if self.draw.one_in(8) {
@@ -91,7 +99,7 @@ impl Builder<'_, '_> {
             }
         }
         self.accumulate(trainer, None);
-        if rich && self.draw.one_in(4) {
+        if rich && self.wants(Feature::Clipping, 4) {
             let clip = Statement::new(Op::ClipGradNorm).arg(&trainer.net);
             let limit = self.rate(&[0.1, 1.0, 100.0]);
             self.define("norm", clip.arg(limit));
@@ -177,7 +185,9 @@ impl Builder<'_, '_> {
         }
         let depth = trainer.design.depth();
         let mut output = None;
-        if depth > 1 && self.draw.one_in(4) {
+        if depth > 1
+            && (self.draw.one_in(4) || (self.needs(Feature::SkippedLayer) && self.draw.one_in(2)))
+        {
             let moves = trainer.design.uniform && self.follows_step(2);
             let unused = if moves { step_modulo(depth) } else { self.draw.below(depth).into() };
             output = self.define("y", statement.clone().keyword("skip", Expr::list([unused])));
@@ -198,6 +208,9 @@ impl Builder<'_, '_> {
                 scale => (scale.max_elements() / design.width).max(1),
             };
             *size = (*size).clamp(usize::from(design.attends), most);
+        }
+        if design.attends && self.style.scale == Scale::Tiled {
+            shape = vec![self.draw.within(1..=2), near_block(&mut self.draw, 4, 6)];
         }
         if let Some(rows) = design.tokens {
             return self.indices(&shape, 0..rows as i64);

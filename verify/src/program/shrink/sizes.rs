@@ -164,7 +164,12 @@ pub(super) fn without_layers(program: &Program) -> Vec<Program> {
                     candidates.push(edited(&shorter, |copy| resize(copy, &old.value, &new.value)));
                 }
             }
-            (LayerKind::TransformerBlock | LayerKind::CausalSelfAttention, [dim, ..]) => {
+            (
+                LayerKind::TransformerBlock
+                | LayerKind::CausalSelfAttention
+                | LayerKind::LlamaBlock,
+                [dim, ..],
+            ) => {
                 let linear = Expr::Layer(LayerKind::Linear, vec![dim.clone(), dim.clone()]);
                 candidates.push(edited(program, |copy| {
                     let arguments = copy.statements_mut().flat_map(|each| &mut each.arguments);
