@@ -117,16 +117,26 @@ NAMES = {"T": "xyzw", "N": "nm", "S": "su", "Q": "pq", "I": "in"}
 SHAPES = [(), (2,), (2,), (2, 2), (2, 2), (2, 2), (3, 2), (1, 2), (2, 1, 2)]
 # Python raises these where the language is more lenient on purpose, such as `x.gelu()`.
 LENIENT = (NameError, AttributeError)
+# A loop that extends the list that it runs over, or a tower of powers.
+NEVER_ENDS = r"in [su]:\s+[su] [+*]=|:\s[\s\S]*([nmi]) \*\*= [nmi]"
 
 
 def is_number(value):
     return isinstance(value, (int, float))
 
 
+def is_leaf(tensor):
+    # Asking one of several views raises once their base has changed.
+    try:
+        return tensor.is_leaf
+    except RuntimeError:
+        return False
+
+
 KINDS = {
     "T": torch.is_tensor,
     "X": lambda value: torch.is_tensor(value) and value.is_floating_point(),
-    "W": lambda value: torch.is_tensor(value) and value.requires_grad and value.is_leaf,
+    "W": lambda value: torch.is_tensor(value) and value.requires_grad and is_leaf(value),
     "N": is_number,
     "S": lambda value: hasattr(value, "__iter__") and not torch.is_tensor(value),
     "list": lambda value: isinstance(value, list),
@@ -182,8 +192,7 @@ def observers(path, value):
     if torch.is_tensor(value):
         yield f"{path}.detach().clone()"
         yield f"torch.tensor({path}.requires_grad)"
-        if value.is_leaf and value.grad is not None:
-            yield f"{path}.grad.clone()"
+        yield f"{path}.grad.clone()"
     elif is_number(value):
         yield f"torch.tensor(True) * {path}"
     elif isinstance(value, (list, tuple, range)):
@@ -200,7 +209,7 @@ def observations(scope):
     for expression in found:
         try:
             out = eval(expression, scope)
-        except (RuntimeError, OverflowError):
+        except (RuntimeError, OverflowError, AttributeError):
             continue
         dtype = str(out.dtype).removeprefix("torch.")
         values = [repr(float(each)) for each in out.flatten().tolist()]
@@ -211,7 +220,10 @@ def snippet(draw):
     text = HEADER + first_lines(draw)
     scope, wanted = run(text), draw.randint(1, 5)
     while wanted:
-        longer = text + fill("line", scope, draw) + "\n"
+        line = fill("line", scope, draw)
+        if re.search(NEVER_ENDS, line):
+            continue
+        longer = f"{text}{line}\n"
         try:
             scope = run(longer)
         except LENIENT:

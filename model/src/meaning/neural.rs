@@ -3,7 +3,7 @@
 use super::{Inputs, Var};
 use crate::DType;
 use crate::diagnostic::{Result, require};
-use crate::numeric::{Ball, Tensor};
+use crate::numeric::{Numerics, Ball, Tensor};
 use crate::ops::infer::reduce::selected;
 use crate::shape::{broadcast, numel};
 
@@ -38,7 +38,7 @@ impl Var<'_> {
         }
         let mut found = self
             .unknown_unless_exact(indices)
-            .gather(&[&indices.shape[..], &[width]].concat(), &sources);
+            .gather_summing(&[&indices.shape[..], &[width]].concat(), &sources, Numerics::sum_of_lookups);
         // Ranks that hold other rows of the table contribute zeros.
         found.tensor.partial = self.numerics().is_distributed();
         Ok(found)
@@ -116,7 +116,8 @@ impl Var<'_> {
         if !self.data.is_empty() {
             let rows = result.reshape(&[numel(outer), numel(inner)]);
             let root = rows.mul(&rows).mean_rows().add(&rows.number(eps)).sqrt();
-            result = rows.div(&root).reshape(&self.shape);
+            // PyTorch multiplies by the reciprocal, and in that form a backward overflows sooner.
+            result = rows.mul(&rows.number(1.0).div(&root)).reshape(&self.shape);
         }
         weight.map_or(result.clone(), |weight| result.mul(&weight.to_float32())).cast(self.dtype)
     }

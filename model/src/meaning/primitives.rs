@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use super::Var;
 use crate::DType;
-use crate::numeric::{Ball, Tensor};
+use crate::numeric::{Numerics, Ball, Tensor};
 use crate::shape::{broadcast, numel, offsets, strides};
 
 /// A source index for `gather` that yields zero.
@@ -73,6 +73,11 @@ impl Var<'_> {
 
     /// A tensor whose elements are copies of those at `sources`.
     pub(super) fn gather(&self, shape: &[usize], sources: &[usize]) -> Self {
+        self.gather_summing(shape, sources, Numerics::sum)
+    }
+
+    /// A `gather` whose backward adds up the gradients of one source with `sum`.
+    pub(super) fn gather_summing(&self, shape: &[usize], sources: &[usize], sum: fn(Numerics, DType, &[Ball]) -> Ball) -> Self {
         let copies = sources
             .iter()
             .map(|&source| if source == NOWHERE { Ball::ZERO } else { self.data[source] });
@@ -89,7 +94,7 @@ impl Var<'_> {
                         _ => {
                             let terms: Vec<Ball> =
                                 group.iter().map(|&(_, reader)| gradient.data[reader]).collect();
-                            data[group[0].0] = numerics.sum(gradient.dtype, &terms);
+                            data[group[0].0] = sum(numerics, gradient.dtype, &terms);
                         }
                     }
                 }

@@ -133,6 +133,23 @@ impl Numerics {
         }
         self.summation(dtype, terms.len()).apply(total)
     }
+
+    /// The sum of the gradients of a row that was looked up several times.
+    pub fn sum_of_lookups(self, dtype: DType, terms: &[Ball]) -> Ball {
+        let total = self.sum(dtype, terms);
+        if dtype != DType::BFloat16 || !self.allowances.rounded_embedding_sums {
+            return total;
+        }
+        // Each addition rounds a running total, which is at most the mass of the terms.
+        let count = terms.len() as f64 - 1.0;
+        let (roundings, mass) = if self.estimates {
+            let squares = terms.iter().map(|term| term.value * term.value).sum::<f64>();
+            (count.min(self.margin() * count.sqrt()), squares.sqrt().max(total.value.abs()))
+        } else {
+            (count, total.mass)
+        };
+        Ball { radius: total.radius + roundings * unit(dtype) * mass, ..total }
+    }
 }
 
 impl Rounding {

@@ -102,6 +102,8 @@ pub(crate) fn bitwise(call: &Call<'_>) -> Result<Meta> {
 pub(crate) fn masked_fill(call: &Call<'_>) -> Result<Meta> {
     let dtype = call.info("mask").dtype;
     require!(dtype == DType::Bool, DType, "`mask` must be bool, not {dtype}");
+    let may_flow = call.input().dtype.is_float() || call.tensors().all(|each| !each.requires_grad);
+    require!(may_flow, Language, "a `value` that requires grad needs a floating input");
     fill(call)
 }
 

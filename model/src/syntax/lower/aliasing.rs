@@ -62,6 +62,8 @@ pub(super) enum Claim {
     IsCurrent,
     /// It is no `.grad`.
     IsNoGradient,
+    /// It is not a second name for a tensor that requires grad, which a statement can only give a view of.
+    IsNoAlias,
     /// The change reaches none of these tensors.
     ReachesNoneOf(Change, BTreeSet<Name>),
 }
@@ -82,6 +84,13 @@ impl Claim {
                     tensor.sharing.gradient_of.is_none(),
                     Syntax,
                     "changing a gradient is not supported, except by `.grad.zero_()`"
+                );
+            }
+            Self::IsNoAlias => {
+                require!(
+                    !(tensor.sharing.is_alias && tensor.requires_grad),
+                    Syntax,
+                    "this is not supported on `{name}`, which is a second name for another tensor"
                 );
             }
             Self::ReachesNoneOf(change, others) => {

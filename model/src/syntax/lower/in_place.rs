@@ -63,6 +63,7 @@ impl Lowering<'_> {
     }
 
     pub(super) fn drop_gradient(&mut self, leaf: &Name, change: Change) -> Result<()> {
+        self.claim(leaf, Claim::IsNoAlias);
         let has_none = self.step().is_none() && !self.holds(leaf, Query::HasGrad)?;
         if has_none || !self.holds(leaf, Query::IsLeaf)? {
             return Ok(());
