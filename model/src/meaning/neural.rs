@@ -3,7 +3,7 @@
 use super::{Inputs, Var};
 use crate::DType;
 use crate::diagnostic::{Result, require};
-use crate::numeric::{Numerics, Ball, Tensor};
+use crate::numeric::{Ball, Numerics, Tensor};
 use crate::ops::infer::reduce::selected;
 use crate::shape::{broadcast, numel};
 
@@ -36,9 +36,11 @@ impl Var<'_> {
             let row = position(index, rows)?;
             sources.extend(row * width..(row + 1) * width);
         }
-        let mut found = self
-            .unknown_unless_exact(indices)
-            .gather_summing(&[&indices.shape[..], &[width]].concat(), &sources, Numerics::sum_of_lookups);
+        let mut found = self.unknown_unless_exact(indices).gather_summing(
+            &[&indices.shape[..], &[width]].concat(),
+            &sources,
+            Numerics::sum_of_lookups,
+        );
         // Ranks that hold other rows of the table contribute zeros.
         found.tensor.partial = self.numerics().is_distributed();
         Ok(found)

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use super::Var;
 use crate::DType;
-use crate::numeric::{Numerics, Ball, Tensor};
+use crate::numeric::{Ball, Numerics, Tensor};
 use crate::shape::{broadcast, numel, offsets, strides};
 
 /// A source index for `gather` that yields zero.
@@ -77,7 +77,12 @@ impl Var<'_> {
     }
 
     /// A `gather` whose backward adds up the gradients of one source with `sum`.
-    pub(super) fn gather_summing(&self, shape: &[usize], sources: &[usize], sum: fn(Numerics, DType, &[Ball]) -> Ball) -> Self {
+    pub(super) fn gather_summing(
+        &self,
+        shape: &[usize],
+        sources: &[usize],
+        sum: fn(Numerics, DType, &[Ball]) -> Ball,
+    ) -> Self {
         let copies = sources
             .iter()
             .map(|&source| if source == NOWHERE { Ball::ZERO } else { self.data[source] });

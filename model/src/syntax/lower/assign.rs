@@ -148,7 +148,8 @@ impl<'t> Lowering<'t> {
             Value::Named(_, object) if self.rename(&value, name) => *object,
             // The loop may read the name in its next step, so the assignment needs a real statement.
             Value::Named(_, object @ (Object::Tensor | Object::Number))
-                if (self.is_live(name) && self.step().is_some()) || self.producer(&value).is_some() =>
+                if (self.is_live(name) && self.step().is_some())
+                    || self.producer(&value).is_some() =>
             {
                 self.alias(&value).and_then(|alias| self.push(alias.assign(name.clone())))?;
                 *object

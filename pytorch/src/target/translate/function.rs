@@ -1,6 +1,8 @@
 //! Translates the ops that compute a tensor from others, or change one in place.
 
-use shardcheck_model::{Absent, DType, Family, Instruction, Op, Operand, Param, Role, TensorInfo, Value};
+use shardcheck_model::{
+    Absent, DType, Family, Instruction, Op, Operand, Param, Role, TensorInfo, Value,
+};
 
 use super::{Call, Translator, call, list, quoted, spelling};
 
@@ -11,7 +13,9 @@ pub(super) fn needs_whole_tensor(op: Op) -> bool {
 
 /// Whether PyTorch's fused attention would multiply the minus infinity of its mask by zero or less.
 pub(super) fn scales_its_mask(op: &Instruction) -> bool {
-    op.op == Op::Attention && op.flag("is_causal") && op.opt_float("scale").is_some_and(|scale| scale <= 0.0)
+    op.op == Op::Attention
+        && op.flag("is_causal")
+        && op.opt_float("scale").is_some_and(|scale| scale <= 0.0)
 }
 
 impl Translator {

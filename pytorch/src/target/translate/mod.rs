@@ -170,7 +170,10 @@ impl Translator {
             (Family::Training, _) => self.training(call, data)?,
             _ if instruction.op == Op::Del => vec![format!("del {}", call.argument("name"))],
             _ if function::scales_its_mask(instruction) => {
-                return Err("causal attention gives NaN, even unsharded, unless `scale` is positive".to_owned());
+                return Err(
+                    "causal attention gives NaN, even unsharded, unless `scale` is positive"
+                        .to_owned(),
+                );
             }
             (_, Some(result)) => vec![call.assign(self.function(call, &result))],
             (_, None) => Vec::new(),

@@ -5,6 +5,7 @@ use shardcheck_model::{Absent, BinaryOp, DType, Expr, Kind, Op, Param};
 
 use super::builder::{Builder, Values, step, step_modulo};
 use super::call::Call;
+use super::scale::Scale;
 
 /// Whether the op's other arguments are made to fit one dimension.
 fn follows_dim(op: Op) -> bool {
@@ -74,6 +75,8 @@ impl Builder<'_, '_> {
             (Absent::Required, _) | (_, Kind::Seed) => true,
             _ if matches!(param.name, "max" | "ignore_index") && call.needs_keyword => true,
             (_, Kind::Dim) if param.name == "dim" && follows_dim(call.op) && call.dim > 0 => true,
+            // A long sequence is mostly causal, as in a real job.
+            (_, Kind::Flag) if self.style.scale == Scale::Sequence => true,
             (_, Kind::Placements) => !self.draw.one_in(8),
             (_, Kind::Dim | Kind::Dims) => !self.draw.one_in(4),
             (_, Kind::DType) => self.draw.one_in(5),

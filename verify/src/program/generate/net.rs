@@ -270,8 +270,13 @@ impl Builder<'_, '_> {
         if self.draw.one_in(2) {
             statement = statement.keyword("reshard_after_forward", self.draw.one_in(2));
         }
-        if self.wants(Feature::MixedPrecision, if self.style.scale == Scale::Small { 5 } else { 2 })
-        {
+        // A long accumulation is there to show lost precision, of which float32 alone has little.
+        let odds = match self.style.scale {
+            Scale::Small => 5,
+            Scale::Accumulating => 1,
+            _ => 2,
+        };
+        if self.wants(Feature::MixedPrecision, odds) {
             let is_wide = self.draw.one_in(6) && !self.needs(Feature::MixedPrecision);
             let dtype = if is_wide { DType::Float32 } else { DType::BFloat16 };
             statement = statement.keyword("param_dtype", dtype);

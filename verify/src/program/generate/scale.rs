@@ -30,13 +30,13 @@ impl Scale {
     /// Draws a scale. The expensive ones are rare, in proportion to their cost.
     pub fn draw(draw: &mut Choices<'_, '_>, kind: Kind, accumulates: bool, attends: bool) -> Self {
         let (long, wide, many_ranks) = match kind {
-            Kind::Tensor => (50, 6, 10),
+            Kind::Tensor => (70, 14, 12),
             Kind::Training => (16, 3, 6),
             Kind::Redistribution => (40, 4, 50),
             Kind::Looping => (0, 0, 0),
         };
-        let accumulating = if kind == Kind::Looping && accumulates { 8 } else { 0 };
-        let sequence = if kind == Kind::Tensor && attends { 8 } else { 0 };
+        let accumulating = if kind == Kind::Looping && accumulates { 28 } else { 0 };
+        let sequence = if kind == Kind::Tensor && attends { 14 } else { 0 };
         let tiled = match kind {
             Kind::Tensor => 24,
             Kind::Training => 4,

@@ -162,7 +162,7 @@ impl Style {
         let sizes = self.scale.sizes(draw, axis);
         self.sizes[..sizes.len()].copy_from_slice(&sizes);
         let dtypes =
-            [(7, DType::Float32), (5, DType::BFloat16), (3, DType::Int64), (1, DType::Bool)];
+            [(6, DType::Float32), (7, DType::BFloat16), (2, DType::Int64), (1, DType::Bool)];
         self.dtype = draw.weighted_among(&language.dtypes, dtypes);
         self.data = draw.weighted(&[
             (5, Data::Usual),
@@ -192,12 +192,16 @@ impl Style {
             self.placements = [3, 4, 1];
             return;
         }
-        let sums = [Op::Sum, Op::Mean, Op::Cumsum, Op::Matmul, Op::Linear, Op::Embedding];
+        let sums = [Op::Sum, Op::Mean, Op::Cumsum, Op::Matmul, Op::Linear, Op::Embedding, Op::Sum];
         let favoured = if self.scale == Scale::Wide { &sums[3..5] } else { &sums[..] };
         let favoured: Vec<_> =
             favoured.iter().copied().filter(|op| functions.contains(op)).collect();
-        if draw.below(3) < if self.scale == Scale::Wide { 2 } else { 1 } {
+        if draw.below(4) < if self.scale == Scale::Wide { 3 } else { 2 } {
             self.ops = draw.pick_any(&favoured).map_or(self.ops.clone(), |op| vec![op]);
+            // Lost precision shows best in a sum whose terms have one sign.
+            if !draw.one_in(3) {
+                (self.data, self.positive) = (Data::Usual, true);
+            }
         }
     }
 }
