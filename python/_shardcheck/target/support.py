@@ -139,7 +139,9 @@ class CausalSelfAttention(nn.Module):
 
     def attend(self, *projections: torch.Tensor) -> torch.Tensor:
         size = self.head_size
-        heads = (each.unflatten(2, (each.shape[2] // size, size)).transpose(1, 2) for each in projections)
+        heads = (
+            each.unflatten(2, (each.shape[2] // size, size)).transpose(1, 2) for each in projections
+        )
         attended = F.scaled_dot_product_attention(*self.prepare(*heads), is_causal=True)
         return attended.transpose(1, 2).reshape(projections[0].shape)
 

@@ -16,11 +16,12 @@ use crate::{Argument, BinaryOp, Expr, Kind, Op, Statement, Step};
 /// The distance between the streams of neighbouring seeds. It is prime, so that no regular stride links two.
 const STREAM_LENGTH: i64 = 1_000_000_007;
 
+/// Where something is, relative to the program's loop.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
-    BeforeLoop,
-    InLoop,
-    AfterLoop,
+    Before,
+    Inside,
+    After,
 }
 
 /// One call of `manual_seed`.
@@ -70,9 +71,9 @@ fn plus(expr: Expr, offset: i64) -> Expr {
 impl Lowering<'_> {
     fn phase(&self) -> Phase {
         match &self.repeat {
-            None => Phase::BeforeLoop,
-            Some(span) if span.end.is_none() => Phase::InLoop,
-            Some(_) => Phase::AfterLoop,
+            None => Phase::Before,
+            Some(span) if span.end.is_none() => Phase::Inside,
+            Some(_) => Phase::After,
         }
     }
 
@@ -125,18 +126,16 @@ impl Lowering<'_> {
             .unwrap_or_default();
         let first_step = Some(Step { variable: &variable, index: 0 });
         self.require_repeatable(start..end, &variable)?;
-        let reseeds = self.seedings.iter().any(|seeding| seeding.place.0 == Phase::InLoop);
+        let reseeds = self.seedings.iter().any(|seeding| seeding.place.0 == Phase::Inside);
         let draws = self.statements[start..end].iter().filter(|statement| needs_seed(statement));
         let per_step: i64 = draws.map(|draw| advance(draw, first_step)).sum();
 
         let mut seedings = self.seedings.iter().peekable();
         let (mut stream, mut position, mut names) = (None::<Expr>, 0_i64, BTreeSet::new());
-        for (phase, range) in [
-            (Phase::BeforeLoop, 0..start),
-            (Phase::InLoop, start..end),
-            (Phase::AfterLoop, end..all),
-        ] {
-            let step = first_step.filter(|_| phase == Phase::InLoop);
+        for (phase, range) in
+            [(Phase::Before, 0..start), (Phase::Inside, start..end), (Phase::After, end..all)]
+        {
+            let step = first_step.filter(|_| phase == Phase::Inside);
             for index in range.start..=range.end {
                 while let Some(seeding) =
                     seedings.next_if(|it| it.place.0 == phase && it.place.1.min(range.end) <= index)
@@ -181,7 +180,7 @@ impl Lowering<'_> {
 
     /// Refuses a loop in which a draw's position is not linear in the step.
     fn require_repeatable(&self, body: std::ops::Range<usize>, variable: &str) -> Result<()> {
-        let inside = self.seedings.iter().find(|seeding| seeding.place.0 == Phase::InLoop);
+        let inside = self.seedings.iter().find(|seeding| seeding.place.0 == Phase::Inside);
         if let Some(first) = inside
             && self.statements.iter().take(first.place.1).skip(body.start).any(needs_seed)
         {
@@ -193,7 +192,7 @@ impl Lowering<'_> {
             |draw: &Statement| draw.arguments.iter().any(|it| it.value.mentions(variable));
         let is_irregular =
             self.statements[body].iter().any(|draw| needs_seed(draw) && changes(draw));
-        let mut outside = self.seedings.iter().filter(|seeding| seeding.place.0 != Phase::InLoop);
+        let mut outside = self.seedings.iter().filter(|seeding| seeding.place.0 != Phase::Inside);
         match outside.nth(usize::from(inside.is_none())).filter(|_| is_irregular) {
             Some(again) => Err(problem!(
                 Syntax,
