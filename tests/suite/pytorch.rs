@@ -144,6 +144,21 @@ fn short_the_model_agrees_with_plain_pytorch() {
     assert_eq!((&report["programs"], &report["refused"]), (&json!(200), &json!(0)));
 }
 
+#[test]
+#[ignore = "needs PyTorch 2.16.0; ci/pytorch runs it"]
+fn newest_blocks_in_bfloat16_are_checked_by_parts() {
+    let program = "mesh(dp=2, tp=2)
+net = Sequential(Embedding(5, 16), LlamaBlock(16, 4, 2, 24), TransformerBlock(16, 2, 24), recompute=[1])
+parallelize(net, axis='tp', blocks=[1, 2], sequence=True)
+fully_shard(net, per_layer=True, param_dtype=bfloat16)
+y = forward(net, randint(5, [4, 16], at=[Shard(0), Replicate()]))
+backward(y, randn([4, 16, 16], dtype=bfloat16))";
+    let report = Scratch::with("p.shard", program).json(&format!("run p.shard {}", on("2_16")), 0);
+    let [checked, unchecked] =
+        ["checked", "unchecked"].map(|key| report["elements"][key].as_u64().unwrap());
+    assert!(unchecked * 9 <= checked, "{unchecked} beside {checked}");
+}
+
 /// Runs a backward on PyTorch 2.10 that `tests/jobs/odd_backward` has changed as `manner` says.
 fn run_odd_backward(manner: &str, status: i32) -> Value {
     let program = "mesh(dp=2)\nx = randn([4], requires_grad=True)\ny = sum(x)\nbackward(y)";

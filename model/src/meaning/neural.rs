@@ -39,7 +39,7 @@ impl Var<'_> {
         let mut found = self.unknown_unless_exact(indices).gather_summing(
             &[&indices.shape[..], &[width]].concat(),
             &sources,
-            Numerics::sum_of_lookups,
+            Numerics::sum_over_rows,
         );
         // Ranks that hold other rows of the table contribute zeros.
         found.tensor.partial = self.numerics().is_distributed();
@@ -102,11 +102,18 @@ impl Var<'_> {
             let deviation = centered.mul(&centered).mean_rows().add(&centered.number(eps)).sqrt();
             result = centered.div(&deviation).reshape(&self.shape);
         }
+        let for_each_row = |own: &Self| {
+            if own.dtype != DType::BFloat16 || !self.numerics().allowances.narrow_gradient_sums {
+                return own.to_float32();
+            }
+            let sources: Vec<_> = (0..self.data.len()).map(|at| at % own.data.len()).collect();
+            own.gather_summing(&self.shape, &sources, Numerics::sum_over_rows).to_float32()
+        };
         if let Some(weight) = weight {
-            result = result.mul(&weight.to_float32());
+            result = result.mul(&for_each_row(weight));
         }
         if let Some(bias) = bias {
-            result = result.add(&bias.to_float32());
+            result = result.add(&for_each_row(bias));
         }
         result.cast(self.dtype)
     }

@@ -10,6 +10,7 @@ pub struct Allowances {
     pub either_slope_at_clamp_bound: bool,
     /// Each rank's part of a bfloat16 `vector_norm` may be rounded before the parts are combined.
     pub rounded_norm_parts: bool,
-    /// The gradients of a bfloat16 table's row may be added up in bfloat16, one lookup at a time.
-    pub rounded_embedding_sums: bool,
+    /// The gradient of a bfloat16 `embedding` table, or of a `layer_norm`'s weight or bias, may be added up in
+    /// bfloat16, one row of the input at a time.
+    pub narrow_gradient_sums: bool,
 }

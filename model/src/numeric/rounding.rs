@@ -134,10 +134,10 @@ impl Numerics {
         self.summation(dtype, terms.len()).apply(total)
     }
 
-    /// The sum of the gradients of a row that was looked up several times.
-    pub fn sum_of_lookups(self, dtype: DType, terms: &[Ball]) -> Ball {
+    /// A parameter's gradient as the sum of a term from each row of the input, which a target may round after each.
+    pub fn sum_over_rows(self, dtype: DType, terms: &[Ball]) -> Ball {
         let total = self.sum(dtype, terms);
-        if dtype != DType::BFloat16 || !self.allowances.rounded_embedding_sums {
+        if dtype != DType::BFloat16 || !self.allowances.narrow_gradient_sums {
             return total;
         }
         // Each addition rounds a running total, which is at most the mass of the terms.

@@ -134,6 +134,24 @@ fn each_allowance_admits_only_its_own_case() {
         assert_eq!(admits(allowances, clamp, &Subject::LeafGradient("x".into()), 0.0), slope);
         assert_eq!(admits(allowances, norm, &y(), 8.0625), parts);
     }
+    // The exact gradient is 20, from which a running total in bfloat16 drifts.
+    for call in [
+        "embedding(randint(1, [200]), w)",
+        "layer_norm(full([200, 1, 1], 1, dtype=bfloat16), [1, 1], bias=w)",
+    ] {
+        let text = format!(
+            "w = full([1, 1], 1, dtype=bfloat16, requires_grad=True); backward(sum({call} * 0.1))"
+        );
+        for is_allowed in [false, true] {
+            let mut allowances = Allowances::default();
+            allowances.narrow_gradient_sums = is_allowed;
+            assert_eq!(
+                admits(allowances, &text, &Subject::LeafGradient("w".into()), 23.5),
+                is_allowed,
+                "{call}"
+            );
+        }
+    }
 }
 
 /// Each figure is what PyTorch 2.10 gives on the CPU.

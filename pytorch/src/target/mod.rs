@@ -123,8 +123,8 @@ impl Target for TorchTarget {
         // `Partial`, with each part rounded.
         let mut allowances = Allowances::default();
         (allowances.either_slope_at_clamp_bound, allowances.rounded_norm_parts) = (true, true);
-        // On the CPU, the backward of `embedding` adds each lookup's gradient in the table's dtype.
-        allowances.rounded_embedding_sums = true;
+        // On the CPU, `embedding` and `layer_norm` add up their parameters' gradients in bfloat16.
+        allowances.narrow_gradient_sums = true;
         Capabilities {
             allowances,
             max_ranks: Some(RANDOM_RANKS),
