@@ -136,7 +136,7 @@ fn every_op_keyword_and_layer_is_written_and_every_seed_is_printed() {
 
 #[test]
 fn the_commands_own_search_finds_nothing_and_reaches_most_combinations_and_pairs() {
-    let found = Search::new(Options::default()).cases(6000).jobs(1).run(|_| {});
+    let found = Search::new(Options::default()).cases(12_000).jobs(1).run(|_| {});
     if let Some(case) = found.cases.first() {
         panic!("{}\n{}", case.finding, case.program);
     }
@@ -156,9 +156,9 @@ fn the_mix_has_every_mesh_and_its_share_of_rare_cases() {
     assert!(meshes.contains(&(64, 1)) || meshes.contains(&(64, 3)));
     let count = |is: fn(&Program) -> bool| programs.iter().filter(|program| is(program)).count();
     assert!((30..=90).contains(&count(|program| program.mesh.ranks() > 8)));
-    assert!((4..=30).contains(&count(|program| (300..=450).contains(&program.steps()))));
+    assert!((15..=60).contains(&count(|program| (300..=450).contains(&program.steps()))));
     assert!((6..=40).contains(&count(|program| program.steps() >= 1000)));
-    assert!((30..=120).contains(&count(|program| has(program, Op::Load))));
+    assert!((60..=200).contains(&count(|program| has(program, Op::Load))));
     assert!((150..=500).contains(&count(|program| program.validate().is_err())));
     assert!(count(|program| program.limits.cache_entries.is_some()) > 1000);
 }

@@ -136,7 +136,7 @@ fn self_attention<'a>(p: &[Var<'a>], x: &Var<'a>, heads: usize, show: Show<'_, '
     affine(&p[6..], &show("attended", attend(projections, &x.shape)))
 }
 
-/// Turns features `i` and `i + size / 2` of position `t` by the angle `t * theta^(-2i / size)`.
+/// Turns features `i` and `i + size / 2` of position `t` by the angle `t * theta^(-2i / size)`, in float32.
 fn rotated<'a>(heads: &Var<'a>, theta: f64) -> Var<'a> {
     let (time, size) = (heads.shape[2], heads.shape[3]);
     let half = size / 2;
@@ -151,10 +151,13 @@ fn rotated<'a>(heads: &Var<'a>, theta: f64) -> Var<'a> {
     let cosines = table(|angle, _| libm::cos(angle));
     let sines =
         table(|angle, is_first| if is_first { -libm::sin(angle) } else { libm::sin(angle) });
-    let wide = heads.cast(DType::Float32);
     let partners: Vec<_> =
-        (0..wide.data.len()).map(|at| at - at % size + (at + half) % size).collect();
-    wide.mul(&cosines).add(&wide.gather(&wide.shape, &partners).mul(&sines)).cast(heads.dtype)
+        (0..heads.data.len()).map(|at| at - at % size + (at + half) % size).collect();
+    let turned = heads.tape.in_float32(|| {
+        let wide = heads.cast(DType::Float32);
+        wide.mul(&cosines).add(&wide.gather(&wide.shape, &partners).mul(&sines))
+    });
+    turned.cast(heads.dtype)
 }
 
 /// Repeats each key or value head for the query heads of its group.

@@ -131,6 +131,27 @@ impl Var<'_> {
         weight.map_or(result.clone(), |weight| result.mul(&weight.to_float32())).cast(self.dtype)
     }
 
+    /// The same values and the same gradient, each after one rounding.
+    fn stored_once(&self) -> Self {
+        let rounding = self.numerics().rounding(self.dtype, false);
+        let round = move |tensor: &Tensor| tensor.map(|ball| rounding.apply(ball));
+        self.record_unary(round(self), || round)
+    }
+
+    /// The softmax of `[batch, queries, keys]` scores.
+    fn attention_weights(&self, causal: bool) -> Self {
+        let queries = self.shape[1];
+        let rows = self.reshape(&[self.shape[0] * queries, self.shape[2]]);
+        if !causal {
+            return rows.softmax_rows().reshape(&self.shape);
+        }
+        // Mask by multiplying, not selecting: a target may add minus infinity, which lets a NaN through.
+        let ones = Tensor::new(&self.shape, DType::Float32, vec![Ball::ONE; self.data.len()]);
+        let mask = self.tape.constant(ones).triangle(|right| right <= 0).reshape(&rows.shape);
+        let powers = rows.minus_row_max(|row| row % queries + 1).mul(&mask).exp().mul(&mask);
+        powers.normalized_rows().reshape(&self.shape)
+    }
+
     /// Attention with `self` as the query. Under `causal`, query `i` sees the keys up to `i`.
     pub(super) fn attention(
         &self,
@@ -155,26 +176,15 @@ impl Var<'_> {
         }
         let [query, key, value] = [self, key, value].map(|each| each.to_float32().batched());
         let scale = query.number(scale.unwrap_or((query.shape[2] as f64).sqrt().recip()));
-        let scores = query.dot_rows(&key).mul(&scale);
-        let (square, queries) = (scores.shape.clone(), scores.shape[1]);
-        let rows = scores.reshape(&[square[0] * queries, square[2]]);
-        let weights = if causal {
-            // Mask by multiplying, not selecting: a target may add minus infinity, which lets a NaN through.
-            let ones = Tensor::new(&square, DType::Float32, vec![Ball::ONE; scores.data.len()]);
-            let mask = self.tape.constant(ones).triangle(|right| right <= 0).reshape(&rows.shape);
-            rows.minus_row_max(|row| row % queries + 1)
-                .mul(&mask)
-                .exp()
-                .mul(&mask)
-                .normalized_rows()
+        let weights = if self.numerics().estimates && self.numerics().is_bfloat16 {
+            // The gradient of the scores is a small difference, which a rounding in every step would
+            // drown. So only the factors of the products are rounded, as in a fused kernel.
+            let scores = self.tape.in_float32(|| query.dot_rows(&key).mul(&scale)).stored_once();
+            self.tape.in_float32(|| scores.attention_weights(causal)).stored_once()
         } else {
-            rows.softmax_rows()
+            query.dot_rows(&key).mul(&scale).attention_weights(causal)
         };
-        weights
-            .reshape(&square)
-            .dot_rows(&value.permute(&[0, 2, 1]))
-            .reshape(&shape)
-            .cast(self.dtype)
+        weights.dot_rows(&value.permute(&[0, 2, 1])).reshape(&shape).cast(self.dtype)
     }
 }
 

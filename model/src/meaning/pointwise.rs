@@ -47,7 +47,7 @@ impl Var<'_> {
     }
 
     pub(super) fn relu(&self) -> Self {
-        let margin = self.tape.numerics.margin();
+        let margin = self.tape.numerics().margin();
         let slope = move |_, [x]: [Ball; 1], _| {
             let slope = x.compare(ZERO, [0.0, 0.0, 1.0]);
             // A near-tie that goes the other way uses the whole radius, unlike a rounding, so it needs the margin.

@@ -40,7 +40,7 @@ pub(super) fn pointwise<'t, const N: usize>(
     let keeps_parts = matches!(arithmetic, Arithmetic::Linear | Arithmetic::Selection);
     let partial = keeps_parts && operands.iter().any(|operand| operand.partial);
     let rounds = partial || matches!(arithmetic, Arithmetic::Linear | Arithmetic::Rounded);
-    let rounding = tape.numerics.rounding(dtype, partial);
+    let rounding = tape.numerics().rounding(dtype, partial);
     let inputs = operands.each_ref().map(|operand| operand.data.clone());
     let at = |inputs: &[Rc<[Ball]>; N], element: usize| inputs.each_ref().map(|data| data[element]);
     let results = (0..numel(&shape)).map(|element| function(at(&inputs, element)));
@@ -50,7 +50,7 @@ pub(super) fn pointwise<'t, const N: usize>(
     let outputs = output.data.clone();
     tape.record(output, &operands.each_ref(), |operand| {
         let (inputs, outputs) = (inputs.clone(), outputs.clone());
-        let rounding = tape.numerics.gradient_rounding(dtype);
+        let rounding = tape.numerics().gradient_rounding(dtype);
         move |gradient| {
             let pull = |(element, &upstream): (usize, &Ball)| {
                 rounding.apply(upstream * slope(operand, at(&inputs, element), outputs[element]))

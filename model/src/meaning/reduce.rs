@@ -139,7 +139,7 @@ pub(crate) fn mean<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
 }
 
 pub(crate) fn prod<'a>(inputs: &Inputs<'a>) -> Result<Var<'a>> {
-    let (dtype, numerics) = (inputs.result.dtype, inputs.tape.numerics);
+    let (dtype, numerics) = (inputs.result.dtype, inputs.tape.numerics());
     let product = move |row: &[Ball]| {
         multiplied(row.iter().fold(Ball::ONE, |so_far, &x| so_far * x), row, dtype, numerics)
     };

@@ -1,6 +1,6 @@
 //! Reverse-mode differentiation of one statement.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ops::Deref;
 
 use crate::check::graph::NodeId;
@@ -27,7 +27,7 @@ enum Entry {
 
 /// The primitives of a statement that gradients flow through, in the order in which they ran.
 pub(crate) struct Tape {
-    pub numerics: Numerics,
+    numerics: Cell<Numerics>,
     entries: RefCell<Vec<Entry>>,
 }
 
@@ -56,7 +56,19 @@ impl Deref for Var<'_> {
 
 impl Tape {
     pub fn new(numerics: Numerics) -> Self {
-        Self { numerics, entries: RefCell::default() }
+        Self { numerics: numerics.into(), entries: RefCell::default() }
+    }
+
+    pub fn numerics(&self) -> Numerics {
+        self.numerics.get()
+    }
+
+    /// Runs steps, and later their backward, that no target rounds to bfloat16.
+    pub fn in_float32<T>(&self, steps: impl FnOnce() -> T) -> T {
+        let outer = self.numerics.replace(Numerics { is_bfloat16: false, ..self.numerics.get() });
+        let result = steps();
+        self.numerics.set(outer);
+        result
     }
 
     pub fn input(&self, tensor: Tensor, source: Option<Source>) -> Var<'_> {
@@ -115,7 +127,7 @@ impl<'t> Var<'t> {
     }
 
     pub fn numerics(&self) -> Numerics {
-        self.tape.numerics
+        self.tape.numerics()
     }
 
     /// Ends the statement with this result.
@@ -123,7 +135,7 @@ impl<'t> Var<'t> {
         let recording = self.entry.map(|last| {
             let mut entries = self.tape.entries.take();
             entries.truncate(last + 1);
-            Recording { entries, numerics: self.tape.numerics }
+            Recording { entries, numerics: self.tape.numerics.get() }
         });
         (self.tensor, recording)
     }

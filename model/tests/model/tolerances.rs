@@ -121,7 +121,7 @@ fn what_leaves_the_range_is_counted_as_unchecked() {
 fn each_allowance_admits_only_its_own_case() {
     let clamp = "x = tensor(1.0, requires_grad=True); y = clamp(x, max=1); backward(y)";
     let norm = "x = full([64], 1.0, dtype=bfloat16, at=[Shard(0)]); y = vector_norm(x)";
-    let admits = |allowances, text, subject: &Subject, seen: f64| {
+    let admits = |allowances, text: &str, subject: &Subject, seen: f64| {
         let program = program(text);
         let mut model = Evaluator::new(&program.mesh);
         model.allow(allowances);

@@ -281,7 +281,10 @@ mod tests {
         let with_keyword = Case { call: "torch.other(a, b, dim=0)".to_owned(), ..failed.clone() };
         let (mut chooser, failures) = (chooser(1), [with_keyword, failed.clone()]);
         let like = chooser.like_next_of(&failures).unwrap();
-        assert_eq!((like.form, &like.mesh, like.operands().len()), (failed.form, &failed.mesh, 2));
+        assert_eq!(
+            (like.form, &like.mesh, like.operands().len()),
+            (failed.form, &failed.mesh, failed.tensors.len())
+        );
         assert!(like.tensors.values().zip(failed.tensors.values()).all(|(a, b)| a.at == b.at));
         assert_eq!(chooser.like_next_of(&failures), None);
     }

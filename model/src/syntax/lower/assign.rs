@@ -56,7 +56,10 @@ impl<'t> Lowering<'t> {
             pairs.push((name.clone(), value));
             Ok(())
         })?;
-        pairs.into_iter().try_for_each(|(name, value)| self.assign(&name, value))
+        pairs.into_iter().try_for_each(|(name, value)| {
+            // An earlier name of the same line may have become an alias of this one.
+            self.materialize_aliases(&name).and_then(|()| self.assign(&name, value))
+        })
     }
 
     pub(super) fn update(&mut self, target: &Node, operator: &str, source: &Node) -> Result<()> {
