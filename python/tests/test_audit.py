@@ -10,9 +10,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
+from _shardcheck.job import journal
 from _shardcheck.job.audit import (
     copies,
-    journal,
     layout,
     nested,
     precision,

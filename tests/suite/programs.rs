@@ -89,4 +89,6 @@ fn a_computed_tensor_that_went_unchecked_is_no_pass() {
     let (_, err) = scratch.run("run log.shard", 3);
     assert!(err.contains("no element of y could be checked"), "{err}");
     Scratch::with("given.shard", "mesh(dp=2)\nx = full([2], inf)\n").run("run given.shard", 0);
+    let close = "mesh(dp=2)\nx = randn(9, at=[Shard(0)])\nassert_close(x.sum(), x.flip(0).sum())\n";
+    Scratch::with("close.shard", close).run("run close.shard", 0);
 }

@@ -329,6 +329,9 @@ impl<'t> Lowering<'t> {
         };
         arguments.take("msg");
         arguments.finish()?;
+        // The difference of two `Partial` tensors would be too uncertain to check.
+        let [actual, expected] = pair.map(|tensor| self.run(Op::FullTensor, [tensor]));
+        let pair = [actual?, expected?];
         let mut is_close = self.run(Op::Eq, pair.clone())?;
         if rtol.truth()? || atol.truth()? {
             let size = self.run(Op::Abs, [pair[1].clone()])?;
