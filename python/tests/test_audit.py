@@ -139,7 +139,8 @@ def test_an_update_is_predicted_without_changing_the_job():
     weight = torch.nn.Parameter(torch.tensor([1.0, 2.0]))
     weight.grad = torch.tensor([4.0, -2.0])
     optimizer, parameter = torch.optim.SGD([weight], lr=0.5, momentum=0.9), Parameter("w", weight)
-    predicted = update.predict(optimizer, [parameter])[0][parameter]
+    (copy,) = update.copies_of(optimizer, [parameter])
+    predicted = copy.predict()[parameter]
     assert predicted["weight"]["sketch"] == sketch.sketch(torch.tensor([-1.0, 3.0]))
     assert predicted["momentum_buffer"]["sketch"] == sketch.sketch(weight.grad)
     assert weight.tolist() == [1, 2] and not optimizer.state
