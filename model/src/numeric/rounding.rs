@@ -142,13 +142,16 @@ impl Numerics {
         }
         // Each addition rounds a running total, which is at most the mass of the terms.
         let count = terms.len() as f64 - 1.0;
-        let (roundings, mass) = if self.estimates {
-            let squares = terms.iter().map(|term| term.value * term.value).sum::<f64>();
-            (count.min(self.margin() * count.sqrt()), squares.sqrt().max(total.value.abs()))
+        let rounded = if self.estimates {
+            // Terms of both signs keep the total near their root sum of squares, and round either way.
+            // Beyond twice that size the terms are alike, and may all round the same way.
+            let size = terms.iter().map(|term| term.value * term.value).sum::<f64>().sqrt();
+            let excess = (total.value.abs() - 2.0 * size).max(0.0);
+            1.5 * count.sqrt() * size + count / 2.0 * excess
         } else {
-            (count, total.mass)
+            count * total.mass
         };
-        Ball { radius: total.radius + roundings * unit(dtype) * mass, ..total }
+        Ball { radius: total.radius + unit(dtype) * rounded, ..total }
     }
 }
 
