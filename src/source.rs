@@ -17,8 +17,14 @@ macro_rules! workloads {
     };
 }
 
-const WORKLOADS: &[(&str, &str)] =
-    workloads!["fsdp-adamw", "fsdp-foreach-uneven", "changing-shapes", "transformer"];
+const WORKLOADS: &[(&str, &str)] = workloads![
+    "fsdp-adamw",
+    "fsdp-foreach-uneven",
+    "changing-shapes",
+    "transformer",
+    "llama",
+    "annealed-metric"
+];
 
 /// A parsed program with its text.
 #[derive(Clone, Debug)]

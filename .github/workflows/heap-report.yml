@@ -1,7 +1,10 @@
 # It runs the pull request's code, so it may write nothing. heap-comment.yml posts what it leaves.
 name: Heap report
 
-on: pull_request
+on:
+  pull_request:
+    # An edit of the description may accept a rise.
+    types: [opened, synchronize, reopened, edited]
 
 permissions:
   contents: read
@@ -21,7 +24,16 @@ jobs:
           fetch-depth: 2
           persist-credentials: false
       - run: rustup update --no-self-update stable
-      - run: ci/heap-report HEAD^1 >>"$GITHUB_STEP_SUMMARY"
+      - name: ci/heap-report
+        env:
+          DESCRIPTION: ${{ github.event.pull_request.body }}
+        run: |
+          arguments=()
+          [[ ! -d own-workloads ]] || arguments+=(own-workloads)
+          mapfile -t -O "${#arguments[@]}" arguments < <(
+            sed -nE 's|^Accept peak rise: *([[:alnum:]/._-]+=[0-9.]+)%?[[:space:]]*$|--max-peak-rise=\1|p' <<<"$DESCRIPTION"
+          )
+          ci/heap-report HEAD^1 "${arguments[@]}" >>"$GITHUB_STEP_SUMMARY"
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:

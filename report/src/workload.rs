@@ -21,6 +21,9 @@ pub struct Workload {
     pub name: String,
     /// Its own verdict.
     pub verdict: Status,
+    /// What its finding says, if it is a program that failed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub failure: Option<String>,
     /// Its text, with the loop's count as it was asked for.
     pub program: String,
     /// Its figures.

@@ -16,6 +16,7 @@ use shardcheck_job::audit::{self, DEFAULT_STEPS};
 use shardcheck_job::resume;
 use shardcheck_job::watch::{self, DEFAULT_THRESHOLD_MIB};
 use shardcheck_job::{DEFAULT_SAVE_TIMEOUT, DEFAULT_STALL};
+use shardcheck_verify::results::PeakRise;
 
 const MAX_JOBS: i64 = 1024;
 const EXIT_STATUS: &str = "Exit status: 0 nothing found; 1 a finding; 2 bad usage or a bad file; \
@@ -93,6 +94,9 @@ pub struct Check {
     /// Skip the bundled workloads
     #[arg(long)]
     pub random_only: bool,
+    /// Measure this program's loop too, or those of a folder, beside the bundled workloads
+    #[arg(long, value_name = "PATH", conflicts_with = "random_only")]
+    pub workload: Vec<PathBuf>,
     /// Skip the random programs
     #[arg(long, conflicts_with_all = ["random_only", "cases", "time"])]
     pub workloads_only: bool,
@@ -260,9 +264,9 @@ pub struct Compare {
     pub base: PathBuf,
     /// The report from after it
     pub head: PathBuf,
-    /// Fail if a workload's peak heap rose by more than this
-    #[arg(long, value_name = "PERCENT", default_value_t = 10.0, value_parser = percent)]
-    pub max_peak_rise: f64,
+    /// Fail if a peak heap rose by more than this. With a workload's name, as in llama=40, only for that one [default: 10]
+    #[arg(long, value_name = "[WORKLOAD=]PERCENT", value_parser = peak_rise)]
+    pub max_peak_rise: Vec<PeakRise>,
 }
 
 #[derive(Args)]
@@ -461,8 +465,10 @@ fn python_beside() -> Option<PathBuf> {
     Some(folder.join("python3")).filter(|python| is_installed && python.exists())
 }
 
-fn percent(text: &str) -> Result<f64, &'static str> {
-    not_negative(text.trim_end_matches('%'))
+fn peak_rise(text: &str) -> Result<PeakRise, &'static str> {
+    let (workload, percent) =
+        text.rsplit_once('=').map_or((None, text), |(name, rest)| (Some(name.to_owned()), rest));
+    Ok(PeakRise { workload, percent: not_negative(percent.trim_end_matches('%'))? })
 }
 
 fn not_negative(text: &str) -> Result<f64, &'static str> {

@@ -10,7 +10,7 @@ use super::refusal::Refusal;
 impl Context {
     pub fn compare(&self, compare: &Compare, saves: bool) -> Result<u8, Refusal> {
         let (base, head) = (Report::open(&compare.base)?, Report::open(&compare.head)?);
-        let comparison = Comparison::new(&base, &head, compare.max_peak_rise);
+        let comparison = Comparison::new(&base, &head, &compare.max_peak_rise);
         saves.then(|| comparison.save(&self.out)).transpose()?;
         let printed =
             if self.json { console::print_json(&comparison) } else { console::print(&comparison) };

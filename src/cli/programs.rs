@@ -60,11 +60,20 @@ impl<'a> Runner<'a> {
 
     pub fn check(&mut self, check: &Check, is_plain: bool) -> Result<(), Refusal> {
         let recalled = check.recall.findings()?;
+        let mut workloads = Source::bundled().collect::<Result<Vec<_>, _>>()?;
+        if self.context.options.target == TargetKind::Torch {
+            // The Llama's four ranks of PyTorch would hold up the random programs for minutes.
+            workloads.retain(|source| source.name != "llama");
+        }
+        for path in &check.workload {
+            workloads.extend(Source::open_all(path)?);
+        }
+        workloads.iter().try_for_each(|source| source.check(Program::validate))?;
         self.context.prepare_out()?;
         // The workloads test sharded state for leaks, and `--plain` shards nothing.
         if !check.random_only && !is_plain {
-            for source in Source::bundled() {
-                self.soak(&self.fitted(source?));
+            for source in workloads {
+                self.soak(&self.fitted(source));
                 let failed = self.report.verdict == Status::Fail && !check.keep_going;
                 if failed || self.context.options.interrupt.is_raised() {
                     return Ok(());

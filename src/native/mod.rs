@@ -29,6 +29,7 @@ const SOURCES: Sources = Sources {
     folder: "core",
     package: "shardcheck-core",
     device: &["device/", "comm/process/guard.rs:", "comm/host/transport.rs:"],
+    features: &["fsdp/", "optim/", "checkpoint/", "nn/llama", "nn/transformer", "nn/recompute"],
     buffers: "device/cpu/mod.rs:",
 };
 

@@ -18,8 +18,8 @@ fn growth(report: &Value) -> [f64; 3] {
 
 #[test]
 fn check_runs_the_workloads_and_then_random_programs() {
-    let scratch = Scratch::new();
-    let (out, _) = scratch.run("check --cases 100", 0);
+    let scratch = Scratch::with("own.shard", "mesh(dp=2)\nfor i in range(9):\n    x = randn(3)\n");
+    let (out, _) = scratch.run("check --cases 100 --workload own.shard", 0);
     for expected in [
         "fsdp-adamw: pass",
         "changing-shapes: pass",
@@ -27,11 +27,13 @@ fn check_runs_the_workloads_and_then_random_programs() {
         "cache entries 1024 of at most 1024",
         "live specs",
         "coverage: ",
-        "pass: 104 programs checked",
+        "llama: pass",
+        "own.shard: pass",
+        "pass: 107 programs checked",
     ] {
         assert!(out.contains(expected), "no {expected:?} in {out}");
     }
-    assert_eq!(out.matches("growth per step: 0 specs, 0 references, 0 heap bytes").count(), 4);
+    assert_eq!(out.matches("growth per step: 0 specs, 0 references, 0 heap bytes").count(), 7);
     for file in ["report.json", "report.md", "report.html", "junit.xml", "dhat-heap.json"] {
         assert!(scratch.path("shardcheck-out").join(file).is_file(), "no {file}");
     }

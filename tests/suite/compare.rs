@@ -61,6 +61,52 @@ fn a_peak_fails_beyond_the_threshold_and_is_explained() {
     assert_eq!(page.matches("at the peak, at `").count(), 1, "{page}");
     assert!(against(&scratch, &head, "--max-peak-rise 25", 0).contains("no regression"));
     scratch.run("compare base base --max-peak-rise=-1", 2);
+
+    let page = against(&scratch, &head, "--max-peak-rise train.shard=25", 0);
+    assert!(page.contains("20.0% higher, which was accepted"), "{page}");
+    let page = against(&scratch, &head, "--max-peak-rise other=25", 1);
+    assert!(page.contains("`other`, which is no workload"), "{page}");
+    against(&scratch, &head, "--max-peak-rise train.shard=15 --max-peak-rise 25", 1);
+}
+
+#[test]
+fn every_injected_fault_of_memory_is_a_regression_that_leads_with_its_reason() {
+    // The workload that shows each fault, words of the first regression, and a file among the sites.
+    let faults = [
+        ("fsdp-adamw", "scalar-spec-leak", "grows by", "layout/spec.rs"),
+        ("fsdp-adamw", "spec-reference-leak", "grows by", ""),
+        ("annealed-metric", "scalar-key-leak", "cache entries", "dispatch/"),
+        ("changing-shapes", "unbounded-cache", "", "dispatch/"),
+        ("annealed-metric", "autograd-cycle", "autograd nodes", "autograd/record.rs"),
+        ("transformer", "forward-list-leak", "more buffers in use", "fsdp/"),
+        ("transformer", "slow-heap-leak", "grows by", ""),
+        ("transformer", "event-leak", "events", ""),
+        ("transformer", "unretired-collective", "collectives", ""),
+        ("transformer", "gathered-not-released", "more buffers in use", "fsdp/"),
+        ("llama", "unbounded-pool", "more pooled buffers", ""),
+        ("llama", "recompute-keeps-graph", "more autograd nodes", "nn/recompute.rs"),
+    ];
+    let (scratch, mut missed) = (Scratch::new(), Vec::new());
+    for (workload, fault, reason, file) in faults {
+        if !scratch.path(workload).exists() {
+            scratch.run(&format!("leak {workload} --out {workload}/base"), 0);
+        }
+        scratch.run(&format!("leak {workload} --out {fault} --inject {fault}"), 1);
+        let (page, _) = scratch.run(&format!("compare {workload}/base {fault}"), 1);
+        let first = page.lines().find(|line| line.contains("**Regression:**")).unwrap();
+        let sites = page.split("Sites in").nth(1).unwrap_or_default();
+        let is_right =
+            first.contains(reason) && !first.contains("the leak checks") && sites.contains(file);
+        missed.extend((!is_right).then(|| format!("{fault}:\n{page}")));
+    }
+    assert!(missed.is_empty(), "{}", missed.join("\n\n"));
+}
+
+#[test]
+fn check_refuses_a_bad_workload_before_it_measures_any() {
+    let scratch = Scratch::with("bad.shard", "mesh(dp=2)\ny = neg(x)\n");
+    let (out, err) = scratch.run("check --workloads-only --workload bad.shard", 2);
+    assert!(err.contains("`x` is not defined") && !out.contains("fsdp-adamw"), "{out}{err}");
 }
 
 #[test]

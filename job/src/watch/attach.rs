@@ -244,6 +244,12 @@ impl Member {
         let folder = self.process.folder().join("cwd");
         let program = command::without_secrets(&self.process.command(), &folder);
         report.programs += 1;
-        report.workloads.push(Workload { name, verdict, program, measured: memory.measured(rate) });
+        report.workloads.push(Workload {
+            name,
+            verdict,
+            failure: None,
+            program,
+            measured: memory.measured(rate),
+        });
     }
 }

@@ -90,7 +90,8 @@ fn add_process(
     let (steps, python) = (process.last_step(), Some(PythonMemory::default()));
     let measured = Measured { steps, python, ..Measured::default() };
     let program = machine.job.command.clone();
-    let mut workload = Workload { name, verdict: Status::Unchecked, program, measured };
+    let mut workload =
+        Workload { name, verdict: Status::Unchecked, failure: None, program, measured };
     if process.has_enough_samples() {
         let outcome;
         (workload.measured, outcome) = leak::judge(process, machine.job.threshold_bytes);

@@ -276,7 +276,7 @@ pub struct Site {
 }
 
 /// A line of the runtime that allocates. A tensor's buffer counts for the line that asked for it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct HeapSite {
     /// The line, as `core/src/file.rs:12`.
     pub location: String,
@@ -286,6 +286,9 @@ pub struct HeapSite {
     pub peak_bytes: u64,
     /// Its allocations over the whole profile.
     pub allocations: u64,
+    /// Those bytes by the features of the runtime that the call came through, such as FSDP.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub peak_bytes_by_callers: BTreeMap<String, u64>,
 }
 
 impl fmt::Display for Site {

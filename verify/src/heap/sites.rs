@@ -14,6 +14,8 @@ const FRAMES_NAMED: usize = 4;
 /// The location of what the verifier allocates to drive the runtime.
 const OUTSIDE: &str = "the verifier's inputs and replies";
 
+const CLOSURE: &str = "a closure";
+
 /// Where a runtime's source lies, so that a profile can name its lines.
 #[derive(Debug)]
 pub struct Sources {
@@ -24,6 +26,8 @@ pub struct Sources {
     /// The paths below `src` of the device layer. Its allocations are charged to the line that
     /// called it.
     pub device: &'static [&'static str],
+    /// The paths below `src` whose lines tell which feature asked for memory.
+    pub features: &'static [&'static str],
     /// The path below `src` of the file that allocates tensors' buffers and nothing else.
     pub buffers: &'static str,
 }
@@ -35,6 +39,24 @@ impl Sources {
 
     pub(crate) fn is_buffer(&self, site: &Site) -> bool {
         self.is_in(self.buffers, &site.location)
+    }
+
+    /// The innermost function of each feature's file among these callers. Line numbers are left
+    /// out, so that two commits agree.
+    fn features_among(&self, callers: &[Line]) -> String {
+        let mut named: Vec<(&str, &str)> = Vec::new();
+        for Line { location, function } in callers {
+            let file = location.split(':').next().unwrap_or_default();
+            let is_feature = self.features.iter().any(|part| self.is_in(part, location));
+            if is_feature && function != CLOSURE && named.iter().all(|(own, _)| *own != file) {
+                named.push((file, function));
+            }
+        }
+        let named = named
+            .iter()
+            .take(FRAMES_NAMED - 1)
+            .map(|(file, function)| format!("{function} in {file}"));
+        named.collect::<Vec<_>>().join(", from ")
     }
 
     /// The part of a path below the runtime's `src`, in a checkout or in a registry's copy.
@@ -123,20 +145,25 @@ impl Profile {
     /// Every site, the largest at the peak first.
     pub fn sites(&self) -> Vec<HeapSite> {
         let outside = Line { location: OUTSIDE.to_owned(), function: String::new() };
-        let mut totals = BTreeMap::<&Line, (u64, u64)>::new();
+        let mut totals = BTreeMap::<&Line, HeapSite>::new();
         for (point, lines) in &self.0 {
             // All buffers come from one line of the device, which tells nothing.
             let is_device =
                 |line: &Line| self.1.device.iter().any(|part| self.1.is_in(part, &line.location));
-            let asker = lines.iter().find(|line| !is_device(line));
-            let total = totals.entry(asker.or(lines.last()).unwrap_or(&outside)).or_default();
-            *total = (total.0 + point.bytes_at_peak, total.1 + point.allocations);
+            let asker = lines.iter().position(|line| !is_device(line));
+            let line = asker.map(|at| &lines[at]).or(lines.last()).unwrap_or(&outside);
+            let site = totals.entry(line).or_insert_with(|| {
+                let Line { location, function } = line.clone();
+                HeapSite { location, function, ..HeapSite::default() }
+            });
+            site.peak_bytes += point.bytes_at_peak;
+            site.allocations += point.allocations;
+            if let Some(at) = asker.filter(|_| point.bytes_at_peak > 0) {
+                let callers = self.1.features_among(&lines[at + 1..]);
+                *site.peak_bytes_by_callers.entry(callers).or_default() += point.bytes_at_peak;
+            }
         }
-        let site = |(line, (peak_bytes, allocations)): (&Line, _)| {
-            let Line { location, function } = line.clone();
-            HeapSite { location, function, peak_bytes, allocations }
-        };
-        let mut sites: Vec<_> = totals.into_iter().map(site).collect();
+        let mut sites: Vec<_> = totals.into_values().collect();
         sites.sort_by_key(|site| std::cmp::Reverse(site.peak_bytes));
         sites
     }
@@ -179,7 +206,7 @@ fn plain_name(symbol: &str) -> &str {
     });
     let path = pieces.by_ref().filter(|piece| !piece.is_empty()).last().unwrap_or_default();
     let name = path.rsplit("::").find(|name| !name.is_empty()).unwrap_or_default();
-    if name.starts_with('{') { "a closure" } else { name }
+    if name.starts_with('{') { CLOSURE } else { name }
 }
 
 #[cfg(test)]
@@ -188,8 +215,13 @@ mod tests {
 
     #[test]
     fn only_the_runtimes_files_are_named() {
-        let sources =
-            Sources { folder: "core", package: "shardcheck-core", device: &[], buffers: "" };
+        let sources = Sources {
+            folder: "core",
+            package: "shardcheck-core",
+            device: &[],
+            features: &[],
+            buffers: "",
+        };
         let runtime_file = |path| sources.file(path);
         assert_eq!(runtime_file("/home/a/src/x/core/src/layout/spec.rs"), Some("layout/spec.rs"));
         assert_eq!(runtime_file("/r/src/i/shardcheck-core-0.1.0/src/rank.rs"), Some("rank.rs"));

@@ -17,6 +17,7 @@ use shardcheck_report::{
 use super::{Changes, Report};
 
 const MOST_SITES: usize = 5;
+const AT_PEAK: &str = "at the peak";
 
 /// What a change did. It displays as Markdown that fits in a comment on GitHub.
 #[derive(Clone, Debug, Serialize)]
@@ -39,6 +40,27 @@ pub struct Comparison<'a> {
     problems: &'a [String],
 }
 
+/// How far peak heaps may rise.
+#[derive(Clone, Debug, PartialEq)]
+pub struct PeakRise {
+    /// The one workload that this is for, or `None` for all that have no rise of their own.
+    pub workload: Option<String>,
+    /// The rise, in percent of the base's peak.
+    pub percent: f64,
+}
+
+impl PeakRise {
+    const DEFAULT_PERCENT: f64 = 10.0;
+
+    /// The last rise for this workload, or else the last for all.
+    fn allowed(rises: &[Self], workload: &str) -> f64 {
+        let last_for = |name| rises.iter().rfind(|rise| rise.workload.as_deref() == name);
+        last_for(Some(workload))
+            .or(last_for(None))
+            .map_or(Self::DEFAULT_PERCENT, |rise| rise.percent)
+    }
+}
+
 /// One workload on both sides, or on one.
 #[derive(Clone, Copy, Debug)]
 struct Pair<'a> {
@@ -48,8 +70,8 @@ struct Pair<'a> {
 }
 
 impl<'a> Comparison<'a> {
-    /// Compares the reports. A workload's peak heap may rise by `max_peak_rise_percent`.
-    pub fn new(base: &'a Report, head: &'a Report, max_peak_rise_percent: f64) -> Self {
+    /// Compares the reports. A workload's peak heap may rise by 10%, unless `rises` say otherwise.
+    pub fn new(base: &'a Report, head: &'a Report, rises: &[PeakRise]) -> Self {
         let has =
             |report: &Report, cause: &str| report.findings.iter().any(|each| each.cause == cause);
         let has_like = |report: &Report, finding: &ReportedFinding| {
@@ -75,9 +97,23 @@ impl<'a> Comparison<'a> {
         let (regressions, notices) = (&mut comparison.regressions, &mut comparison.notices);
         for pair in &comparison.pairs {
             let sentence = |rest: String| format!("{} {rest}.", code(pair.name));
-            regressions.extend(pair.regressions(max_peak_rise_percent).into_iter().map(sentence));
+            let allowed = PeakRise::allowed(rises, pair.name);
+            regressions.extend(pair.regressions(allowed).into_iter().map(sentence));
+            let has_own = rises.iter().any(|rise| rise.workload.as_deref() == Some(pair.name));
+            let accepted =
+                pair.peak_rise().filter(|&percent| has_own && 0.0 < percent && percent <= allowed);
+            notices.extend(accepted.map(|percent| {
+                sentence(format!("has a peak heap {percent:.1}% higher, which was accepted"))
+            }));
             notices.extend(pair.notices().into_iter().map(sentence));
         }
+        let named = rises.iter().filter_map(|rise| rise.workload.as_deref());
+        let unknown = named.filter(|name| comparison.pairs.iter().all(|pair| pair.name != *name));
+        notices.extend(
+            unknown.map(|name| {
+                format!("A rise was accepted for {}, which is no workload.", code(name))
+            }),
+        );
         // A workload that has begun to leak is one regression, though it has a finding too.
         let is_counted = |finding: &&&ReportedFinding| {
             let grown =
@@ -174,18 +210,25 @@ impl Pair<'_> {
         if head.verdict == Status::Fail && is_faster {
             found.push(format!("grows by {} per step", growth(head)));
         } else if head.verdict == Status::Fail && leaked.is_none() {
-            found.push("fails the leak checks".to_owned());
+            let reason = head.failure.as_deref().map(|failure| format!(": {}", code(failure)));
+            found.push(format!("fails{}", reason.unwrap_or(" the leak checks".to_owned())));
         }
-        if let Some((base, head)) = self.both().filter(|_| !self.is_altered())
-            && let Some((base, head)) = base.peak_heap_bytes.zip(head.peak_heap_bytes)
-            && let percent = 100.0 * (head as f64 - base as f64) / base as f64
-            && percent > max_peak_rise_percent
+        // A failure is the reason for its own peak.
+        if let Some(percent) =
+            self.peak_rise().filter(|&percent| percent > max_peak_rise_percent && found.is_empty())
         {
             found.push(format!(
                 "has a peak heap {percent:.1}% higher, where {max_peak_rise_percent}% is allowed"
             ));
         }
         found
+    }
+
+    /// The rise of the peak heap in percent, if the two sides ran the same program.
+    fn peak_rise(&self) -> Option<f64> {
+        let (base, head) = self.both().filter(|_| !self.is_altered())?;
+        let (base, head) = base.peak_heap_bytes.zip(head.peak_heap_bytes)?;
+        Some(100.0 * (head as f64 - base as f64) / base as f64)
     }
 
     fn notices(&self) -> Vec<String> {
@@ -226,12 +269,23 @@ impl Pair<'_> {
                 .filter(|&head_steps| Some(head_steps) == steps(base) || items.is_empty())
         {
             let mut add = |figure, unit: fn(f64) -> String, what: &str| {
-                for (location, rise) in changed_sites(base, head, figure) {
+                for (site, rise) in changed_sites(base, head, figure) {
                     let sign = if rise > 0.0 { "+" } else { "" };
-                    items.push(format!("{sign}{} {what}, at {}", unit(rise), code(location)));
+                    let mut item =
+                        format!("{sign}{} {what}, at {}", unit(rise), code(&site.location));
+                    if !site.function.is_empty() {
+                        item += &format!(" in {}", code(&site.function));
+                    }
+                    let callers =
+                        changed_callers(base, head, site, rise).filter(|_| what == AT_PEAK);
+                    items.push(
+                        item + &callers
+                            .map(|it| format!(", from {}", code(it)))
+                            .unwrap_or_default(),
+                    );
                 }
             };
-            add(|site| site.peak_bytes, bytes, "at the peak");
+            add(|site| site.peak_bytes, bytes, AT_PEAK);
             if base.profiled.is_some_and(|profiled| profiled.to_step == steps) {
                 add(|site| site.allocations, amount, &format!("allocations in {steps} steps"));
             }
@@ -267,21 +321,42 @@ fn changed_sites<'a>(
     base: &'a Measured,
     head: &'a Measured,
     figure: fn(&HeapSite) -> u64,
-) -> Vec<(&'a str, f64)> {
-    let mut changes = BTreeMap::<_, (&str, f64)>::new();
+) -> Vec<(&'a HeapSite, f64)> {
+    let mut changes = BTreeMap::new();
     for (side, sign) in [(base, -1.0), (head, 1.0)] {
         let mut sites: Vec<_> = side.heap_sites.iter().collect();
         sites.sort_by_key(|site| figure(site));
         for site in sites {
-            let file = site.location.split(':').next();
-            let change = changes.entry((file, &site.function)).or_default();
-            *change = (&site.location, change.1 + sign * figure(site) as f64);
+            let change = changes.entry(identity(site)).or_insert((site, 0.0));
+            *change = (site, change.1 + sign * figure(site) as f64);
         }
     }
     let mut changes: Vec<_> = changes.into_values().filter(|(_, rise)| *rise != 0.0).collect();
     changes.sort_by(|a, b| b.1.abs().total_cmp(&a.1.abs()));
     changes.truncate(MOST_SITES);
     changes
+}
+
+fn identity(site: &HeapSite) -> (Option<&str>, &str) {
+    (site.location.split(':').next(), &site.function)
+}
+
+/// The callers through which a site's bytes at the peak changed most, in the direction of `rise`.
+fn changed_callers<'a>(
+    base: &'a Measured,
+    head: &'a Measured,
+    site: &HeapSite,
+    rise: f64,
+) -> Option<&'a str> {
+    let mut changes = BTreeMap::<&str, f64>::new();
+    for (side, sign) in [(base, -rise.signum()), (head, rise.signum())] {
+        let alike = side.heap_sites.iter().filter(|other| identity(other) == identity(site));
+        for (callers, &bytes) in alike.flat_map(|other| &other.peak_bytes_by_callers) {
+            *changes.entry(callers).or_default() += sign * bytes as f64;
+        }
+    }
+    let (callers, change) = changes.into_iter().max_by(|a, b| a.1.total_cmp(&b.1))?;
+    (change > 0.0 && !callers.is_empty()).then_some(callers)
 }
 
 impl fmt::Display for Comparison<'_> {

@@ -10,7 +10,7 @@ use shardcheck_report::growth::{Growth, SteadyState};
 use shardcheck_report::{Kind, Status, Workload};
 
 pub use changes::Changes;
-pub use comparison::Comparison;
+pub use comparison::{Comparison, PeakRise};
 
 use crate::Searched;
 use crate::finding::{Case, LeakOutcome, Outcome, Timing, Verdict};
@@ -112,6 +112,10 @@ impl Programs {
         self.workloads.push(Workload {
             name: name.to_owned(),
             verdict: Status::from(&outcome.verdict),
+            failure: match &outcome.verdict {
+                Verdict::Fail(finding) => Some(finding.message.clone()),
+                _ => None,
+            },
             program: program.to_string(),
             measured: outcome.measured.clone(),
         });
@@ -122,6 +126,7 @@ impl Programs {
         self.workloads.extend(case.measured.clone().map(|measured| Workload {
             name: case.finding.cause.clone(),
             verdict: Status::Fail,
+            failure: Some(case.finding.message.clone()),
             program: case.program.to_string(),
             measured,
         }));
