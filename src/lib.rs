@@ -19,11 +19,13 @@
 //! ```
 
 pub mod campaign;
+mod cli;
 mod native;
 mod options;
 pub mod report;
 mod source;
 
+pub use cli::{main, main_with_target};
 pub use native::{Job, quiet_runtime_panics};
 pub use options::{Options, TargetKind};
 pub use shardcheck_core::Fault;

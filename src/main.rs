@@ -1,10 +1,10 @@
 //! The `shardcheck` command.
 
-mod cli;
+mod allocator;
 
 #[global_allocator]
-static ALLOCATOR: cli::ExitingAllocator = cli::ExitingAllocator;
+static ALLOCATOR: allocator::ExitingAllocator = allocator::ExitingAllocator;
 
 fn main() -> std::process::ExitCode {
-    cli::main()
+    shardcheck::main()
 }

@@ -7,6 +7,7 @@ use shardcheck_core::{DeviceKind, Fault};
 use shardcheck_pytorch::{Torch, TorchTarget};
 use shardcheck_report::ReportedFinding;
 use shardcheck_report::base::interrupt::Interrupt;
+use shardcheck_report::base::text::shell_word;
 use shardcheck_verify::contract::Target;
 use shardcheck_verify::finding::{Case, Replay};
 use shardcheck_verify::{Extras, NamesTarget, Settings};
@@ -45,12 +46,25 @@ pub struct Options {
     /// let found = Search::new(options).cases(100).run(|_programs| {});
     /// ```
     pub torch: Torch,
+    /// The target of [`main_with_target`](crate::main_with_target), which replaces the built-in ones.
+    pub(crate) own: Option<OwnRuntime>,
+}
+
+/// Someone's own runtime, and their binary that checks it.
+#[derive(Clone, Debug)]
+pub(crate) struct OwnRuntime {
+    pub target: Arc<dyn Target>,
+    /// The binary's name as it was typed, with which replay commands start.
+    pub command: String,
 }
 
 impl Options {
     /// The built-in target that these options name. PyTorch is started when it is first needed, and
     /// ends with the target, so hand one target to all verifiers that should share its processes.
     pub fn open_target(&self) -> Arc<dyn Target> {
+        if let Some(own) = &self.own {
+            return Arc::clone(&own.target);
+        }
         match self.target {
             TargetKind::Torch => Arc::new(TorchTarget::new(self.torch.clone())),
             kind => {
@@ -73,11 +87,16 @@ impl Options {
             other => format!(" --target {}", other.name()),
         };
         flags.extend(self.fault.map(|fault| format!(" --inject {}", fault.name())));
-        let mut filed = case.filed(replay, &flags, out);
+        let mut filed = case.filed(&self.command(), replay, &flags, out);
         if let Some(job) = self.job.as_ref().filter(|_| self.target == TargetKind::Mpi) {
             filed.replay = format!("mpirun -np {} {}", job.world_size(), filed.replay);
         }
         filed
+    }
+
+    /// The first word of a replay command, quoted for a shell.
+    pub(crate) fn command(&self) -> String {
+        self.own.as_ref().map_or("shardcheck".to_owned(), |own| shell_word(&own.command))
     }
 }
 

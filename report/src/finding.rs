@@ -27,6 +27,9 @@ pub struct ReportedFinding {
     pub lines: Vec<SourceLine>,
     /// The given programs, the processes or the fuzz targets that showed it.
     pub found_in: Vec<String>,
+    /// How many random programs or cases showed it, or 0 if they were not counted.
+    #[serde(default)]
+    pub hits: u64,
     /// The file that its case is saved to or, for a job, the folder of its records.
     pub path: String,
     /// The shell command that reproduces it.
@@ -118,6 +121,7 @@ impl ReportedFinding {
             step: None,
             lines: Vec::new(),
             found_in: Vec::new(),
+            hits: 0,
             path,
             replay,
             known: false,
@@ -177,10 +181,15 @@ impl ReportedFinding {
                 fs::read(folder.join(case_folder).join(&*file))?
             }
         };
-        let path = Self::free_path(out, &self.cause, &file, &bytes);
-        let replay = self.replay.replacen(&shell_word(&self.path), &shell_word(&path), 1);
-        let copy = Self { path, replay, ..self.clone() };
+        let copy = self.moved_to(Self::free_path(out, &self.cause, &file, &bytes));
         copy.save_bytes(&bytes).map(|()| copy)
+    }
+
+    /// The same finding with its case at another path, which its replay command then names.
+    #[must_use]
+    pub fn moved_to(&self, path: String) -> Self {
+        let replay = self.replay.replacen(&shell_word(&self.path), &shell_word(&path), 1);
+        Self { path, replay, ..self.clone() }
     }
 
     /// The first line of the message, and the notes below it.

@@ -56,7 +56,7 @@ pub fn page<R: Results>(report: &Report<R>) -> String {
         @if R::IS_OF_JOB { (findings) }
         @for problem in &report.problems { pre.problem { (text::<R>(problem)) } }
         @for note in &report.notes { pre { "Note: " (prose(note)) } }
-        (report.results.html_lead())
+        (R::html_lead(report))
         @if !R::IS_OF_JOB { (findings) }
         (R::html(report))
         @if !report.refusals.is_empty() {

@@ -109,7 +109,7 @@ pub fn page<R: Results>(report: &Report<R>) -> String {
     report.target.iter().for_each(|target| page.start(format!("Checked: {}", code(target))));
     report.problems.iter().for_each(|problem| page.start(block(problem)));
     report.notes.iter().for_each(|note| page.start(block(&format!("note: {note}"))));
-    report.results.add_markdown_lead(&mut page);
+    R::add_markdown_lead(report, &mut page);
     report.new_findings().for_each(|finding| page.finding(finding));
     for finding in report.findings.iter().filter(|finding| finding.known) {
         page.start(format!(

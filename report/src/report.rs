@@ -121,13 +121,13 @@ pub trait Results: Serialize + Sized {
     }
 
     /// Adds the Markdown that comes before the findings.
-    fn add_markdown_lead(&self, _page: &mut Page) {}
+    fn add_markdown_lead(_report: &Report<Self>, _page: &mut Page) {}
 
     /// Adds the Markdown that comes after the findings.
     fn add_markdown(_report: &Report<Self>, _page: &mut Page) {}
 
     /// The HTML that comes before the findings.
-    fn html_lead(&self) -> Markup {
+    fn html_lead(_report: &Report<Self>) -> Markup {
         html! {}
     }
 

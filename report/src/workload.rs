@@ -103,11 +103,7 @@ pub const COLUMNS: [Column; 5] = [
     },
     Column {
         title: "Growth per step",
-        cell: |measured| {
-            let growth = measured.growth_per_step?;
-            let is_none = !growth.is_any() && growth.heap_bytes.is_some();
-            Some(if is_none { "none".to_owned() } else { growth.to_string() })
-        },
+        cell: |measured| Some(measured.growth_per_step?.to_string()),
     },
     Column { title: "Peak heap", cell: |measured| Some(bytes(measured.peak_heap_bytes? as f64)) },
     Column {

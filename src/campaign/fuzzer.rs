@@ -95,6 +95,10 @@ pub fn fuzz(slice: &Slice<'_>, target: FuzzTarget) -> Result<Tally> {
             Report::open(&tally_file).ok().and_then(|report| report.results.checked.random)
         {
             merge::add_programs(&mut tally.programs, &programs);
+            for (cause, hits) in programs.hits {
+                // The first program of each cause was counted when it was examined.
+                slice.journal.hit(&cause, target.name(), hits.saturating_sub(1));
+            }
             _ = fs::remove_file(&tally_file);
         }
         if exit.code() == Some(0) || slice.time_left().is_zero() {
@@ -175,19 +179,25 @@ pub fn minimize_corpus(slice: &Slice<'_>, target: FuzzTarget) -> Result<u64> {
     }
     _ = fs::remove_dir(target.suspects(out)).and_then(|()| fs::remove_dir(out.join(SUSPECTS)));
     if let Some(kind) = target.kind() {
-        export(out, target, kind).map_err(ReportError::writing(&out.join(EXPORTS)))?;
+        export(out, target, kind, slice.generator())
+            .map_err(ReportError::writing(&out.join(EXPORTS)))?;
     }
     Ok(target.inputs(out).len() as u64)
 }
 
 /// Writes the corpus as `.shard` files, into a folder for this version of the generator. Other
 /// versions' folders stay.
-fn export(out: &Path, target: FuzzTarget, kind: Kind) -> std::io::Result<()> {
+fn export(
+    out: &Path,
+    target: FuzzTarget,
+    kind: Kind,
+    mut options: generate::Options,
+) -> std::io::Result<()> {
     let generator = digest(sample_programs().collect::<String>());
     let folder = out.join(EXPORTS).join(generator).join(target.name());
     let mut outdated = BTreeSet::from_iter(files(&folder));
     for input in target.inputs(out) {
-        let (program, _) = harness::decode(kind, &fs::read(input)?);
+        let (program, _) = harness::decode(&mut options, kind, &fs::read(input)?);
         let text = file_text(&program, true);
         let file = folder.join(format!("{}.shard", digest(&text)));
         if !outdated.remove(&file) {

@@ -3,13 +3,15 @@
 use std::collections::BTreeSet;
 use std::env;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use arbitrary::Unstructured;
 use shardcheck_model::Program;
 use shardcheck_report::base::files::replace;
+use shardcheck_verify::contract::Target;
 use shardcheck_verify::program::generate;
 use shardcheck_verify::results::{Report, add_search};
-use shardcheck_verify::{Searched, Verifier};
+use shardcheck_verify::{Searched, Settings, Verifier};
 
 use crate::Options;
 
@@ -26,6 +28,7 @@ pub(super) const FINDING_MARK: &str = "finding=";
 /// Runs a fuzz engine's inputs as programs, under every oracle. `SHARDCHECK_INJECT` names a fault.
 pub struct Harness {
     verifier: Verifier,
+    generator: generate::Options,
     tally: Searched,
     suspects: Option<PathBuf>,
     text_seed: Option<u64>,
@@ -33,12 +36,15 @@ pub struct Harness {
 }
 
 /// The program that a fuzz input stands for, and the seed to run it with.
-pub(super) fn decode(kind: generate::Kind, input: &[u8]) -> (Program, u64) {
+pub(super) fn decode(
+    generator: &mut generate::Options,
+    kind: generate::Kind,
+    input: &[u8],
+) -> (Program, u64) {
     let mut bytes = Unstructured::new(input);
     let seed = bytes.arbitrary::<u16>().unwrap_or(0).into();
-    let mut options = generate::Options::default();
-    options.kind = Some(kind);
-    (options.program(&mut bytes), seed)
+    generator.kind = Some(kind);
+    (generator.program(&mut bytes), seed)
 }
 
 impl Harness {
@@ -50,8 +56,21 @@ impl Harness {
         let parse =
             |name: String| name.parse().unwrap_or_else(|error| panic!("{FAULT_VARIABLE}: {error}"));
         let fault = env::var(FAULT_VARIABLE).ok().map(parse);
+        Self::sharing(Options { fault, ..Options::default() }.open_target())
+    }
+
+    /// The same for [your own runtime](crate::contract), with programs that suit it.
+    pub fn with_target(target: impl Target + 'static) -> Self {
+        Self::sharing(Arc::new(target))
+    }
+
+    fn sharing(target: Arc<dyn Target>) -> Self {
+        let capabilities = target.capabilities();
+        let settings =
+            Settings { ill_shaped: capabilities.rejects_mistakes, ..Settings::default() };
         Self {
-            verifier: Verifier::new(Options { fault, ill_shaped: true, ..Options::default() }),
+            verifier: Verifier::with_target(target, settings),
+            generator: generate::Options::suiting(&capabilities),
             tally: Searched::default(),
             suspects: env::var_os(SUSPECTS_VARIABLE).map(PathBuf::from),
             text_seed: env::var(TEXT_SEED_VARIABLE).ok().and_then(|seed| seed.parse().ok()),
@@ -65,7 +84,7 @@ impl Harness {
     /// On a finding outside a campaign, with the shrunk program. That is how an engine learns of it.
     pub fn check(&mut self, kind: generate::Kind, input: &[u8]) -> bool {
         let (program, seed) = match self.text_seed.map(|seed| (Program::parse_bytes(input), seed)) {
-            None => decode(kind, input),
+            None => decode(&mut self.generator, kind, input),
             Some((Ok(program), seed)) => (program, seed),
             Some((Err(_), _)) => return false,
         };
@@ -73,6 +92,7 @@ impl Harness {
         let outcome = self.verifier.verify(&program);
         self.tally.count(&outcome);
         let Some(finding) = outcome.finding() else { return true };
+        *self.tally.hits.entry(finding.cause.clone()).or_default() += 1;
         let marked = format!("{FINDING_MARK}{}", finding.cause);
         match &self.suspects {
             // The campaign shrinks the program later, where the engine's time limit does not apply.

@@ -4,15 +4,17 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use shardcheck_pytorch::ops::Ops;
 use shardcheck_report::{REPORT_FILE, ReportError, ReportedFinding, Status, Workload};
 use shardcheck_verify::results::Random;
 use shardcheck_verify::seed::derive_seed;
 
+use super::index::Change;
 use super::{
-    Activity, Campaign, CampaignError, CampaignSettings, Event, Report, Result, Task, merge,
+    Activity, Campaign, CampaignError, CampaignSettings, Earlier, Event, Report, Result, Task,
+    merge,
 };
 
 /// Slices are short enough for the smallest share to get this many.
@@ -61,6 +63,8 @@ struct State {
     campaign: Campaign,
     /// The tasks that can run, each with the time of its running slices.
     tasks: Vec<(Task, Duration)>,
+    /// For a cause that a fuzz target reports, the one that its program had after shrinking.
+    aliases: BTreeMap<String, String>,
 }
 
 impl State {
@@ -80,9 +84,11 @@ impl<'a> Journal<'a> {
             fault: settings.options.fault.map(|fault| fault.name().to_owned()),
             shards: vec![settings.shard.0],
             shard_count: settings.shard.1,
+            started: Some(humantime::format_rfc3339_seconds(SystemTime::now()).to_string()),
             ..Campaign::default()
         };
         let (report, mut campaign) = start_from(settings, fresh)?;
+        merge::add_commits(&mut campaign, settings.commit.clone());
         campaign.budget_seconds = settings.time.as_secs_f64();
         tasks.iter().for_each(|task| _ = merge::activity(&mut campaign, task.name()));
         // Machines with little time then start with different tasks.
@@ -90,7 +96,7 @@ impl<'a> Journal<'a> {
         tasks.rotate_left(first);
         let earlier = Duration::try_from_secs_f64(report.seconds).unwrap_or_default();
         let tasks = tasks.into_iter().map(|task| (task, Duration::ZERO)).collect();
-        let state = Mutex::new(State { report, campaign, tasks });
+        let state = Mutex::new(State { report, campaign, tasks, aliases: BTreeMap::new() });
         let journal = Self { settings, listen, start: Instant::now(), earlier, state };
         journal.save(&journal.state())?;
         Ok(journal)
@@ -139,8 +145,16 @@ impl<'a> Journal<'a> {
         tally.ops.iter().for_each(|ops| state.report.ops.get_or_insert_default().add(ops));
         let mut coverage = tally.edges;
         state.report.programs += tally.programs.programs;
-        let random = state.report.results.checked.random.get_or_insert_default();
-        random.seed = state.campaign.seed;
+        let (native, seed) =
+            (state.report.results.checked.random.get_or_insert_default(), state.campaign.seed);
+        native.seed = seed;
+        let random = match task {
+            Task::Cuda | Task::Torch => {
+                state.campaign.other_targets.entry(task.name().to_owned()).or_default()
+            }
+            _ => native,
+        };
+        random.seed = seed;
         merge::add_programs(random, &tally.programs);
         if task == Task::Random {
             coverage.push((Instant::now(), random.coverage.reached as u64));
@@ -166,9 +180,31 @@ impl<'a> Journal<'a> {
         }
     }
 
-    /// Whether the cause is filed. If so, the activity is noted as one that found it.
-    pub fn has(&self, cause: &str, activity: &str) -> bool {
-        merge::note_origin(&mut self.state().report, cause, activity)
+    /// Whether the cause is filed. If so, it gains these hits of the activity.
+    pub fn hit(&self, cause: &str, activity: &str, hits: u64) -> bool {
+        let State { report, aliases, .. } = &mut *self.state();
+        merge::add_hits(report, cause, activity, hits)
+            || aliases
+                .get(cause)
+                .is_some_and(|cause| merge::add_hits(report, cause, activity, hits))
+    }
+
+    /// Counts the later hits of a cause for the one that it became by shrinking.
+    pub fn alias(&self, unshrunk: &str, cause: String) {
+        self.state().aliases.insert(unshrunk.to_owned(), cause);
+    }
+
+    /// The last campaign's findings that this one has not yet met.
+    pub fn findings_without_hits(&self) -> Vec<ReportedFinding> {
+        let State { report, campaign, .. } = &*self.state();
+        let is_due =
+            |finding: &&ReportedFinding| Change::of(finding, campaign) == Change::NotReplayed;
+        report.findings.iter().filter(is_due).cloned().collect()
+    }
+
+    /// Takes a finding of the last campaign out of the report, unless this one has met it. Its folder stays.
+    pub fn retire_unless_hit(&self, cause: &str) {
+        self.state().report.findings.retain(|finding| finding.cause != cause || finding.hits > 0);
     }
 
     /// The cause under which a finding belongs. If the report has the same fault, that entry gains the
@@ -182,16 +218,18 @@ impl<'a> Journal<'a> {
         &self,
         cause: &str,
         activity: &str,
+        hits: u64,
         save: impl FnOnce(&Path) -> io::Result<ReportedFinding>,
     ) -> Result<()> {
         let state = &mut *self.state();
-        if merge::note_origin(&mut state.report, cause, activity) {
+        if merge::add_hits(&mut state.report, cause, activity, hits) {
             return Ok(());
         }
         let mut finding =
             save(&self.settings.out).map_err(ReportError::writing(&self.settings.out))?;
         (finding.found_in, finding.known) =
             (vec![activity.to_owned()], finding.is_listed(&self.settings.known));
+        finding.hits = hits;
         state.report.findings.push(finding.clone());
         self.save(state)?;
         (self.listen)(Event::Found(&finding));
@@ -233,18 +271,20 @@ fn start_from(settings: &CampaignSettings, fresh: Campaign) -> Result<(Report, C
     }
     let mut report = Report::open(&settings.out)?;
     let Some(mut campaign) = report.campaign.clone() else { return Ok((Report::default(), fresh)) };
-    if campaign.finished {
+    if campaign.finished || campaign.merged {
         let folders = (1u64..).map(|number| settings.out.join(FINISHED).join(number.to_string()));
         folders
             .into_iter()
             .find(|folder| !folder.exists())
             .map(|folder| report.save(&folder))
             .transpose()?;
+        let Campaign { started, commits, fault, .. } = campaign;
+        let causes = report.findings.iter().map(|finding| finding.cause.clone()).collect();
         // The findings of an injected fault say nothing of a campaign without it.
-        report
-            .findings
-            .retain(|finding| campaign.fault == fresh.fault && Path::new(&finding.path).exists());
-        return Ok((Report { findings: report.findings, ..Report::default() }, fresh));
+        let carried = report.findings.iter().filter(|_| fault == fresh.fault);
+        let findings = carried.filter_map(|finding| carry_over(finding, &settings.out)).collect();
+        let earlier = Some(Earlier { started, commits, causes });
+        return Ok((Report { findings, ..Report::default() }, Campaign { earlier, ..fresh }));
     }
     report.campaign = None;
     let identity = |each: &Campaign| (each.fault.clone(), each.shards.clone(), each.shard_count);
@@ -259,4 +299,13 @@ fn start_from(settings: &CampaignSettings, fresh: Campaign) -> Result<(Report, C
     // The last problem of an unfinished campaign is the note that it is unfinished.
     report.problems.pop();
     Ok((report, campaign))
+}
+
+/// A finding of the last campaign in `out`, which may have been moved since, unless the user has deleted
+/// its folder.
+fn carry_over(finding: &ReportedFinding, out: &Path) -> Option<ReportedFinding> {
+    let saved = Path::new(&finding.path);
+    let path = out.join(saved.parent()?.file_name()?).join(saved.file_name()?);
+    let moved = finding.moved_to(path.to_str()?.to_owned());
+    path.exists().then_some(ReportedFinding { hits: 0, found_in: Vec::new(), ..moved })
 }

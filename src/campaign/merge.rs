@@ -7,8 +7,9 @@ use shardcheck_report::base::files::replace;
 use shardcheck_report::{Known, ReportError, ReportedFinding, Status, Workload};
 use shardcheck_verify::results::Random;
 
+use super::index::Change;
 use super::target::{CORPUS, EXPORTS, FuzzTarget};
-use super::{Activity, Campaign, CampaignError, Report, Result};
+use super::{Activity, Campaign, CampaignError, Report, Result, groups};
 
 const MOST_NAMED: usize = 16;
 
@@ -16,7 +17,7 @@ const MOST_NAMED: usize = 16;
 /// that is missing, or has no report, leaves the result unchecked.
 pub fn merge(folders: &[PathBuf], out: &Path, known: &Known) -> Result<Report> {
     let (mut merged, mut whole) =
-        (Report::default(), Campaign { finished: true, ..Campaign::default() });
+        (Report::default(), Campaign { finished: true, merged: true, ..Campaign::default() });
     let (mut reports, mut unreadable) = (Vec::new(), Vec::new());
     for folder in folders {
         let mismatch =
@@ -54,8 +55,12 @@ pub fn merge(folders: &[PathBuf], out: &Path, known: &Known) -> Result<Report> {
         let cause = absorb(&mut merged, finding);
         if merged.findings.iter().all(|kept| kept.cause != cause) {
             merged.findings.push(finding.copy_to(folder, out).map_err(ReportError::writing(out))?);
+        } else {
+            let mut hits = finding.hits;
+            for origin in &finding.found_in {
+                add_hits(&mut merged, &cause, origin, std::mem::take(&mut hits));
+            }
         }
-        finding.found_in.iter().for_each(|origin| _ = note_origin(&mut merged, &cause, origin));
     }
     for (folder, report) in reports {
         merged.programs += report.programs;
@@ -78,8 +83,9 @@ pub fn merge(folders: &[PathBuf], out: &Path, known: &Known) -> Result<Report> {
             copy_missing(&folder.join(kept), &out.join(kept)).map_err(ReportError::writing(out))?;
         }
     }
-    for target in FuzzTarget::ALL {
-        activity(&mut whole, target.name()).corpus = Some(target.inputs(out).len() as u64);
+    for activity in &mut whole.activities {
+        let target = FuzzTarget::ALL.into_iter().find(|target| target.name() == activity.name);
+        activity.corpus = target.map(|target| target.inputs(out).len() as u64);
     }
     whole.shards.sort_unstable();
     merged.results.checked.random.iter_mut().for_each(|random| random.seed = whole.seed);
@@ -106,8 +112,28 @@ fn add_campaign(whole: &mut Campaign, part: Campaign) {
     whole.resumed += part.resumed;
     whole.slices += part.slices;
     whole.shards.extend(part.shards);
+    whole.started = whole.started.take().into_iter().chain(part.started).min();
+    add_commits(whole, part.commits);
+    if let Some(earlier) = part.earlier {
+        // Shards that started from different reports have each the findings of its own.
+        let kept = whole.earlier.get_or_insert_with(|| earlier.clone());
+        let more: Vec<_> =
+            earlier.causes.into_iter().filter(|cause| !kept.causes.contains(cause)).collect();
+        kept.causes.extend(more);
+    }
+    for (name, programs) in part.other_targets {
+        add_programs(whole.other_targets.entry(name).or_default(), &programs);
+    }
     for Activity { name, seconds, executions, coverage, .. } in part.activities {
         add_work(activity(whole, &name), seconds, executions, coverage);
+    }
+}
+
+pub(super) fn add_commits(campaign: &mut Campaign, commits: impl IntoIterator<Item = String>) {
+    for commit in commits {
+        if !campaign.commits.contains(&commit) {
+            campaign.commits.push(commit);
+        }
     }
 }
 
@@ -184,21 +210,44 @@ pub(super) fn absorb(report: &mut Report, finding: &ReportedFinding) -> String {
     kept.cause.clone()
 }
 
-/// Whether the report has a finding with this cause. If so, the activity `origin` is added to those
-/// that found it.
-pub(super) fn note_origin(report: &mut Report, cause: &str, origin: &str) -> bool {
+/// Whether the report has a finding with this cause. If so, it gains the hits, and the activity `origin` is
+/// added to those that found it.
+pub(super) fn add_hits(report: &mut Report, cause: &str, origin: &str, hits: u64) -> bool {
     let Some(kept) = report.findings.iter_mut().find(|kept| kept.cause == cause) else {
         return false;
     };
+    kept.hits += hits;
     if kept.found_in.iter().all(|each| each != origin) {
         kept.found_in.push(origin.to_owned());
     }
     true
 }
 
-/// Sets the verdict by the causes that are known now.
+/// Groups the findings, puts the groups with new ones first, and lists the last campaign's that are gone.
+fn arrange(report: &mut Report) {
+    let (findings, Some(campaign)) = (&mut report.findings, &mut report.results.campaign) else {
+        return;
+    };
+    let mut groups = groups::groups(findings);
+    groups.sort_by_cached_key(|causes| {
+        let members = findings.iter().filter(|finding| causes.contains(&finding.cause));
+        members.map(|finding| (finding.known, Change::of(finding, campaign))).min()
+    });
+    findings.sort_by_cached_key(|finding| {
+        groups.iter().flatten().position(|cause| *cause == finding.cause)
+    });
+    let is_gone = |cause: &&String| {
+        findings.iter().flat_map(|finding| finding.names()).all(|name| name != *cause)
+    };
+    let earlier = campaign.earlier.iter().flat_map(|earlier| &earlier.causes);
+    campaign.not_seen_again = earlier.filter(is_gone).cloned().collect();
+    campaign.groups = groups;
+}
+
+/// Sets the verdict by the causes that are known now, and arranges the findings for the index.
 pub(super) fn judge(report: &mut Report, known: &Known) {
     report.findings.iter_mut().for_each(|finding| finding.known = finding.is_listed(known));
+    arrange(report);
     report.verdict = match (report.new_findings().count(), report.problems.len()) {
         (0, 0) => Status::Pass,
         (0, _) => Status::Unchecked,

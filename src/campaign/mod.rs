@@ -5,8 +5,11 @@
 //! campaign that was killed goes on from it. `ci/campaign` builds the fuzz targets and calls [`run`].
 
 mod child;
+mod earlier;
 mod fuzzer;
+mod groups;
 mod harness;
+mod index;
 mod journal;
 mod merge;
 mod results;
@@ -27,7 +30,7 @@ use shardcheck_report::{Known, ReportError, ReportedFinding};
 pub use self::harness::Harness;
 use self::journal::Journal;
 pub use self::merge::merge;
-pub use self::results::{Activity, Campaign, CampaignResults, Report};
+pub use self::results::{Activity, Campaign, CampaignResults, Earlier, Report};
 use self::slice::Slice;
 use self::target::FuzzTarget;
 use crate::Options;
@@ -37,8 +40,10 @@ use crate::Options;
 pub struct CampaignSettings {
     /// The `shardcheck` command.
     pub command: PathBuf,
-    /// The folder of the built fuzz targets.
-    pub fuzzers: PathBuf,
+    /// The commit under test.
+    pub commit: Option<String>,
+    /// The folder of the built fuzz targets. Without it, all programs are unguided.
+    pub fuzzers: Option<PathBuf>,
     /// The folder of those built with a sanitizer, which get a share of the slices.
     pub sanitized_fuzzers: Option<PathBuf>,
     /// The folder for the report, the findings and the corpus.
@@ -137,25 +142,24 @@ impl Task {
 }
 
 /// Runs a campaign, or goes on with the unfinished one in its folder. An interrupt leaves it unfinished.
-/// After a finished one, a new campaign starts with that one's findings.
+/// After a finished one, a new campaign starts by replaying that one's findings.
 pub fn run(settings: &CampaignSettings, listen: &(dyn Fn(Event<'_>) + Sync)) -> Result<Report> {
-    let folders = settings.sanitized_fuzzers.iter().chain([&settings.fuzzers]);
-    for path in folders.flat_map(|folder| FuzzTarget::ALL.map(|target| folder.join(target.name())))
-    {
-        fs::metadata(&path).map_err(|error| CampaignError::Unrunnable { path, error })?;
-    }
+    let targets = fuzz_targets(settings)?;
     let _lock = lock(settings)?;
     scratch::clear_work_folder(settings);
-    let mut tasks =
-        [FuzzTarget::ALL.map(Task::Fuzz).as_slice(), &[Task::Random, Task::Soak]].concat();
-    if search::has_gpu(settings)? {
+    let mut tasks: Vec<_> = targets.iter().copied().map(Task::Fuzz).chain([Task::Random]).collect();
+    tasks.extend(settings.options.open_target().capabilities().has_census.then_some(Task::Soak));
+    if settings.options.own.is_none() && search::has_gpu(settings)? {
         tasks.push(Task::Cuda);
     }
     if settings.checks_torch {
         settings.options.torch.version().map_err(CampaignError::Unusable)?;
         tasks.extend([Task::Torch, Task::Ops]);
     }
-    let journal = Journal::open(settings, tasks, listen)?;
+    let journal = Journal::open(settings, tasks.clone(), listen)?;
+    for_each_in_parallel(settings, journal.findings_without_hits(), |finding| {
+        earlier::replay(&Slice::new(settings, &journal, 0, Duration::ZERO)?, &finding, &tasks)
+    })?;
     in_parallel(settings, || {
         let Some(turn) = journal.next_turn() else { return Ok(false) };
         let (task, slice) = (turn.task, Slice::new(settings, &journal, turn.seed, turn.length)?);
@@ -166,18 +170,30 @@ pub fn run(settings: &CampaignSettings, listen: &(dyn Fn(Event<'_>) + Sync)) -> 
         }?;
         journal.close_turn(turn, slice.start.elapsed(), tally).map(|()| true)
     })?;
-    let remaining = Mutex::new(FuzzTarget::ALL.to_vec());
-    in_parallel(settings, || {
-        let Some(target) = remaining.lock().ok().and_then(|mut rest| rest.pop()) else {
-            return Ok(false);
-        };
+    for_each_in_parallel(settings, targets, |target| {
         let inputs =
             fuzzer::minimize_corpus(&Slice::new(settings, &journal, 0, Duration::ZERO)?, target)?;
         journal.set_corpus(Task::Fuzz(target), inputs);
-        Ok(true)
+        Ok(())
     })?;
     scratch::clear_work_folder(settings);
     journal.finish()
+}
+
+/// The fuzz targets to run. Our own runtime must have all, and someone else's at least one.
+fn fuzz_targets(settings: &CampaignSettings) -> Result<Vec<FuzzTarget>> {
+    let Some(folder) = &settings.fuzzers else { return Ok(Vec::new()) };
+    let mut targets = FuzzTarget::ALL.to_vec();
+    let is_built = |target: &FuzzTarget| folder.join(target.name()).exists();
+    if settings.options.own.is_some() && targets.iter().any(is_built) {
+        targets.retain(is_built);
+    }
+    for folder in settings.sanitized_fuzzers.iter().chain([folder]) {
+        for path in targets.iter().map(|target| folder.join(target.name())) {
+            fs::metadata(&path).map_err(|error| CampaignError::Unrunnable { path, error })?;
+        }
+    }
+    Ok(targets)
 }
 
 fn lock(settings: &CampaignSettings) -> Result<File> {
@@ -191,6 +207,18 @@ fn lock(settings: &CampaignSettings) -> Result<File> {
         // Some network file systems have no locks.
         Ok(()) | Err(TryLockError::Error(_)) => Ok(file),
     }
+}
+
+fn for_each_in_parallel<T: Send>(
+    settings: &CampaignSettings,
+    items: Vec<T>,
+    work: impl Fn(T) -> Result<()> + Sync,
+) -> Result<()> {
+    let remaining = Mutex::new(items);
+    in_parallel(settings, || {
+        let next = remaining.lock().ok().and_then(|mut rest| rest.pop());
+        next.map_or(Ok(false), |item| work(item).map(|()| true))
+    })
 }
 
 /// Every job repeats `work` while that gives true. The first error stops them all.

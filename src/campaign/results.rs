@@ -1,15 +1,19 @@
 //! A campaign's part of a report.
 
+use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 
 use maud::{Markup, html};
 use serde::{Deserialize, Serialize};
 use shardcheck_pytorch::ops::Ops;
 use shardcheck_report::base::figures::{Count, amount, duration};
+use shardcheck_report::base::text::printable;
 use shardcheck_report::chart::{Chart, Line};
 use shardcheck_report::markdown::Page;
-use shardcheck_report::{Phrase, Results, workload};
-use shardcheck_verify::results::Programs;
+use shardcheck_report::{Phrase, Results, Status, workload};
+use shardcheck_verify::results::{Programs, Random};
+
+use super::index::Index;
 
 /// The report of a campaign, or of one of the commands that it runs.
 pub type Report = shardcheck_report::Report<CampaignResults>;
@@ -17,7 +21,7 @@ pub type Report = shardcheck_report::Report<CampaignResults>;
 /// The results of a campaign.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct CampaignResults {
-    /// The random programs, and the loops that ran under the leak checks.
+    /// The runtime's random programs on the CPU, and the loops that ran under the leak checks.
     #[serde(flatten)]
     pub checked: Programs,
     /// The sweep of PyTorch's ops.
@@ -49,6 +53,38 @@ pub struct Campaign {
     pub slices: u64,
     /// What the time went to.
     pub activities: Vec<Activity>,
+    /// When it started, in RFC 3339.
+    #[serde(default)]
+    pub started: Option<String>,
+    /// The commits under test. There are several if it was resumed, or had shards, on different ones.
+    #[serde(default)]
+    pub commits: Vec<String>,
+    /// Whether `merge` wrote it. Such a campaign cannot be resumed.
+    #[serde(default)]
+    pub merged: bool,
+    /// The last campaign that ended in its folder.
+    #[serde(default)]
+    pub earlier: Option<Earlier>,
+    /// The causes of that campaign which this one has not.
+    #[serde(default)]
+    pub not_seen_again: Vec<String>,
+    /// The causes of the findings that fail in the same op or part, each group led by its smallest.
+    #[serde(default)]
+    pub groups: Vec<Vec<String>>,
+    /// The random programs of `cuda` and of `torch`.
+    #[serde(default)]
+    pub other_targets: BTreeMap<String, Random>,
+}
+
+/// What a campaign keeps of the one before it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Earlier {
+    /// When it started, in RFC 3339.
+    pub started: Option<String>,
+    /// The commits that it tested.
+    pub commits: Vec<String>,
+    /// The causes of its findings.
+    pub causes: Vec<String>,
 }
 
 /// One fuzz target, or another kind of work.
@@ -80,14 +116,27 @@ impl Results for CampaignResults {
     }
 
     fn headline(report: &Report) -> Option<Vec<Phrase>> {
-        report.results.checked.headline_of_loops(report)
+        let of_findings = Index::of(report).and_then(|index| index.headline());
+        of_findings.or_else(|| report.results.checked.headline_of_loops(report))
     }
 
     fn write_text(report: &Report, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         report.results.checked.write_lines(report, f)?;
         report.ops.iter().try_for_each(|ops| writeln!(f, "{ops}"))?;
         let mut activities = report.campaign.iter().flat_map(|campaign| &campaign.activities);
-        activities.try_for_each(|activity| writeln!(f, "{activity}"))
+        activities.try_for_each(|activity| writeln!(f, "{activity}"))?;
+        for (name, Random { programs, failed, .. }) in targets(report).skip(1) {
+            writeln!(f, "programs on {}: {programs} checked, {failed} failed", printable(name))?;
+        }
+        Index::of(report).iter().try_for_each(|index| write!(f, "{index}"))
+    }
+
+    fn add_markdown_lead(report: &Report, page: &mut Page) {
+        Index::of(report).iter().for_each(|index| index.add_markdown(page));
+    }
+
+    fn html_lead(report: &Report) -> Markup {
+        Index::of(report).map(|index| index.html()).unwrap_or_default()
     }
 
     fn add_markdown(report: &Report, page: &mut Page) {
@@ -99,16 +148,29 @@ impl Results for CampaignResults {
             for activity in &campaign.activities {
                 page.row(&activity.name, activity_cells(activity));
             }
+            page.table("Target", &TARGET_TITLES);
+            targets(report).for_each(|(name, random)| page.row(name, target_cells(random)));
         }
         report.results.checked.add_tables(page);
     }
 
     fn html(report: &Report) -> Markup {
         let checked = &report.results.checked;
+        let (passing, others): (Vec<_>, _) = workload::each(&checked.workloads)
+            .into_iter()
+            .partition(|(each, _)| each.verdict == Status::Pass);
         html! {
             @if let Some(each) = &report.campaign { (campaign(report, each)) }
             (checked.sections())
-            (workload::html(workload::each(&checked.workloads)))
+            (workload::html(others))
+            @if !passing.is_empty() {
+                section {
+                    details {
+                        summary { (Count(passing.len() as u64, "loop")) " passed the leak checks" }
+                        (workload::html(passing))
+                    }
+                }
+            }
             @if let Some(ops) = &report.ops { (ops.section(&report.findings)) }
         }
     }
@@ -142,6 +204,19 @@ fn activity_cells(activity: &Activity) -> [String; 5] {
         optional(edges),
         optional(activity.corpus),
     ]
+}
+
+const TARGET_TITLES: [&str; 2] = ["Programs", "Failed"];
+
+/// The random programs of each target, the runtime on the CPU first.
+fn targets(report: &Report) -> impl Iterator<Item = (&str, &Random)> {
+    let others = report.campaign.iter().flat_map(|campaign| &campaign.other_targets);
+    let native = report.results.checked.random.iter().map(|random| ("native", random));
+    native.chain(others.map(|(name, random)| (name.as_str(), random)))
+}
+
+fn target_cells(random: &Random) -> [String; 2] {
+    [random.programs, random.failed].map(|count| amount(count as f64))
 }
 
 /// How far a campaign has come.
@@ -185,6 +260,12 @@ fn campaign(report: &Report, campaign: &Campaign) -> Markup {
                     @for activity in &campaign.activities {
                         tr { td { (activity.name) } @for cell in activity_cells(activity) { td { (cell) } } }
                     }
+                }
+            }
+            table {
+                tr { th { "Target" } @for title in TARGET_TITLES { th { (title) } } }
+                @for (name, random) in targets(report) {
+                    tr { td { (name) } @for cell in target_cells(random) { td { (cell) } } }
                 }
             }
             div.charts {

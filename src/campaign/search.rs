@@ -24,25 +24,12 @@ pub fn has_gpu(settings: &CampaignSettings) -> Result<bool> {
 pub fn check(slice: &Slice<'_>, task: Task) -> Result<Tally> {
     let mut arguments = vec![if task == Task::Ops { "ops" } else { "check" }.to_owned()];
     if task != Task::Ops {
-        let target = if task == Task::Random { "native" } else { task.name() };
-        arguments.extend([
-            "--random-only".into(),
-            "--keep-going".into(),
-            format!("--target={target}"),
-        ]);
+        arguments.extend(["--random-only".into(), "--keep-going".into()]);
     }
     arguments.extend(["--jobs=1".into(), format!("--time={}ms", slice.length.as_millis())]);
+    arguments.extend(slice.flags(task, slice.seed));
     if matches!(task, Task::Torch | Task::Ops) {
-        let torch = &slice.settings.options.torch;
-        arguments.extend([
-            format!("--seed={}", slice.seed),
-            format!("--python={}", torch.python().display()),
-            format!("--device={}", torch.device()),
-            format!("--cutoff={}", torch.cutoff_steps()),
-            format!("--recall={}", slice.settings.out.display()),
-        ]);
-    } else {
-        arguments.extend(slice.flags(slice.seed));
+        arguments.push(format!("--recall={}", slice.settings.out.display()));
     }
     let result = slice.run_shardcheck(
         &arguments,
@@ -55,7 +42,7 @@ pub fn check(slice: &Slice<'_>, task: Task) -> Result<Tally> {
         result.report.as_ref().is_some_and(|report| report.refused > 0 || report.ops.is_some());
     if let Some(crash) = result.exit.crash(HIGHEST_STATUS) {
         // The program died with the process, but the seed leads to it again.
-        let replay = format!("shardcheck {}", arguments.join(" "));
+        let replay = format!("{} {}", slice.settings.options.command(), arguments.join(" "));
         triage::file_bytes(slice, task.name(), replay.as_bytes(), crash, |_| replay.clone())?;
     } else if result.exit.code().is_some_and(|code| code > 1) && !was_refused {
         slice.journal.give_up(task, &result.exit.last_lines());

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -14,7 +15,8 @@ use super::harness::FAULT_VARIABLE;
 use super::journal::Journal;
 use super::scratch::{scratch_folder, scratch_in};
 use super::target::FuzzTarget;
-use super::{CampaignSettings, Report, Result};
+use super::{CampaignSettings, Report, Result, Task};
+use crate::{Options, generate};
 
 /// The highest exit status that `shardcheck` gives when it has not crashed.
 pub const HIGHEST_STATUS: i32 = 3;
@@ -83,18 +85,36 @@ impl<'a> Slice<'a> {
         Ok(path)
     }
 
-    /// The flags that every `shardcheck` command of the campaign gets.
-    pub fn flags(&self, seed: u64) -> Vec<String> {
-        let fault = self.settings.options.fault.map(|fault| format!("--inject={}", fault.name()));
-        [format!("--seed={seed}")].into_iter().chain(fault).collect()
+    /// The generator by which the fuzz targets decode their inputs.
+    pub fn generator(&self) -> generate::Options {
+        generate::Options::suiting(&self.settings.options.open_target().capabilities())
+    }
+
+    /// The flags that make a `shardcheck` command check the task's target.
+    pub fn flags(&self, task: Task, seed: u64) -> Vec<String> {
+        let Options { fault, torch, .. } = &self.settings.options;
+        let mut flags = vec![format!("--seed={seed}")];
+        if matches!(task, Task::Cuda | Task::Torch) {
+            flags.push(format!("--target={}", task.name()));
+        }
+        if matches!(task, Task::Torch | Task::Ops) {
+            flags.extend([
+                format!("--python={}", torch.python().display()),
+                format!("--device={}", torch.device()),
+                format!("--cutoff={}", torch.cutoff_steps()),
+            ]);
+        } else {
+            flags.extend(fault.map(|fault| format!("--inject={}", fault.name())));
+        }
+        flags
     }
 
     /// The command that runs a fuzz target under the campaign's limits. It writes the inputs that kill
     /// it to `artifacts`.
     pub fn fuzzer_command(&self, target: FuzzTarget, artifacts: &Path) -> Command {
         let settings = self.settings;
-        let mut command =
-            Command::new(self.sanitized_fuzzers().unwrap_or(&settings.fuzzers).join(target.name()));
+        let folder = self.sanitized_fuzzers().or(settings.fuzzers.as_deref());
+        let mut command = Command::new(folder.unwrap_or(Path::new(".")).join(target.name()));
         command.arg(format!("-timeout={}", settings.timeout.as_secs().max(1)));
         command.arg(format!("-rss_limit_mb={}", settings.max_memory_mib));
         command.arg(OsString::from_iter([
@@ -119,20 +139,25 @@ impl<'a> Slice<'a> {
     ) -> Result<CommandResult> {
         let folder = scratch_in(self.folder.path())?;
         let mut command = Command::new(&self.settings.command);
+        if let Some(own) = &self.settings.options.own {
+            // The child starts its replay commands with this name.
+            command.arg0(&own.command);
+        }
         command.args(arguments).arg("--out").arg(folder.path());
         command.args(file.iter().flat_map(|file| [Path::new("--"), file]));
         let exit = child::supervise(self.settings, &mut command, limit)?;
         Ok(CommandResult { exit, report: Report::open(folder.path()).ok(), folder })
     }
 
-    /// Files the findings of a command, and says whether it had any.
-    pub fn file_findings(&self, result: &CommandResult, activity: &str) -> Result<bool> {
-        let findings = result.report.as_ref().map_or(&[][..], |report| &report.findings);
-        for finding in findings {
+    /// Files the findings of a command, and gives the cause under which the first belongs.
+    pub fn file_findings(&self, result: &CommandResult, activity: &str) -> Result<Option<String>> {
+        let mut first = None;
+        for finding in result.report.iter().flat_map(|report| &report.findings) {
             let cause = self.journal.absorb(finding);
-            self.journal
-                .file(&cause, activity, |out| finding.copy_to(result.folder.path(), out))?;
+            let save = |out: &Path| finding.copy_to(result.folder.path(), out);
+            self.journal.file(&cause, activity, finding.hits.max(1), save)?;
+            first.get_or_insert(cause);
         }
-        Ok(!findings.is_empty())
+        Ok(first)
     }
 }

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use shardcheck_model::Program;
 use shardcheck_report::Status;
+use shardcheck_verify::contract::Capabilities;
 use shardcheck_verify::finding::Replay;
 use shardcheck_verify::program::generate;
 use shardcheck_verify::seed::derive_seed;
@@ -25,9 +26,10 @@ const TIME_LIMIT_FACTOR: u32 = 4;
 
 /// Picks a bundled workload or a random loop whose shapes repeat, so that it can run for any number of
 /// steps.
-fn choose(seed: u64) -> (String, Program) {
+fn choose(seed: u64, capabilities: &Capabilities) -> (String, Program) {
     let bundled = Source::bundled().flatten().map(|source| (source.name, source.program));
-    let mut options = generate::Options::default();
+    let bundled = bundled.filter(|(_, program)| capabilities.language.lack(program).is_none());
+    let mut options = generate::Options::suiting(capabilities);
     (options.kind, options.steps) = (Some(generate::Kind::Looping), Some(FEWEST_STEPS));
     options.valid_only = true;
     let random = (0..).map(|case| ("a random loop".to_owned(), options.seeded(seed, case)));
@@ -41,7 +43,8 @@ fn choose(seed: u64) -> (String, Program) {
 
 pub fn soak(slice: &Slice<'_>) -> Result<Tally> {
     let mut tally = Tally::default();
-    let (name, mut program) = choose(slice.seed);
+    let (name, mut program) =
+        choose(slice.seed, &slice.settings.options.open_target().capabilities());
     program.after.clear();
     let mut steps = FEWEST_STEPS + derive_seed(slice.seed, 0) % FEWEST_STEPS;
     let activity = Task::Soak.name();
@@ -51,7 +54,7 @@ pub fn soak(slice: &Slice<'_>) -> Result<Tally> {
             (Instant::now(), TIME_LIMIT_FACTOR * slice.time_left() + slice.settings.timeout);
         let result = leak(slice, &program, limit)?;
         if let Some(crash) = result.exit.crash(HIGHEST_STATUS) {
-            if !slice.journal.has(&crash.cause, activity) {
+            if !slice.journal.hit(&crash.cause, activity, 1) {
                 let attempt =
                     |each: &Program| Ok(leak(slice, each, limit)?.exit.crash(HIGHEST_STATUS));
                 let (program, crash) = triage::shrink_crash(slice, &program, crash, attempt);
@@ -67,9 +70,12 @@ pub fn soak(slice: &Slice<'_>) -> Result<Tally> {
             return Ok(tally);
         }
         let Some(report) = &result.report else { return Ok(tally) };
-        let is_new = report.findings.iter().any(|each| !slice.journal.has(&each.cause, activity));
+        let is_new =
+            report.findings.iter().any(|each| !slice.journal.hit(&each.cause, activity, 1));
         // Try to shrink with `run`. If the growth is too rare for that to see, file the long program.
-        if is_new && !triage::shrink_by_command(slice, &shortened(&program), slice.seed, activity)?
+        if is_new
+            && triage::shrink_by_command(slice, &shortened(&program), slice.seed, activity)?
+                .is_none()
         {
             slice.file_findings(&result, activity)?;
         }
@@ -99,7 +105,7 @@ fn shortened(program: &Program) -> Program {
 fn leak(slice: &Slice<'_>, program: &Program, limit: Duration) -> Result<CommandResult> {
     let file = slice.write_scratch("soak.shard", program.to_string())?;
     slice.run_shardcheck(
-        &[vec!["leak".to_owned()], slice.flags(slice.seed)].concat(),
+        &[vec!["leak".to_owned()], slice.flags(Task::Soak, slice.seed)].concat(),
         Some(&file),
         limit,
     )

@@ -11,11 +11,11 @@ use shardcheck_report::{Key, Kind, ReportError, ReportedFinding};
 use shardcheck_verify::finding::{Case, Finding, Replay};
 use shardcheck_verify::program::{file_text, shrink};
 
-use super::Result;
 use super::child::{self, Crash};
 use super::harness::{self, FAULT_VARIABLE, FINDING_MARK, TEXT_SEED_VARIABLE};
 use super::slice::{CommandResult, HIGHEST_STATUS, Slice};
 use super::target::FuzzTarget;
+use super::{Result, Task};
 
 /// Shrinking may take this many timeouts: each candidate needs a process, and one that hangs takes a
 /// whole timeout.
@@ -51,7 +51,7 @@ pub fn examine(
     }
     let seen = seen.filter(|_| oracle.is_none());
     let cause = oracle.or(seen.as_ref().map(|seen| seen.cause.as_str()));
-    if cause.is_some_and(|cause| slice.journal.has(cause, target.name())) {
+    if cause.is_some_and(|cause| slice.journal.hit(cause, target.name(), 1)) {
         return Ok(());
     }
     let input = fs::read(file).map_err(ReportError::writing(file))?;
@@ -71,14 +71,17 @@ pub fn examine(
         let replay = |path: &str| fuzzer_replay(slice, target, path);
         return file_bytes(slice, target.name(), &input, crash, replay);
     };
-    let (program, seed) = harness::decode(kind, &input);
-    if oracle.is_some() && shrink_by_command(slice, &program, seed, target.name())? {
+    let (program, seed) = harness::decode(&mut slice.generator(), kind, &input);
+    if let Some(unshrunk) = oracle
+        && let Some(cause) = shrink_by_command(slice, &program, seed, target.name())?
+    {
+        slice.journal.alias(unshrunk, cause);
         return Ok(());
     }
     let attempt =
         |program: &Program| run_alone(slice, target, program.to_string().as_bytes(), Some(seed));
     let (program, crash) = match attempt(&program)? {
-        Some(crash) if slice.journal.has(&crash.cause, target.name()) => return Ok(()),
+        Some(crash) if slice.journal.hit(&crash.cause, target.name(), 1) => return Ok(()),
         Some(crash) => shrink_crash(slice, &program, crash, attempt),
         None => (program, unrepeatable()),
     };
@@ -91,23 +94,27 @@ pub fn examine(
 
 fn run_command(slice: &Slice<'_>, program: &Program, seed: u64) -> Result<CommandResult> {
     let file = slice.write_scratch("suspect.shard", file_text(program, true))?;
-    let arguments = [vec!["run".to_owned()], slice.flags(seed)].concat();
+    let arguments = [vec!["run".to_owned()], slice.flags(Task::Random, seed)].concat();
     slice.run_shardcheck(&arguments, Some(&file), slice.settings.timeout + RUN_ALLOWANCE)
 }
 
-/// Has `shardcheck run` find and shrink what is wrong, and says whether it did.
+/// Has `shardcheck run` find and shrink what is wrong, and gives the cause if it did.
 pub fn shrink_by_command(
     slice: &Slice<'_>,
     program: &Program,
     seed: u64,
     activity: &str,
-) -> Result<bool> {
+) -> Result<Option<String>> {
     let result = run_command(slice, program, seed)?;
-    Ok(result.exit.crash(HIGHEST_STATUS).is_none() && slice.file_findings(&result, activity)?)
+    if result.exit.crash(HIGHEST_STATUS).is_some() {
+        Ok(None)
+    } else {
+        slice.file_findings(&result, activity)
+    }
 }
 
 /// Runs the fuzz target on one input, and says how it died. With a seed, the input is a program's text.
-fn run_alone(
+pub fn run_alone(
     slice: &Slice<'_>,
     target: FuzzTarget,
     input: &[u8],
@@ -154,7 +161,7 @@ pub fn file_program(
     let mut finding = *Finding::new(Kind::Crash, message);
     (finding.key.cause, finding.notes) = (cause.clone(), evidence);
     let case = Case { program, finding, seed, ill_shaped: true, repro: None, measured: None };
-    slice.journal.file(&cause, activity, |out| {
+    slice.journal.file(&cause, activity, 1, |out| {
         let replay = if let Rerun::Command(replay) = rerun { replay } else { Replay::Run };
         let mut filed = slice.settings.options.file(&case, replay, out);
         if let Rerun::Fuzzer(target) = rerun {
@@ -177,7 +184,7 @@ pub fn file_bytes(
         return Ok(());
     }
     let key = Key { cause: cause.clone(), ..Key::new(Kind::Crash) };
-    slice.journal.file(&cause, activity, |out| {
+    slice.journal.file(&cause, activity, 1, |out| {
         let path = ReportedFinding::free_path(out, &cause, "input.bin", bytes);
         let replay = replay(&shell_word(&path));
         let filed = ReportedFinding::new(key, &message, &evidence, path, replay);
@@ -188,5 +195,10 @@ pub fn file_bytes(
 fn fuzzer_replay(slice: &Slice<'_>, target: FuzzTarget, path: &str) -> String {
     let fault =
         slice.settings.options.fault.map(|fault| format!("{FAULT_VARIABLE}={} ", fault.name()));
-    format!("{}ci/fuzz {} {path}", fault.unwrap_or_default(), target.name())
+    let folder = slice.settings.fuzzers.as_ref().filter(|_| slice.settings.options.own.is_some());
+    let command = match folder {
+        Some(folder) => shell_word(&folder.join(target.name()).to_string_lossy()),
+        None => format!("ci/fuzz {}", target.name()),
+    };
+    format!("{}{command} {path}", fault.unwrap_or_default())
 }

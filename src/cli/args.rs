@@ -7,11 +7,13 @@ use std::num::NonZero;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use crate::report::{Report, ReportError, ReportedFinding};
+use crate::{Fault, Known, TargetKind, Torch};
 use clap::builder::NonEmptyStringValueParser;
 use clap::builder::{PathBufValueParser, PossibleValuesParser, TypedValueParser};
-use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
-use shardcheck::report::{Report, ReportError, ReportedFinding};
-use shardcheck::{Fault, Known, TargetKind, Torch};
+use clap::error::ErrorKind;
+use clap::parser::ValueSource;
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum, value_parser};
 use shardcheck_job::audit::{self, DEFAULT_STEPS};
 use shardcheck_job::resume;
 use shardcheck_job::watch::{self, DEFAULT_THRESHOLD_MIB};
@@ -32,6 +34,35 @@ pub struct Arguments {
     pub common: Common,
     #[command(flatten)]
     pub pytorch: PyTorch,
+}
+
+impl Arguments {
+    /// Parses the command line, or exits with the usage. The binary of someone's own runtime has no
+    /// other target, so it lacks the commands and flags that choose one.
+    pub fn read(is_own_runtime: bool) -> Self {
+        const COMMANDS: [&str; 7] =
+            ["audit", "watch", "resume", "ops", "upgrade", "faults", "completions"];
+        const FLAGS: [&str; 6] = ["target", "inject", "python", "device", "plain", "cutoff"];
+        if !is_own_runtime {
+            return Self::parse();
+        }
+        let hide_command =
+            |all: clap::Command, name| all.mut_subcommand(name, |one| one.hide(true));
+        let hide_flag = |all: clap::Command, name| all.mut_arg(name, |one| one.hide(true));
+        let grammar = COMMANDS.into_iter().fold(Self::command(), hide_command);
+        let mut grammar = FLAGS.into_iter().fold(grammar, hide_flag);
+        let matches = grammar.get_matches_mut();
+        let flag =
+            FLAGS.iter().find(|flag| matches.value_source(flag) == Some(ValueSource::CommandLine));
+        let command = matches.subcommand_name().filter(|name| COMMANDS.contains(name));
+        if let Some(word) = command.map(str::to_owned).or(flag.map(|flag| format!("--{flag}"))) {
+            let message = format!(
+                "this binary checks its own runtime; `{word}` belongs to shardcheck itself"
+            );
+            grammar.error(ErrorKind::ArgumentConflict, message).exit();
+        }
+        Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
+    }
 }
 
 #[derive(Subcommand)]
@@ -274,12 +305,15 @@ pub struct Campaign {
     /// The time to spend, such as 8h, counting the runs that this one resumes
     #[arg(long, value_parser = humantime::parse_duration)]
     pub time: Duration,
-    /// The folder of the built fuzz targets
+    /// The folder of the built fuzz targets; without it, all programs are unguided
     #[arg(long, value_name = "DIR")]
-    pub fuzzers: PathBuf,
+    pub fuzzers: Option<PathBuf>,
     /// The folder of those built with a sanitizer, which get a share of the slices
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", requires = "fuzzers")]
     pub sanitized_fuzzers: Option<PathBuf>,
+    /// The commit under test, for the report [default: that of the working directory]
+    #[arg(long, value_name = "NAME")]
+    pub commit: Option<String>,
     /// Processes to run at once [default: the number of cores]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=MAX_JOBS))]
     pub jobs: Option<u16>,

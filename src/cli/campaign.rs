@@ -1,10 +1,11 @@
 //! The commands that run a campaign and join its shards.
 
 use std::path::PathBuf;
+use std::process::Command;
 use std::time::Duration;
 
-use shardcheck::TargetKind;
-use shardcheck::campaign::{self, CampaignSettings, Event};
+use crate::TargetKind;
+use crate::campaign::{self, CampaignSettings, Event};
 
 use super::args::{self, Campaign};
 use super::console;
@@ -22,6 +23,7 @@ impl Context {
             |error| Refusal::Unavailable(format!("cannot find this command: {error}"));
         let settings = CampaignSettings {
             command: std::env::current_exe().map_err(unavailable)?,
+            commit: campaign.commit.clone().or_else(commit_of_working_directory),
             fuzzers: campaign.fuzzers.clone(),
             sanitized_fuzzers: campaign.sanitized_fuzzers.clone(),
             out: self.out.clone(),
@@ -48,4 +50,9 @@ impl Context {
         let report = campaign::merge(folders, &self.out, &self.known)?;
         Ok(self.show_whole(&report, Some(&self.page())))
     }
+}
+
+fn commit_of_working_directory() -> Option<String> {
+    let output = Command::new("git").args(["describe", "--always", "--dirty"]).output().ok()?;
+    output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().to_owned())
 }

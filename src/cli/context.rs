@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 use std::{fs, io};
 
-use shardcheck::{Known, Options};
+use crate::{Known, Options};
 use shardcheck_report::{Report, ReportError, ReportedFinding, Results, Status};
 
 use super::console::{self, ERROR, WARNING};

@@ -6,7 +6,6 @@ mod campaign;
 mod compare;
 mod console;
 mod context;
-mod memory;
 mod ops;
 mod profiles;
 mod programs;
@@ -17,17 +16,19 @@ mod watch;
 use std::io;
 use std::path::Path;
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::time::Instant;
 
-use clap::{CommandFactory, Parser};
-use shardcheck::{Fault, Interrupt, Job, Options, TargetKind};
+use clap::CommandFactory;
 use shardcheck_core::Error;
 use shardcheck_report::{ReportError, Status};
 use shardcheck_verify::results::Report;
 
+use crate::contract::Target;
+use crate::options::OwnRuntime;
+use crate::{Fault, Interrupt, Job, Options, TargetKind};
 use args::{Arguments, Command, Common, PyTorch};
 use context::{Context, add_problem, exit_status};
-pub use memory::ExitingAllocator;
 use programs::Runner;
 use refusal::Refusal;
 
@@ -36,10 +37,23 @@ const INTERRUPTED: i32 = 130;
 /// What Rust reports for a panic.
 const PANICKED: u8 = 101;
 
+/// The `shardcheck` command.
 pub fn main() -> ExitCode {
+    run_catching(None)
+}
+
+/// The commands `check`, `run`, `leak`, `bench`, `compare`, `campaign` and `merge` for
+/// [your own runtime](crate::contract). Call it from the `main` of a binary whose global allocator is
+/// [`Allocator`](crate::Allocator).
+pub fn main_with_target(target: impl Target + 'static) -> ExitCode {
+    let command = std::env::args_os().next().unwrap_or_default().to_string_lossy().into_owned();
+    run_catching(Some(OwnRuntime { target: Arc::new(target), command }))
+}
+
+fn run_catching(own: Option<OwnRuntime>) -> ExitCode {
     // A panic is reported here, since the panic hook is silenced inside the runtime and standard
     // error is closed while dhat writes.
-    std::panic::catch_unwind(run).unwrap_or_else(|panic| {
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| run(own))).unwrap_or_else(|panic| {
         let text = panic.downcast_ref::<String>().map(String::as_str);
         let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
         console::complain(console::ERROR, "error", format!("shardcheck itself panicked: {text}"));
@@ -47,8 +61,8 @@ pub fn main() -> ExitCode {
     })
 }
 
-fn run() -> ExitCode {
-    let Arguments { command, common, pytorch } = Arguments::parse();
+fn run(own: Option<OwnRuntime>) -> ExitCode {
+    let Arguments { command, common, pytorch } = Arguments::read(own.is_some());
     let out = common.out.clone().unwrap_or_else(|| command.default_out());
     let had_report = match set_aside_report(&command, &common, &out) {
         Ok(had_report) => had_report,
@@ -57,9 +71,8 @@ fn run() -> ExitCode {
             return Status::Error.exit_code().into();
         }
     };
-    let mut options = Options::default();
-    (options.target, options.fault, options.seed) = (common.target, common.inject, common.seed);
-    options.torch = pytorch.torch();
+    let (target, fault, seed, torch) = (common.target, common.inject, common.seed, pytorch.torch());
+    let mut options = Options { target, fault, seed, torch, own, ..Options::default() };
     // `Job::from_env` sets environment variables, so it must run before any thread is started.
     if !matches!(common.target, TargetKind::Native | TargetKind::Torch)
         && !matches!(command, Command::Faults | Command::Completions { .. })
@@ -73,7 +86,7 @@ fn run() -> ExitCode {
     if command.job().is_none() {
         stop_on_interrupt(options.interrupt.clone());
     }
-    shardcheck::quiet_runtime_panics();
+    crate::quiet_runtime_panics();
     shardcheck_verify::heap::quiet_heap_profiler();
     ExitCode::from(match options.job.clone() {
         None => execute(command, common, &pytorch, options, had_report),
@@ -212,6 +225,6 @@ fn list_faults(json: bool) -> io::Result<()> {
 fn print_completions(shell: clap_complete::Shell) -> io::Result<()> {
     // clap_complete panics if a write fails, so it writes to memory.
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Arguments::command(), env!("CARGO_BIN_NAME"), &mut script);
+    clap_complete::generate(shell, &mut Arguments::command(), env!("CARGO_PKG_NAME"), &mut script);
     console::print(String::from_utf8_lossy(&script).trim_end())
 }

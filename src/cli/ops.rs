@@ -1,6 +1,6 @@
 //! The commands that sweep PyTorch's ops, on one version or on two.
 
-use shardcheck::{TargetKind, Torch};
+use crate::{TargetKind, Torch};
 use shardcheck_pytorch::ops::{self, DEFAULT_TIME, Event, OpsError, SweepSettings};
 use shardcheck_pytorch::upgrade::{self, UpgradeSettings};
 use shardcheck_report::{Report, Results};

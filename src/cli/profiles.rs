@@ -46,8 +46,17 @@ fn is_profile(file_name: &str) -> bool {
     file_name == MAIN_PROFILE || number.is_some_and(|number| number.parse::<usize>().is_ok())
 }
 
-/// dhat gives every program's profile this name. Ours has shardcheck in its command or its frames.
+/// dhat gives every program's profile this name. Ours has shardcheck in its command or its frames, or
+/// was written by this binary.
 fn is_own_profile(path: &Path) -> bool {
     let text = fs::read_to_string(path);
-    text.is_ok_and(|text| text.is_empty() || text.contains(env!("CARGO_PKG_NAME")))
+    let binary = std::env::args_os().next().map(PathBuf::from).unwrap_or_default();
+    let is_of_binary = |text: &str| {
+        let profile: serde_json::Value = serde_json::from_str(text).unwrap_or_default();
+        let command = profile["cmd"].as_str().and_then(|line| line.split(' ').next());
+        command.is_some_and(|command| Path::new(command).file_name() == binary.file_name())
+    };
+    text.is_ok_and(|text| {
+        text.is_empty() || text.contains(env!("CARGO_PKG_NAME")) || is_of_binary(&text)
+    })
 }

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use shardcheck::contract::Target;
-use shardcheck::{Case, Extras, Finding, Kind, Options, Search, Source, TargetKind};
-use shardcheck::{Verdict, Verifier, generate};
+use crate::contract::Target;
+use crate::{Case, Extras, Finding, Kind, Options, Search, Source, TargetKind};
+use crate::{Verdict, Verifier, generate};
 use shardcheck_model::Program;
 use shardcheck_report::{ReportError, Status};
 use shardcheck_verify::finding::Replay;
@@ -61,6 +61,8 @@ impl<'a> Runner<'a> {
     pub fn check(&mut self, check: &Check, is_plain: bool) -> Result<(), Refusal> {
         let recalled = check.recall.findings()?;
         let mut workloads = Source::bundled().collect::<Result<Vec<_>, _>>()?;
+        let language = self.target.capabilities().language;
+        workloads.retain(|source| language.lack(&source.program).is_none());
         if self.context.options.target == TargetKind::Torch {
             // The Llama's four ranks of PyTorch would hold up the random programs for minutes.
             workloads.retain(|source| source.name != "llama");
@@ -69,6 +71,11 @@ impl<'a> Runner<'a> {
             workloads.extend(Source::open_all(path)?);
         }
         workloads.iter().try_for_each(|source| source.check(Program::validate))?;
+        if check.workloads_only && workloads.is_empty() {
+            return Err(Refusal::Usage(
+                "this runtime lacks the ops of every bundled workload; give it a --workload",
+            ));
+        }
         self.context.prepare_out()?;
         // The workloads test sharded state for leaks, and `--plain` shards nothing.
         if !check.random_only && !is_plain {
@@ -112,6 +119,9 @@ impl<'a> Runner<'a> {
         drop(bar);
         for Case { finding, .. } in &found.cases {
             self.report.add_forms(&finding.cause, &finding.forms, &self.context.known);
+        }
+        for finding in &mut self.report.findings {
+            finding.hits = found.hits.get(&finding.cause).copied().unwrap_or(0);
         }
         results::add_search(self.report, self.context.options.seed, &found);
         match found.stopped {

@@ -1,7 +1,7 @@
 //! The errors that keep a command from starting, and the exit status of each.
 
-use shardcheck::SourceError;
-use shardcheck::campaign::CampaignError;
+use crate::SourceError;
+use crate::campaign::CampaignError;
 use shardcheck_job::JobError;
 use shardcheck_pytorch::ops::OpsError;
 use shardcheck_report::{ReportError, Status};

@@ -114,7 +114,16 @@ impl Job {
 
 fn on_threads<'a>(mesh: &'a Mesh, interrupt: &'a Interrupt) -> Setup<'a> {
     let (limits, schedule) = (RuntimeLimits::default(), Schedule::Threads);
-    Setup { mesh, limits, flattened: &[], schedule, injected: None, reuse: None, interrupt }
+    Setup {
+        mesh,
+        limits,
+        flattened: &[],
+        schedule,
+        injected: None,
+        reuse: None,
+        measures_heap: false,
+        interrupt,
+    }
 }
 
 /// One rank's part in a launch. Returns how each rank ended.

@@ -61,7 +61,9 @@ impl<'a, 'd> Lockstep<'a, 'd> {
         Self {
             setup,
             device,
-            measures_heap: setup.schedule != Schedule::Threads && heap::is_measured(),
+            measures_heap: setup.measures_heap
+                && setup.schedule != Schedule::Threads
+                && heap::is_measured(),
             checkpoints,
             drive: Mutex::new(drive),
             mailbox: Mutex::new(mailbox),

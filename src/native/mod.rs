@@ -26,11 +26,11 @@ use self::lockstep::Lockstep;
 pub use self::worker::quiet_runtime_panics;
 
 const SOURCES: Sources = Sources {
-    folder: "core",
-    package: "shardcheck-core",
+    folder: "core/src",
+    package: Some("shardcheck-core"),
     device: &["device/", "comm/process/guard.rs:", "comm/host/transport.rs:"],
     features: &["fsdp/", "optim/", "checkpoint/", "nn/llama", "nn/transformer", "nn/recompute"],
-    buffers: "device/cpu/mod.rs:",
+    buffers: &["device/cpu/mod.rs:"],
 };
 
 thread_local! {

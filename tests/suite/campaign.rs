@@ -171,7 +171,12 @@ fn a_new_campaign_keeps_the_findings_and_the_report_of_a_finished_one_and_the_us
     let first = scratch.json(CAMPAIGN, 1);
     assert_eq!(scratch.read("shardcheck-campaign/corpus/tensor/my-seed"), "mine");
     fs::remove_file(scratch.path("fuzzers/parser.panic")).unwrap();
-    assert_eq!(scratch.json(CAMPAIGN, 1)["findings"], first["findings"]);
+    let second = scratch.json(CAMPAIGN, 1);
+    let finding = &second["findings"][0];
+    assert_eq!(
+        (&finding["path"], &finding["found_in"]),
+        (&first["findings"][0]["path"], &json!(["replay"]))
+    );
     let kept: Value =
         serde_json::from_str(&scratch.read("shardcheck-campaign/finished/1/report.json")).unwrap();
     assert_eq!((&kept["programs"], &kept["findings"]), (&first["programs"], &first["findings"]));
@@ -202,7 +207,7 @@ fn a_killed_campaign_goes_on_with_all_that_it_had() {
 
     fs::remove_file(scratch.path("fuzzers/parser.panic")).unwrap();
     let after = scratch.json(CAMPAIGN, 1);
-    assert_eq!(after["findings"], before["findings"]);
+    assert_eq!(after["findings"][0]["path"], before["findings"][0]["path"]);
     let campaign = &after["campaign"];
     assert_eq!(
         (&campaign["resumed"], &campaign["seed"], &after["problems"]),
@@ -211,4 +216,36 @@ fn a_killed_campaign_goes_on_with_all_that_it_had() {
     let executions = |report: &Value| report["campaign"]["activities"][0]["executions"].as_u64();
     assert!(executions(&after) >= executions(&before));
     assert!(!scratch.path("shardcheck-campaign/suspects").exists());
+}
+
+#[test]
+fn one_mistake_is_one_group_of_new_findings_which_later_campaigns_follow() {
+    let scratch = Scratch::new();
+    let night = "campaign --jobs 2 --seed 1 --commit";
+    scratch.run(&format!("{night} aaa111 --time 0s"), 0);
+    let faulty = format!("{night} bbb222 --inject mean-by-local-size");
+    let second = scratch.json(&format!("{faulty} --time 2s"), 1);
+    let findings = second["findings"].as_array().unwrap();
+    let causes: Vec<_> = findings.iter().map(|finding| &finding["cause"]).collect();
+    assert_eq!(second["campaign"]["groups"], json!([causes]));
+    let hits: u64 = findings.iter().map(|finding| finding["hits"].as_u64().unwrap()).sum();
+    assert_eq!((causes[0], &json!(hits)), (&json!("value-mean"), &second["random"]["failed"]));
+    let page = scratch.read("shardcheck-campaign/report.md");
+    assert!(page.contains("in 1 group, led by `value-mean`"), "{page}");
+    assert!(page.contains("commit `bbb222`.") && page.contains("commit `aaa111`: "), "{page}");
+
+    // The findings are replayed even in a folder that has moved, however short the search.
+    fs::rename(scratch.path("shardcheck-campaign"), scratch.path("moved")).unwrap();
+    let (out, _) = scratch.run(&format!("{faulty} --time 0s --out moved"), 1);
+    assert!(out.contains(&format!("{} still there, 0 not seen again.", causes.len())), "{out}");
+    let (out, _) = scratch.run(&format!("{night} ccc333 --time 0s --out moved"), 0);
+    assert!(out.contains("0 new, 0 still there") && out.contains("value-mean"), "{out}");
+}
+
+#[test]
+fn a_finding_that_cannot_be_replayed_still_fails_the_next_campaign() {
+    let scratch = scratch(&[("parser.panic", b"(")]);
+    scratch.run(CAMPAIGN, 1);
+    let (out, _) = scratch.run("campaign --time 0s", 1);
+    assert!(out.contains("crash-panic-layout-plan: not replayed"), "{out}");
 }

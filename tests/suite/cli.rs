@@ -33,7 +33,7 @@ fn check_runs_the_workloads_and_then_random_programs() {
     ] {
         assert!(out.contains(expected), "no {expected:?} in {out}");
     }
-    assert_eq!(out.matches("growth per step: 0 specs, 0 references, 0 heap bytes").count(), 7);
+    assert_eq!(out.matches("growth per step: none").count(), 7);
     for file in ["report.json", "report.md", "report.html", "junit.xml", "dhat-heap.json"] {
         assert!(scratch.path("shardcheck-out").join(file).is_file(), "no {file}");
     }

@@ -71,19 +71,20 @@ fn a_peak_fails_beyond_the_threshold_and_is_explained() {
 
 #[test]
 fn every_injected_fault_of_memory_is_a_regression_that_leads_with_its_reason() {
-    // The workload that shows each fault, words of the first regression, and a file among the sites.
+    // The workload that shows each fault, words of the first regression, and what names its place: a file
+    // among the sites or, for a count that allocates nothing, the statement.
     let faults = [
         ("fsdp-adamw", "scalar-spec-leak", "grows by", "layout/spec.rs"),
-        ("fsdp-adamw", "spec-reference-leak", "grows by", ""),
-        ("annealed-metric", "scalar-key-leak", "cache entries", "dispatch/"),
-        ("changing-shapes", "unbounded-cache", "", "dispatch/"),
+        ("fsdp-adamw", "spec-reference-leak", "grows by 80 references", "`step(opt)`"),
+        ("annealed-metric", "scalar-key-leak", "1 cache entry", "dispatch/"),
+        ("changing-shapes", "unbounded-cache", "1 cache entry", "dispatch/"),
         ("annealed-metric", "autograd-cycle", "autograd nodes", "autograd/record.rs"),
         ("transformer", "forward-list-leak", "more buffers in use", "fsdp/"),
-        ("transformer", "slow-heap-leak", "grows by", ""),
-        ("transformer", "event-leak", "events", ""),
-        ("transformer", "unretired-collective", "collectives", ""),
+        ("transformer", "slow-heap-leak", "heap bytes per step", "dispatch/mod.rs"),
+        ("transformer", "event-leak", "events", "forward(net, prompt)`"),
+        ("transformer", "unretired-collective", "collectives", "forward(net, prompt)`"),
         ("transformer", "gathered-not-released", "more buffers in use", "fsdp/"),
-        ("llama", "unbounded-pool", "more pooled buffers", ""),
+        ("llama", "unbounded-pool", "more pooled buffers", "the buffer pool"),
         ("llama", "recompute-keeps-graph", "more autograd nodes", "nn/recompute.rs"),
     ];
     let (scratch, mut missed) = (Scratch::new(), Vec::new());
@@ -94,9 +95,8 @@ fn every_injected_fault_of_memory_is_a_regression_that_leads_with_its_reason() {
         scratch.run(&format!("leak {workload} --out {fault} --inject {fault}"), 1);
         let (page, _) = scratch.run(&format!("compare {workload}/base {fault}"), 1);
         let first = page.lines().find(|line| line.contains("**Regression:**")).unwrap();
-        let sites = page.split("Sites in").nth(1).unwrap_or_default();
-        let is_right =
-            first.contains(reason) && !first.contains("the leak checks") && sites.contains(file);
+        let sites = page.split("###").next().unwrap();
+        let is_right = first.contains(reason) && !sites.contains("`>") && sites.contains(file);
         missed.extend((!is_right).then(|| format!("{fault}:\n{page}")));
     }
     assert!(missed.is_empty(), "{}", missed.join("\n\n"));

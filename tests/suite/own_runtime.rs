@@ -1,13 +1,18 @@
 //! A runtime from outside, through the public contract alone.
 
-#[path = "../../examples/ndarray_runtime.rs"]
-#[expect(dead_code, reason = "its `main`")]
-mod example;
+#[path = "../../examples/ndarray_runtime"]
+mod example {
+    mod autograd;
+    mod sharded;
+    pub mod target;
+}
 
 use std::collections::BTreeSet;
+use std::path::Path;
+use std::process::Command;
 use std::sync::Arc;
 
-use example::Ndarray;
+use example::target::{Mistake, Ndarray};
 use proptest::test_runner::{Config, TestCaseError, TestError, TestRunner};
 use shardcheck::contract::{
     Capabilities, Drive, Exit, Failure, Observation, Setup, Target, Work, World, serve,
@@ -16,8 +21,10 @@ use shardcheck::model::{Op, Program, Subject};
 use shardcheck::{Kind, Options, Search, Verdict, Verifier, generate, strategy};
 use shardcheck_verify::results::{Report, add_search};
 
-const RIGHT: Ndarray = Ndarray { has_mistake: false };
-const WRONG: Ndarray = Ndarray { has_mistake: true };
+use crate::scratch::{Scratch, expect_status};
+
+const RIGHT: Ndarray = Ndarray { mistake: None };
+const WRONG: Ndarray = Ndarray { mistake: Some(Mistake::Mean) };
 
 fn search(target: impl Target + 'static) -> Search {
     Search::with_target(Arc::new(target), Options::default()).cases(2000)
@@ -29,8 +36,7 @@ fn it_passes_on_programs_of_its_own_ops_and_the_report_names_the_oracles_left_ou
     assert!(found.passed() && found.programs == 2000 && found.refused.is_empty(), "{found}");
     let mut report = Report::default();
     add_search(&mut report, 0, &found);
-    let left_out =
-        "gradient, rejection, traffic, bound, teardown, steady state, replay, containment";
+    let left_out = "rejection, traffic, replay, containment";
     assert!(report.to_string().contains(left_out) && found.to_string().contains(left_out));
 
     let generator = generate::Options::suiting(&RIGHT.capabilities());
@@ -79,8 +85,51 @@ fn what_it_lacks_is_refused_or_unchecked_and_never_passes() {
         assert_eq!(verdict, Verdict::Refused(format!("the ndarray runtime has no {lack}")));
     }
     let looping = Program::parse("mesh(dp=2)\nfor i in range(3):\n    x = randn([3])").unwrap();
+    let mut verifier = Verifier::with_target(Arc::new(Broken(&[Op::Randn])), Options::default());
     let verdict = verifier.leak(&looping, None, &|_| {}).verdict;
-    assert_eq!(verdict, Verdict::Unchecked("the ndarray runtime keeps no census".to_owned()));
+    assert_eq!(verdict, Verdict::Unchecked("broken keeps no census".to_owned()));
+}
+
+/// Runs the example's binary, which `cargo test` builds beside the command.
+#[track_caller]
+fn run_example(scratch: &Scratch, mistake: &str, line: &str, status: i32) -> String {
+    let binary =
+        Path::new(env!("CARGO_BIN_EXE_shardcheck")).with_file_name("examples/ndarray_runtime");
+    let mut command = Command::new(binary);
+    command.args(shlex::split(line).unwrap()).env("MISTAKE", mistake).current_dir(scratch.path(""));
+    let output = command.output().expect("run `cargo build --examples` first");
+    let (out, err) = expect_status(output, status);
+    out + &err
+}
+
+#[test]
+fn its_heap_report_finds_the_planted_leak_and_names_its_line() {
+    let scratch =
+        Scratch::with("train.shard", include_str!("../../examples/ndarray_runtime/train.shard"));
+    let measure = "check --workloads-only --workload train.shard --out";
+    // The second run must recognize the first one's heap profile as its own.
+    for _ in 0..2 {
+        run_example(&scratch, "", &format!("{measure} base"), 0);
+    }
+    run_example(&scratch, "leak", &format!("{measure} head"), 1);
+    let page = run_example(&scratch, "", "compare base head", 1);
+    assert!(page.contains("`train.shard` grows by 1 spec, 1 reference, "), "{page}");
+    assert!(page.contains("allocated at `ndarray_runtime/sharded.rs:"), "{page}");
+    assert!(run_example(&scratch, "", "check --workloads-only", 2).contains("--workload"));
+    assert!(run_example(&scratch, "", "check --inject event-leak", 2).contains("its own runtime"));
+}
+
+#[test]
+fn its_campaign_finds_the_planted_leak_and_the_next_one_sees_it_fixed() {
+    let scratch = Scratch::new();
+    let out = run_example(&scratch, "leak", "campaign --time 1s --jobs 2", 1);
+    assert!(
+        out.contains("leak-specs: new")
+            && out.contains("ndarray_runtime run shardcheck-campaign/leak-specs/"),
+        "{out}"
+    );
+    let out = run_example(&scratch, "", "campaign --time 1s --jobs 2", 0);
+    assert!(out.contains("Not seen again: leak-specs"), "{out}");
 }
 
 /// Has these ops, and does nothing right.

@@ -3,7 +3,7 @@
 //! Jobs take batches of consecutive cases, and the results are merged in the order of the cases. So
 //! a number of cases gives the same result with any number of jobs.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::{ControlFlow, Range};
 use std::path::PathBuf;
@@ -56,6 +56,8 @@ pub struct Searched {
     pub cases: Vec<Case>,
     /// The programs that had a finding.
     pub failed: u64,
+    /// How many of them had each cause.
+    pub hits: BTreeMap<String, u64>,
     /// Programs that the model refused. They are wasted, and not among `programs`.
     pub invalid: u64,
     /// Programs that an outside target declined, by reason. They are not among `programs` either.
@@ -93,8 +95,8 @@ struct Merger<'a> {
     /// Shrinks the failures. With a single job, it also checks the programs.
     verifier: Verifier,
     found: Searched,
-    /// The causes seen so far, before shrinking, which may change a cause.
-    causes: BTreeSet<String>,
+    /// The causes seen so far, each with the cause that its first program had after shrinking.
+    causes: BTreeMap<String, String>,
 }
 
 impl Search {
@@ -234,7 +236,7 @@ impl Search {
             search: self,
             verifier: self.verifier(causes),
             found,
-            causes: BTreeSet::new(),
+            causes: BTreeMap::new(),
         };
         self.recalled
             .iter()
@@ -379,14 +381,16 @@ impl Merger<'_> {
     fn merge(&mut self, batch: Batch, report: &mut impl FnMut(&Case)) -> ControlFlow<()> {
         self.found.add(batch.totals);
         for (program, finding, seed) in batch.failures {
-            if self.causes.insert(finding.cause.clone()) {
+            if !self.causes.contains_key(&finding.cause) {
                 self.verifier.set_seed(seed);
                 let case = self.verifier.shrink(&program, &finding);
+                self.causes.insert(finding.cause.clone(), case.finding.cause.clone());
                 if self.found.cases.iter().all(|known| known.finding.cause != case.finding.cause) {
                     report(&case);
                     self.found.cases.push(case);
                 }
             }
+            *self.found.hits.entry(self.causes[&finding.cause].clone()).or_default() += 1;
             if let Some(case) =
                 self.found.cases.iter_mut().find(|case| case.finding.cause == finding.cause)
             {

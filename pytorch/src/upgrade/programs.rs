@@ -116,8 +116,14 @@ impl<'a> ProgramComparer<'a> {
             _ => return None,
         };
         let settings = self.tracker.settings;
-        let filed =
-            || case.filed(Replay::Run, &settings.new.replay_flags(&case.finding), &settings.out);
+        let filed = || {
+            case.filed(
+                "shardcheck",
+                Replay::Run,
+                &settings.new.replay_flags(&case.finding),
+                &settings.out,
+            )
+        };
         let filed = transition.is_regression().then(filed);
         self.tracker.add(
             Difference { transition, behaviors, finding: &case.finding, entry, op: None },

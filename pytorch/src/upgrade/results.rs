@@ -34,12 +34,12 @@ impl Results for UpgradeResults {
         writeln!(f, "{}", report.upgrade)
     }
 
-    fn add_markdown_lead(&self, page: &mut Page) {
-        self.upgrade.add_to(page);
+    fn add_markdown_lead(report: &Report, page: &mut Page) {
+        report.upgrade.add_to(page);
     }
 
-    fn html_lead(&self) -> Markup {
-        self.upgrade.section()
+    fn html_lead(report: &Report) -> Markup {
+        report.upgrade.section()
     }
 
     fn passed(report: &Report) -> Vec<(&'static str, &str)> {

@@ -207,19 +207,21 @@ impl Growth {
 
 impl fmt::Display for Growth {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} specs, {} references", Figure(self.specs), Figure(self.spec_references))?;
-        let others = [
-            (self.autograd_nodes, "autograd nodes"),
-            (self.buffers_in_use, "buffers"),
-            (self.cache_entries, "cache entries"),
+        let counts = [
+            (self.specs, "spec", "specs"),
+            (self.spec_references, "reference", "references"),
+            (self.autograd_nodes, "autograd node", "autograd nodes"),
+            (self.buffers_in_use, "buffer", "buffers"),
+            (self.cache_entries, "cache entry", "cache entries"),
+            (self.heap_bytes.unwrap_or(0.0), "heap byte", "heap bytes"),
         ];
-        for (rate, name) in others.into_iter().filter(|(rate, _)| *rate != 0.0) {
-            write!(f, ", {} {name}", Figure(rate))?;
-        }
-        match self.heap_bytes {
-            Some(bytes) => write!(f, ", {} heap bytes", Figure(bytes)),
-            None => f.write_str(", heap not measured"),
-        }
+        let growing = counts.into_iter().filter(|(rate, ..)| *rate != 0.0);
+        let named = growing.map(|(rate, one, many)| {
+            format!("{} {}", Figure(rate), if rate == 1.0 { one } else { many })
+        });
+        let named: Vec<_> = named.collect();
+        f.write_str(&if named.is_empty() { "none".to_owned() } else { named.join(", ") })?;
+        f.write_str(if self.heap_bytes.is_none() { ", heap not measured" } else { "" })
     }
 }
 

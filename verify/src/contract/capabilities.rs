@@ -58,7 +58,8 @@ pub struct Capabilities {
     /// If set, it answers a [`Probe`](super::Probe) with samples of its memory, and growth that has
     /// not slowed by this step is a leak.
     pub sampled_until: Option<u64>,
-    /// If set, it allocates on this process's heap, and heap profiles name lines of these sources.
+    /// If set, it allocates and frees on the thread that calls it, its heap must not grow in a loop, and
+    /// heap profiles name lines of these sources.
     pub heap_sources: Option<&'static Sources>,
 }
 
@@ -131,7 +132,7 @@ impl Language {
     }
 
     /// The first thing that a program needs and this language lacks, if any.
-    pub(crate) fn lack(&self, program: &Program) -> Option<String> {
+    pub fn lack(&self, program: &Program) -> Option<String> {
         if self.is_whole() {
             return None;
         } else if program.mesh.axes.len() > self.max_axes {

@@ -102,7 +102,7 @@ pub struct Reply {
     pub collective_bytes: u64,
     /// The resources that it holds now.
     pub census: Census,
-    /// A hash of all the rank's bookkeeping.
+    /// A hash of all the rank's bookkeeping, or 0 if the target has none.
     pub fingerprint: u64,
     /// The time that the work took.
     pub elapsed: Duration,

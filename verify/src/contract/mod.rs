@@ -4,7 +4,7 @@
 //! time with a [`Reply`] from every rank. Both are plain data, so the ranks may be coroutines, threads
 //! or other processes. Replies travel outside the runtime's collectives, and observing changes nothing.
 //!
-//! A runtime that only computes needs less: it implements [`World`], and calls [`serve`].
+//! A runtime whose ranks are all in one value needs less: it implements [`World`], and calls [`serve`].
 
 mod capabilities;
 mod census;
@@ -20,6 +20,7 @@ use shardcheck_report::Repro;
 use shardcheck_report::base::interrupt::Interrupt;
 
 pub use crate::finding::Blamed;
+pub use crate::heap::Sources;
 pub use capabilities::{Capabilities, Language};
 pub use census::{Census, Measure};
 pub use message::{
@@ -112,6 +113,8 @@ pub struct Setup<'a> {
     /// With it, a target that [keeps state](Capabilities::keeps_state) may use processes that ran
     /// other programs, and adds this one to their history.
     pub reuse: Option<&'a Arc<Program>>,
+    /// Whether the target has [`heap_sources`](Capabilities::heap_sources), so that [`serve`] measures its heap.
+    pub measures_heap: bool,
     /// A long wait should end when it is raised.
     pub interrupt: &'a Interrupt,
 }

@@ -25,8 +25,8 @@ pub enum Replay {
 
 impl Case {
     /// The finding for a report, which [`ReportedFinding::save`] will put into a folder of its own under `out`.
-    /// `flags` choose the target in the command that replays it, and start with a space.
-    pub fn filed(&self, replay: Replay, flags: &str, out: &Path) -> ReportedFinding {
+    /// `command` replays it, with `flags` that choose the target and start with a space.
+    pub fn filed(&self, command: &str, replay: Replay, flags: &str, out: &Path) -> ReportedFinding {
         let Self { program, finding, seed, ill_shaped, repro, .. } = self;
         let text = file_text(program, *ill_shaped);
         let printed = Program::parse(&text).ok();
@@ -41,7 +41,7 @@ impl Case {
             Replay::Bench => "bench",
         };
         let seed = if *seed == 0 { String::new() } else { format!(" --seed {seed}") };
-        let replay = format!("shardcheck {verb} {}{seed}{flags}", shell_word(&path));
+        let replay = format!("{command} {verb} {}{seed}{flags}", shell_word(&path));
         let case = SavedCase {
             program: text,
             statements: program.statements().count(),

@@ -19,22 +19,34 @@ const CLOSURE: &str = "a closure";
 /// Where a runtime's source lies, so that a profile can name its lines.
 #[derive(Debug)]
 pub struct Sources {
-    /// Its folder's name in a checkout, which starts the name of each site.
+    /// The folder of its sources: a whole path, or the end of one such as `core/src`.
     pub folder: &'static str,
-    /// Its package, whose name and version make the folder's name in a registry.
-    pub package: &'static str,
-    /// The paths below `src` of the device layer. Its allocations are charged to the line that
+    /// Its package, if it may be built from a registry's copy, in a folder such as `package-1.0.0/src`.
+    pub package: Option<&'static str>,
+    /// The paths below `folder` of the device layer. Its allocations are charged to the line that
     /// called it.
     pub device: &'static [&'static str],
-    /// The paths below `src` whose lines tell which feature asked for memory.
+    /// The paths below `folder` whose lines tell which feature asked for memory.
     pub features: &'static [&'static str],
-    /// The path below `src` of the file that allocates tensors' buffers and nothing else.
-    pub buffers: &'static str,
+    /// The paths below `folder` of the files that allocate tensors' buffers and nothing else.
+    pub buffers: &'static [&'static str],
 }
 
 impl Sources {
-    fn is_in(&self, part: &str, location: &str) -> bool {
-        location.split_once("/src/").is_some_and(|(_, file)| file.starts_with(part))
+    /// The sources in this folder, such as `concat!(env!("CARGO_MANIFEST_DIR"), "/src")`.
+    pub const fn new(folder: &'static str) -> Self {
+        Self { folder, package: None, device: &[], features: &[""], buffers: &[] }
+    }
+
+    /// The start of each site's name. It must not depend on where the runtime was built.
+    fn name(&self) -> &str {
+        let last = self.folder.strip_prefix('/').and_then(|path| path.rsplit('/').next());
+        last.unwrap_or(self.folder)
+    }
+
+    fn is_in(&self, parts: &[&str], location: &str) -> bool {
+        let file = location.get(self.name().len() + 1..).unwrap_or_default();
+        parts.iter().any(|part| file.starts_with(part))
     }
 
     pub(crate) fn is_buffer(&self, site: &Site) -> bool {
@@ -47,7 +59,7 @@ impl Sources {
         let mut named: Vec<(&str, &str)> = Vec::new();
         for Line { location, function } in callers {
             let file = location.split(':').next().unwrap_or_default();
-            let is_feature = self.features.iter().any(|part| self.is_in(part, location));
+            let is_feature = self.is_in(self.features, location);
             if is_feature && function != CLOSURE && named.iter().all(|(own, _)| *own != file) {
                 named.push((file, function));
             }
@@ -59,14 +71,18 @@ impl Sources {
         named.collect::<Vec<_>>().join(", from ")
     }
 
-    /// The part of a path below the runtime's `src`, in a checkout or in a registry's copy.
+    /// The part of a path below the runtime's folder, in a checkout or in a registry's copy.
     fn file<'a>(&self, path: &'a str) -> Option<&'a str> {
-        let (package, file) = path.rsplit_once("/src/")?;
-        let (above, folder) = package.rsplit_once('/').unwrap_or(("", package));
-        // Rust's own crates lie in `library`, and one of them is called `core`.
-        let is_checkout = folder == self.folder && !above.ends_with("library");
-        let is_copy = folder.strip_prefix(self.package).is_some_and(|rest| rest.starts_with('-'));
-        (is_checkout || is_copy).then_some(file)
+        let in_checkout = path.rsplit_once(&format!("{}/", self.folder)).filter(|(above, _)| {
+            // Rust's own crates lie in `library`, and one of them is called `core`.
+            (above.is_empty() || above.ends_with('/')) && !above.ends_with("library/")
+        });
+        let in_copy = path.rsplit_once("/src/").filter(|(above, _)| {
+            let version =
+                self.package.and_then(|package| above.rsplit('/').next()?.strip_prefix(package));
+            version.is_some_and(|version| version.starts_with('-'))
+        });
+        in_checkout.or(in_copy).map(|(_, file)| file)
     }
 }
 
@@ -124,18 +140,22 @@ impl Profile {
 
     /// The sites that hold more than in the profile `early`, `steps` before this one, largest first.
     pub fn grown_since(&self, early: &Self, steps: u64) -> Vec<Site> {
-        let mut growth = BTreeMap::<Vec<String>, i64>::new();
+        let mut growth = BTreeMap::<&[Line], i64>::new();
         for (profile, sign) in [(early, -1), (self, 1)] {
             for (point, lines) in &profile.0 {
-                let named = lines.iter().take(FRAMES_NAMED).map(|line| line.location.clone());
-                *growth.entry(named.collect()).or_default() += sign * point.bytes_at_end;
+                let named = &lines[..lines.len().min(FRAMES_NAMED)];
+                *growth.entry(named).or_default() += sign * point.bytes_at_end;
             }
         }
-        let site = |(lines, bytes): (Vec<String>, i64)| {
-            let (location, callers) = lines.split_first().filter(|_| bytes > 0)?;
-            let bytes_per_step = bytes as f64 / steps as f64;
-            let (location, callers) = (location.clone(), callers.to_vec());
-            Some(Site { location, callers, function: None, bytes_per_step })
+        let site = |(lines, bytes): (&[Line], i64)| {
+            let (Line { location, function }, callers) =
+                lines.split_first().filter(|_| bytes > 0)?;
+            Some(Site {
+                location: location.clone(),
+                callers: callers.iter().map(|caller| caller.location.clone()).collect(),
+                function: (function != CLOSURE).then(|| function.clone()),
+                bytes_per_step: bytes as f64 / steps as f64,
+            })
         };
         let mut sites: Vec<_> = growth.into_iter().filter_map(site).collect();
         sites.sort_by(|a, b| b.bytes_per_step.total_cmp(&a.bytes_per_step));
@@ -148,8 +168,7 @@ impl Profile {
         let mut totals = BTreeMap::<&Line, HeapSite>::new();
         for (point, lines) in &self.0 {
             // All buffers come from one line of the device, which tells nothing.
-            let is_device =
-                |line: &Line| self.1.device.iter().any(|part| self.1.is_in(part, &line.location));
+            let is_device = |line: &Line| self.1.is_in(self.1.device, &line.location);
             let asker = lines.iter().position(|line| !is_device(line));
             let line = asker.map(|at| &lines[at]).or(lines.last()).unwrap_or(&outside);
             let site = totals.entry(line).or_insert_with(|| {
@@ -184,16 +203,17 @@ fn runtime_lines(address: usize, sources: &Sources) -> Vec<Line> {
             (path.as_deref().and_then(|path| sources.file(path)), symbol.lineno())
         {
             let name = symbol.name().map(|name| format!("{name:#}")).unwrap_or_default();
-            let function = plain_name(&name).to_owned();
-            lines
-                .push(Line { location: format!("{}/src/{file}:{line}", sources.folder), function });
+            let function = plain_name(&name);
+            lines.push(Line { location: format!("{}/{file}:{line}", sources.name()), function });
         }
     });
     lines
 }
 
 /// A function's name without its path or type arguments, which depend on whether it was inlined.
-fn plain_name(symbol: &str) -> &str {
+fn plain_name(symbol: &str) -> String {
+    // The arrow in a function's type closes no bracket.
+    let symbol = symbol.replace("->", "");
     let mut depth = 0usize;
     let mut pieces = symbol.split_inclusive(['<', '>']).filter_map(|piece| {
         let is_outside = depth == 0;
@@ -206,7 +226,7 @@ fn plain_name(symbol: &str) -> &str {
     });
     let path = pieces.by_ref().filter(|piece| !piece.is_empty()).last().unwrap_or_default();
     let name = path.rsplit("::").find(|name| !name.is_empty()).unwrap_or_default();
-    if name.starts_with('{') { CLOSURE } else { name }
+    if name.starts_with('{') { CLOSURE } else { name }.to_owned()
 }
 
 #[cfg(test)]
@@ -215,23 +235,26 @@ mod tests {
 
     #[test]
     fn only_the_runtimes_files_are_named() {
-        let sources = Sources {
-            folder: "core",
-            package: "shardcheck-core",
-            device: &[],
-            features: &[],
-            buffers: "",
-        };
+        let sources = Sources { package: Some("shardcheck-core"), ..Sources::new("core/src") };
         let runtime_file = |path| sources.file(path);
         assert_eq!(runtime_file("/home/a/src/x/core/src/layout/spec.rs"), Some("layout/spec.rs"));
         assert_eq!(runtime_file("/r/src/i/shardcheck-core-0.1.0/src/rank.rs"), Some("rank.rs"));
         assert_eq!(runtime_file("/rustc/59807/library/core/src/option.rs"), None);
         assert_eq!(runtime_file("/r/src/i/smallvec-1.16.7/src/lib.rs"), None);
+        let own = Sources::new("/home/a/mine/src");
+        assert_eq!((own.name(), own.file("/home/a/mine/src/a/b.rs")), ("src", Some("a/b.rs")));
+        assert_eq!(own.file("/r/src/i/smallvec-1.16.7/src/lib.rs"), None);
     }
 
     #[test]
     fn a_function_has_one_name_whether_or_not_it_is_inlined() {
-        for symbol in ["run", "run<a::B<c::D>>", "a::b::Link::run", "<a::B as c::D<E>>::run"] {
+        for symbol in [
+            "run",
+            "run<fn() -> a::B<C>>",
+            "run<a::B<c::D>>",
+            "a::b::Link::run",
+            "<a::B as c::D<E>>::run",
+        ] {
             assert_eq!(plain_name(symbol), "run");
         }
         assert_eq!(plain_name("a::run::{{closure}}"), plain_name("{closure#0}<a::B>"));

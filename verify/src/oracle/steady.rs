@@ -73,7 +73,9 @@ impl History {
         let Peaks { peak, heap_bytes, .. } = self.open;
         let peak = response.replies.iter().fold(peak, |peak, reply| peak.max(reply.census));
         self.open = Peaks { end: steps, peak, heap_bytes: heap_bytes.max(response.heap_bytes) };
-        if self.wants_fingerprint(steps) {
+        // Equal counts alone do not show that a state recurs.
+        let has_fingerprint = response.replies.iter().any(|reply| reply.fingerprint != 0);
+        if self.wants_fingerprint(steps) && has_fingerprint {
             let mut hasher = FxHasher::default();
             for reply in &response.replies {
                 (reply.fingerprint, reply.census).hash(&mut hasher);

@@ -67,6 +67,8 @@ struct Pair<'a> {
     name: &'a str,
     base: Option<&'a Workload>,
     head: Option<&'a Workload>,
+    /// The head's leak, if it has one.
+    leak: Option<&'a ReportedFinding>,
 }
 
 impl<'a> Comparison<'a> {
@@ -98,7 +100,11 @@ impl<'a> Comparison<'a> {
         for pair in &comparison.pairs {
             let sentence = |rest: String| format!("{} {rest}.", code(pair.name));
             let allowed = PeakRise::allowed(rises, pair.name);
-            regressions.extend(pair.regressions(allowed).into_iter().map(sentence));
+            let place = pair
+                .failing_statement()
+                .map(|text| format!("; the bound is first passed in {}", code(text)));
+            let placed = |reason: String| sentence(reason + place.as_deref().unwrap_or_default());
+            regressions.extend(pair.regressions(allowed).into_iter().map(placed));
             let has_own = rises.iter().any(|rise| rise.workload.as_deref() == Some(pair.name));
             let accepted =
                 pair.peak_rise().filter(|&percent| has_own && 0.0 < percent && percent <= allowed);
@@ -169,7 +175,12 @@ fn pairs<'a>(base: &'a Report, head: &'a Report) -> Vec<Pair<'a>> {
     for (is_head, report) in [(false, base), (true, head)] {
         for workload in &report.workloads {
             let name = workload.name.as_str();
-            let pair = pairs.entry(name).or_insert(Pair { name, base: None, head: None });
+            // Several workloads may share a finding, whose program is that of the first.
+            let leak = head
+                .findings
+                .iter()
+                .find(|each| each.kind == Kind::Leak && each.was_found_in(name));
+            let pair = pairs.entry(name).or_insert(Pair { name, base: None, head: None, leak });
             *(if is_head { &mut pair.head } else { &mut pair.base }) = Some(workload);
         }
     }
@@ -192,6 +203,20 @@ impl Pair<'_> {
             let cell = |side: Option<&Workload>| side.map(|side| column.of(&side.measured));
             (cell(self.base), cell(self.head))
         })
+    }
+
+    /// The statement after which the head first held more than its bound. For a count that allocates
+    /// nothing, such as events or references, this is all that tells the feature.
+    fn failing_statement(&self) -> Option<&str> {
+        let case = self.leak?.case.as_ref()?;
+        let is_own = self.head.is_some_and(|head| case.program.trim() == head.program.trim());
+        Some(
+            case.program
+                .lines()
+                .nth((case.line? as usize).checked_sub(1)?)
+                .filter(|_| is_own)?
+                .trim(),
+        )
     }
 
     fn differs(&self) -> bool {
@@ -261,6 +286,13 @@ impl Pair<'_> {
     /// Lists the sites behind each figure that changed.
     fn explain(&self, page: &mut Page) {
         let Some(head) = self.head.filter(|_| self.differs()) else { return };
+        // A profile charges a pooled buffer to the line that first asked for it, which is not to blame.
+        if self.leak.is_some_and(|leak| leak.cause == "leak-pool") {
+            let name = code(self.name);
+            return page.start(format!(
+                "Sites in {name}: the buffer pool, which keeps more free buffers than its limit."
+            ));
+        }
         let mut items = grown_sites(&head.measured.sites);
         let steps = |side: &Measured| side.profiled.map(|profiled| profiled.to_step);
         // A leak ends its run early, and a profile of another length differs everywhere.
@@ -310,7 +342,9 @@ fn grown_sites(sites: &[Site]) -> Vec<String> {
     let item = |&(site, rate): &(&Site, f64)| {
         let callers = site.callers.iter().map(|caller| format!(", from {}", code(caller)));
         let callers: String = callers.collect();
-        format!("{} per step allocated at {}{callers}", bytes(rate), code(&site.location))
+        let function =
+            site.function.as_deref().map(|name| format!(" in {}", code(name))).unwrap_or_default();
+        format!("{} per step allocated at {}{function}{callers}", bytes(rate), code(&site.location))
     };
     lines.iter().take(MOST_SITES).map(item).collect()
 }

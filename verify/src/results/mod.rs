@@ -4,6 +4,8 @@ mod changes;
 mod comparison;
 mod pages;
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use shardcheck_model::Program;
 use shardcheck_report::growth::{Growth, SteadyState};
@@ -82,6 +84,9 @@ pub struct Random {
     pub programs: u64,
     /// Those with a finding.
     pub failed: u64,
+    /// How many of them had each cause.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub hits: BTreeMap<String, u64>,
     /// Those that the model refused.
     pub invalid: u64,
     /// Those that an outside target failed once, but not in fresh processes.
@@ -170,6 +175,7 @@ pub fn add_search(report: &mut Report, seed: u64, found: &Searched) {
         seed,
         programs: found.programs,
         failed: found.failed,
+        hits: found.hits.clone(),
         invalid: found.invalid,
         unconfirmed: found.unconfirmed,
         ill_shaped_statements: found.rejected,

@@ -34,8 +34,8 @@ impl Results for Programs {
         ))
     }
 
-    fn add_markdown_lead(&self, page: &mut Page) {
-        self.unapplied_oracles().iter().for_each(|line| page.start(code(line)));
+    fn add_markdown_lead(report: &Report, page: &mut Page) {
+        report.unapplied_oracles().iter().for_each(|line| page.start(code(line)));
     }
 
     fn add_markdown(report: &Report, page: &mut Page) {
@@ -43,10 +43,10 @@ impl Results for Programs {
     }
 
     /// A heap report is read for its plots, so they come before the findings.
-    fn html_lead(&self) -> Markup {
+    fn html_lead(report: &Report) -> Markup {
         html! {
-            @if let Some(line) = self.unapplied_oracles() { p { (line) } }
-            (workload::html(workload::each(&self.workloads)))
+            @if let Some(line) = report.unapplied_oracles() { p { (line) } }
+            (workload::html(workload::each(&report.workloads)))
         }
     }
 

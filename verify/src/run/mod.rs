@@ -127,7 +127,9 @@ impl<'a> Launch<'a> {
             return Err(Stop::Refused(format!("{} has no {lack}", capabilities.name)));
         }
         let (mesh, limits, flattened) = (&program.mesh, program.limits, &program.flattened);
-        let setup = Setup { mesh, limits, flattened, schedule, injected, reuse, interrupt };
+        let measures_heap = capabilities.heap_sources.is_some();
+        let setup =
+            Setup { mesh, limits, flattened, schedule, injected, reuse, measures_heap, interrupt };
         let (mut result, mut place, mut operands) = (Err(Stop::Halted), None, Vec::new());
         let exits = target.launch(&setup, &mut |ranks| {
             let mut session =

@@ -87,9 +87,12 @@ impl Stateless<'_> {
                 confirmed.map_or_else(Verdict::from, |()| Verdict::Pass)
             }
             Err(Stop::Finding(mut finding)) if finding.kind == Kind::Leak => {
-                finding
-                    .notes
-                    .extend(measured.growth_per_step.map(|growth| format!("per step: {growth}")));
+                finding.notes.extend(
+                    measured
+                        .growth_per_step
+                        .filter(Growth::is_any)
+                        .map(|growth| format!("per step: {growth}")),
+                );
                 if let Err(stop) = self.explain(program, &gauge, profile, &mut measured) {
                     finding.notes.push(format!("the heap profile is {}", Verdict::from(stop)));
                 }
