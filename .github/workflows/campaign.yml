@@ -23,17 +23,21 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
-      - run: rustup update --no-self-update stable
+      - uses: ./.github/actions/rust
+        with:
+          builds: |
+            target/release
+            target/fuzz-none
+            target/tools/bin
       - name: Use ASan on one shard
         if: matrix.shard == 1
         run: rustup toolchain install --profile minimal nightly
+      # The last merged folder has the corpus, and the findings that this campaign is compared with.
       - uses: actions/cache/restore@v4
         with:
-          path: |
-            shardcheck-campaign/corpus
-            shardcheck-campaign/programs
-          key: corpus-${{ github.run_id }}-${{ github.run_attempt }}
-          restore-keys: corpus-
+          path: shardcheck-campaign
+          key: campaign-${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: campaign-
       - run: ci/campaign --time 5h --known ci/known-findings --shard "$SHARD"
         env:
           SHARD: ${{ matrix.shard }}/${{ strategy.job-total }}
@@ -54,7 +58,9 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
-      - run: rustup update --no-self-update stable
+      - uses: ./.github/actions/rust
+        with:
+          builds: target/release
       - uses: actions/download-artifact@v4
         with:
           pattern: shard-*
@@ -66,10 +72,8 @@ jobs:
       - uses: actions/cache/save@v4
         if: ${{ !cancelled() }}
         with:
-          path: |
-            shardcheck-campaign/corpus
-            shardcheck-campaign/programs
-          key: corpus-${{ github.run_id }}-${{ github.run_attempt }}
+          path: shardcheck-campaign
+          key: campaign-${{ github.run_id }}-${{ github.run_attempt }}
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:

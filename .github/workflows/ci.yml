@@ -20,7 +20,12 @@ jobs:
         with:
           persist-credentials: false
       - uses: mamba-org/setup-micromamba@v2
-      - run: rustup update --no-self-update stable
+      - uses: ./.github/actions/rust
+        with:
+          builds: |
+            target/debug
+            target/release
+            target/fuzz-none
       # ci/mpi makes its two hosts of user namespaces, which Ubuntu restricts.
       - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: .ci/run

@@ -23,7 +23,9 @@ jobs:
           # The checkout is the merge, and its first parent is the base.
           fetch-depth: 2
           persist-credentials: false
-      - run: rustup update --no-self-update stable
+      - uses: ./.github/actions/rust
+        with:
+          builds: target/heap-report/build
       - name: ci/heap-report
         env:
           DESCRIPTION: ${{ github.event.pull_request.body }}
@@ -39,3 +41,4 @@ jobs:
         with:
           name: heap-report
           path: shardcheck-out/heap-report
+          overwrite: true

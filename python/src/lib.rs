@@ -113,6 +113,7 @@ const FILES: &[(&str, &str)] = files![
     "_shardcheck/target/rank.py",
     "_shardcheck/target/ranks.py",
     "_shardcheck/target/reference.py",
+    "_shardcheck/target/report.py",
     "_shardcheck/target/reproducer.py",
     "_shardcheck/target/screen.py",
     "_shardcheck/target/support.py",

@@ -22,8 +22,11 @@ pub struct Entry {
     pub title: String,
     /// The kind of finding that the bug causes.
     pub kind: Kind,
-    /// The number of its issue in pytorch/pytorch.
+    /// The number of its issue or pull request in pytorch/pytorch.
     pub upstream: Option<u32>,
+    /// The numbers of those that are about a similar bug, or the same code.
+    #[serde(default)]
+    pub related: Vec<u32>,
     /// The tested versions that have the bug. All lists of versions are in ascending order.
     pub affected: Vec<String>,
     /// The tested versions that do not have it.
@@ -37,6 +40,11 @@ pub struct Entry {
     /// The roots of other ops that make the same mistake.
     #[serde(default)]
     also: Vec<Root>,
+    /// For a bug without a root of its own: the start of its findings' causes.
+    cause: Option<String>,
+    /// The texts that such a finding or its shrunk program must all have, since other bugs share its cause.
+    #[serde(default)]
+    evidence: Vec<String>,
     /// The ops and placements that expose a job to the bug, where they differ from its roots.
     pub meets: Option<Vec<Root>>,
     /// For a leak: the Python function that allocates the memory.
@@ -59,15 +67,17 @@ pub fn entries() -> &'static [Entry] {
 
 /// The known bug that a finding shows, unless this version is known not to have it.
 pub fn of(finding: &Key, version: &str) -> Option<&'static Entry> {
-    let shows = |entry: &&Entry| match (&entry.root, &finding.root) {
-        (Some(_), Some(root)) => {
-            entry.roots().any(|known| known.covers(root))
-                && entry.kind.is_loud() == finding.kind.is_loud()
-        }
-        _ => entry.leaks_in.as_ref().is_some_and(|function| finding.leaks_in.contains(function)),
+    let shows = |entry: &&Entry| {
+        let is_rooted =
+            finding.root.as_ref().is_some_and(|root| entry.roots().any(|known| known.covers(root)));
+        is_rooted && entry.kind.is_loud() == finding.kind.is_loud()
+            || entry.is_allocator_of(finding)
+            || entry.has_evidence_in(finding, version)
     };
     let closeness = |entry: &&Entry| {
-        (entry.affects(version), entry.root.as_ref().map(|root| root.traits.len()))
+        let is_allocator = entry.is_allocator_of(finding);
+        let traits = entry.root.as_ref().map(|root| root.traits.len());
+        (entry.affects(version), is_allocator, entry.cause.is_some(), entry.evidence.len(), traits)
     };
     entries().iter().filter(|entry| !entry.spares(version)).filter(shows).max_by_key(closeness)
 }
@@ -92,6 +102,27 @@ fn numbers(version: &str) -> Vec<u32> {
 impl Entry {
     fn roots(&self) -> impl Iterator<Item = &Root> {
         self.root.iter().chain(&self.also)
+    }
+
+    fn is_allocator_of(&self, finding: &Key) -> bool {
+        let is_named = |function: &String| finding.evidence.contains(&format!(" in {function}()"));
+        finding.kind == Kind::Leak && self.leaks_in.as_ref().is_some_and(is_named)
+    }
+
+    fn has_evidence_in(&self, finding: &Key, version: &str) -> bool {
+        let starts = |cause: &String| {
+            finding.names().any(|name| format!("{name}-").starts_with(&format!("{cause}-")))
+        };
+        // A cause says less than a root, so the bug must be known near this version.
+        self.cause.as_ref().is_some_and(starts)
+            && self.may_affect(version)
+            && !finding.evidence.is_empty()
+            && self.evidence.iter().all(|text| finding.evidence.contains(text))
+    }
+
+    /// Whether the finding is in another op that makes this bug's mistake, which its title may not name.
+    pub fn is_only_like(&self, finding: &Key) -> bool {
+        self.root.as_ref().zip(finding.root.as_ref()).is_some_and(|(own, found)| !own.covers(found))
     }
 
     fn affects(&self, version: &str) -> bool {
@@ -148,12 +179,14 @@ mod tests {
 
     #[test]
     fn each_fault_is_named_but_not_on_a_version_without_it() {
-        for entry in
-            entries().iter().filter(|entry| entry.root.is_some() || entry.leaks_in.is_some())
-        {
+        for entry in entries() {
             let mut finding = Key::new(entry.kind);
-            (finding.root, finding.leaks_in) =
-                (entry.root.clone(), entry.leaks_in.iter().cloned().collect());
+            finding.root.clone_from(&entry.root);
+            finding.cause = entry.cause.clone().unwrap_or_default();
+            finding.evidence = entry.evidence.join("\n") + "\n";
+            finding
+                .evidence
+                .extend(entry.leaks_in.iter().map(|function| format!(" in {function}()")));
             let named =
                 |version: &str| of(&finding, &format!("{version}+cpu")).map(|entry| entry.name);
             assert!(
@@ -173,5 +206,7 @@ mod tests {
             );
         }
         assert!(of(&Key::new(Kind::Leak), "2.10.0").is_none());
+        let (cause, evidence) = ("crash-load".to_owned(), "another error".to_owned());
+        assert!(of(&Key { cause, evidence, ..Key::new(Kind::Crash) }, "2.16.0").is_none());
     }
 }

@@ -68,16 +68,17 @@ pub struct Key {
     /// instead.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub forms: Vec<String>,
-    /// For a leak: the Python functions that allocate the memory. The catalogue recognizes a leak
-    /// by them.
+    /// The text in which the catalogue looks for a bug that has no root: the finding's own, its shrunk
+    /// program, and a leak's sites.
     #[serde(skip)]
-    pub leaks_in: Vec<String>,
+    pub evidence: String,
 }
 
 impl Key {
     /// A key whose cause is still to be named, by [`name_after`](Self::name_after).
     pub fn new(kind: Kind) -> Self {
-        Self { kind, cause: String::new(), root: None, forms: Vec::new(), leaks_in: Vec::new() }
+        let (cause, root, forms, evidence) = Default::default();
+        Self { kind, cause, root, forms, evidence }
     }
 
     /// Names the cause after its kind and this topic, unless it has a name already.

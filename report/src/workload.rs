@@ -221,8 +221,8 @@ fn charts(series: &Series) -> [Chart; 5] {
         let bounds = by_rank(|rank| &rank.bound);
         let is_shared = bounds.len() == 1;
         let bounds = bounds.into_iter().map(|bound| {
-            let label =
-                if is_shared { "bound".to_owned() } else { format!("bound of {}", bound.label) };
+            let whose = if is_shared { String::new() } else { format!(" of {}", bound.label) };
+            let label = format!("bound{whose} at the end of a step");
             Line { label, is_bound: true, ..bound }
         });
         by_rank(values).into_iter().chain(bounds).collect()

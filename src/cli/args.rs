@@ -40,8 +40,8 @@ impl Arguments {
     /// Parses the command line, or exits with the usage. The binary of someone's own runtime has no
     /// other target, so it lacks the commands and flags that choose one.
     pub fn read(is_own_runtime: bool) -> Self {
-        const COMMANDS: [&str; 7] =
-            ["audit", "watch", "resume", "ops", "upgrade", "faults", "completions"];
+        const COMMANDS: [&str; 8] =
+            ["audit", "watch", "resume", "ops", "upgrade", "reproducers", "faults", "completions"];
         const FLAGS: [&str; 6] = ["target", "inject", "python", "device", "plain", "cutoff"];
         if !is_own_runtime {
             return Self::parse();
@@ -89,6 +89,8 @@ pub enum Command {
     Ops(Ops),
     /// Tell what a move from one PyTorch to another breaks and fixes
     Upgrade(Upgrade),
+    /// Write an issue.md and a repro.py for each known fault that this PyTorch has, and that nobody has reported
+    Reproducers(Reproducers),
     /// Find where two audited runs diverge, or compare two reports as Markdown for a pull request
     Compare(Compare),
     /// Fuzz for hours, or go on doing so; ci/campaign builds the fuzz targets and calls this
@@ -175,6 +177,16 @@ pub struct Upgrade {
     #[arg(long = "for", value_name = "AUDIT_FOLDER")]
     pub job: Option<PathBuf>,
     /// Inputs to run at once [default: the number of cores]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=MAX_JOBS))]
+    pub jobs: Option<u16>,
+}
+
+#[derive(Args)]
+pub struct Reproducers {
+    /// Only these faults of the catalogue, reported or not, such as mse-uneven
+    #[arg(value_name = "NAME")]
+    pub names: Vec<String>,
+    /// Faults to run at once [default: the number of cores]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=MAX_JOBS))]
     pub jobs: Option<u16>,
 }
@@ -352,7 +364,7 @@ pub struct Common {
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "Options for ops, upgrade and --target torch")]
+#[command(next_help_heading = "Options for ops, upgrade, reproducers and --target torch")]
 pub struct PyTorch {
     /// A Python that has PyTorch 2.8 or later [default: that into which pip put this command, or python3]
     #[arg(long, global = true, value_name = "PATH")]
@@ -437,7 +449,12 @@ impl Command {
     pub fn is_saved_at_end(&self) -> bool {
         matches!(
             self,
-            Self::Check(_) | Self::Run { .. } | Self::Leak(_) | Self::Ops(_) | Self::Upgrade(_)
+            Self::Check(_)
+                | Self::Run { .. }
+                | Self::Leak(_)
+                | Self::Ops(_)
+                | Self::Upgrade(_)
+                | Self::Reproducers(_)
         )
     }
 

@@ -157,6 +157,7 @@ fn execute(
         Command::Campaign(campaign) => context.campaign(campaign, pytorch.python.is_some()),
         Command::Ops(ops) => context.ops(ops, pytorch),
         Command::Upgrade(upgrade) => context.upgrade(upgrade, pytorch),
+        Command::Reproducers(chosen) => context.reproducers(chosen, pytorch),
         Command::Audit(audit) => context.audit(audit),
         Command::Merge { folders } if command.merges_audits() => context.merge_audits(folders),
         Command::Resume(resume) => context.resume(resume),

@@ -1,11 +1,12 @@
-//! The commands that sweep PyTorch's ops, on one version or on two.
+//! The commands that sweep PyTorch's ops, on one version or on two, and that write up its known faults.
 
 use crate::{TargetKind, Torch};
 use shardcheck_pytorch::ops::{self, DEFAULT_TIME, Event, OpsError, SweepSettings};
+use shardcheck_pytorch::reproducers::{self, ReproducerSettings};
 use shardcheck_pytorch::upgrade::{self, UpgradeSettings};
 use shardcheck_report::{Report, Results};
 
-use super::args::{self, Ops, PyTorch, Upgrade};
+use super::args::{self, Ops, PyTorch, Reproducers, Upgrade};
 use super::console;
 use super::context::{Context, print_problems};
 use super::refusal::Refusal;
@@ -52,6 +53,19 @@ impl Context {
             interrupt: self.options.interrupt.clone(),
         };
         self.sweep("inputs", |listen| upgrade::run(&settings, listen))
+    }
+
+    pub fn reproducers(&self, chosen: &Reproducers, pytorch: &PyTorch) -> Result<u8, Refusal> {
+        self.refuse_other_targets(pytorch)?;
+        self.prepare_out()?;
+        let settings = ReproducerSettings {
+            torch: self.options.torch.clone(),
+            out: self.out.clone(),
+            names: chosen.names.clone(),
+            jobs: args::jobs(chosen.jobs),
+            interrupt: self.options.interrupt.clone(),
+        };
+        self.sweep("faults", |listen| reproducers::run(&settings, listen))
     }
 
     fn sweep<R: Results>(

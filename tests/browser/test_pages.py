@@ -1,5 +1,6 @@
 """The HTML reports, as a browser shows them. ci/browser runs this."""
 
+import json
 import os
 import re
 import shutil
@@ -32,6 +33,17 @@ def reports(tmp_path_factory):
     ]:
         command = [os.environ["SHARDCHECK"], *words, "--out", out]
         assert subprocess.run(command, cwd=folder, check=False).returncode == status
+    words = ["compare", "clean", "leak", "--out", "comparison"]
+    assert subprocess.run([os.environ["SHARDCHECK"], *words], cwd=folder, check=False).returncode
+    stored = json.loads((folder / "stored/report.json").read_text())
+    cases = {"right": 1, "wrong": 1, "refused": 0, "unjudged": 0}
+    row = {"name": "nn.functional.binary_cross_entropy", "cells": {"view": "wrong"}, "cases": cases}
+    counts = {"seed": 0, "tried": 1, "checked": 1, "unconfirmed": 0}
+    stored["ops"] = {**counts, "cases": cases, "table": [row]}
+    stored["findings"][0]["ops"] = [row["name"]]
+    (folder / "stored/report.json").write_text(json.dumps(stored))
+    words = ["merge", "stored", "--out", "ops"]
+    assert subprocess.run([os.environ["SHARDCHECK"], *words], cwd=folder, check=False).returncode
     return folder
 
 
@@ -75,6 +87,7 @@ def test_a_page_stands_alone_fits_and_is_legible(reports, browser, name, scheme,
     assert page.locator("img, script").count() == 0
     assert page.evaluate("document.documentElement.scrollWidth") <= width
 
+    page.eval_on_selector_all("details", "all => all.forEach(each => each.open = true)")
     charts = page.locator("figure svg").all()
     assert len(charts) >= 5
     assert all(chart.bounding_box()["width"] >= 300 for chart in charts)
@@ -85,4 +98,13 @@ def test_a_page_stands_alone_fits_and_is_legible(reports, browser, name, scheme,
         assert contrast(colour, background) >= 4.5, colour
     for colour in styles(page, "svg polyline[stroke-width='2']", "stroke"):
         assert contrast(colour, background) >= 3, colour
+    page.close()
+
+
+@pytest.mark.parametrize(("name", "selector"), [("comparison", "td"), ("ops", ".ops td, .ops a")])
+def test_every_cell_of_a_wide_table_is_on_a_phones_screen(reports, browser, name, selector):
+    page = browser.new_page(viewport={"width": 360, "height": 800})
+    page.goto((reports / name / "report.html").as_uri())
+    edges = "all => all.map(each => each.getBoundingClientRect().right)"
+    assert max(page.eval_on_selector_all(selector, edges)) <= 360
     page.close()

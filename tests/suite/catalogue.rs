@@ -2,6 +2,7 @@
 
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::{env, fs};
 
 use serde::Deserialize;
@@ -15,7 +16,7 @@ use crate::scratch::Scratch;
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 const VERSIONS: [&str; 3] = ["2.8.0", "2.10.0", "2.16.0"];
 const TABLE: &str = "<!-- The rest is made from catalogue/. -->\n";
-const KEYS: &str = "title kind upstream affected free refused root also meets leaks_in program call form compare mesh tensors";
+const KEYS: &str = "title kind upstream related affected free refused root also cause evidence meets leaks_in program call form compare mesh tensors";
 
 #[derive(Deserialize)]
 struct Entry {
@@ -24,6 +25,8 @@ struct Entry {
     title: String,
     kind: String,
     upstream: Option<u32>,
+    #[serde(default)]
+    related: Vec<u32>,
     affected: Vec<String>,
     #[serde(default)]
     free: Vec<String>,
@@ -84,8 +87,16 @@ fn the_page_has_the_catalogue() {
         )
         .unwrap();
         for entry in entries.iter().filter(|it| kinds.contains(&&*it.kind)) {
-            let link = |it| format!(" ([#{it}](https://github.com/pytorch/pytorch/issues/{it}))");
-            let (name, link) = (entry.name(), entry.upstream.map(link).unwrap_or_default());
+            let link = |number: &u32| {
+                format!("[#{number}](https://github.com/pytorch/pytorch/issues/{number})")
+            };
+            let related: Vec<_> = entry.related.iter().map(link).collect();
+            let link = match &entry.upstream {
+                Some(number) => format!(" ({})", link(number)),
+                None if related.is_empty() => String::new(),
+                None => format!(" (related: {})", related.join(", ")),
+            };
+            let name = entry.name();
             let cells = VERSIONS.map(|it| entry.on(it).replace("wrong", "**wrong**")).join(" | ");
             writeln!(
                 text,
@@ -162,4 +173,78 @@ fn holds_on(version: &str) {
 #[ignore = "needs PyTorch 2.8.0, 2.10.0 and 2.16.0; `ci/pytorch all` runs it"]
 fn every_entry_holds_on_every_version() {
     VERSIONS.into_iter().for_each(holds_on);
+}
+
+/// Runs `reproducers` on the entries that `is_chosen`, and each written script this many times.
+fn assert_written_up(version: &str, is_chosen: impl Fn(&Entry) -> bool, runs: usize) -> Scratch {
+    let (scratch, mut entries) = (Scratch::new(), entries());
+    entries.retain(|entry| entry.on(version) == "wrong" && is_chosen(entry));
+    let python = python(&version.trim_end_matches(".0").replace('.', "_"));
+    let names: Vec<_> = entries.iter().map(Entry::name).collect();
+    scratch.run(
+        &format!("reproducers --python '{python}' --cutoff 128 --out . {}", names.join(" ")),
+        0,
+    );
+    for name in names {
+        let issue = scratch.read(&format!("{name}/issue.md"));
+        let has_ending = issue.contains("Traceback (most recent call last)")
+            || issue.contains("There is no traceback");
+        assert!(
+            has_ending && issue.contains("### Versions\n\n````text\nPyTorch version"),
+            "{issue}"
+        );
+        assert!(!issue.contains("(tolerance") && !issue.contains("_shardcheck"), "{issue}");
+        for _ in 0..runs {
+            let output = Command::new(&python)
+                .arg("repro.py")
+                .current_dir(scratch.path(name))
+                .output()
+                .unwrap();
+            assert!(
+                String::from_utf8_lossy(&output.stderr).contains("ProcessRaisedException"),
+                "{name}: {output:?}"
+            );
+        }
+    }
+    scratch
+}
+
+#[test]
+#[ignore = "needs PyTorch 2.16.0; `ci/pytorch` runs it"]
+fn newest_faults_are_written_up_for_upstream() {
+    let scratch = assert_written_up(
+        "2.16.0",
+        |entry| ["copy-number", "inference-list", "mse-uneven"].contains(&entry.name()),
+        0,
+    );
+    let leak = scratch.read("inference-list/repro.py");
+    assert!(
+        leak.contains("items_in(\"FSDPCommContext\", \"post_forward_order\")")
+            && leak.lines().count() < 60,
+        "{leak}"
+    );
+    let loss = scratch.read("mse-uneven/issue.md");
+    assert!(
+        loss.starts_with("# [DTensor] `mse_loss`") && loss.contains("Related: #162692"),
+        "{loss}"
+    );
+    // A scalar target would be smaller, but PyTorch warns about it.
+    assert!(scratch.read("mse-uneven/program.shard").contains("t = tensor(["), "{loss}");
+}
+
+#[test]
+#[ignore = "needs PyTorch 2.8.0, 2.10.0 and 2.16.0; `ci/pytorch all` runs it"]
+fn every_entry_is_recognized_on_the_latest_version_that_has_it() {
+    for version in VERSIONS {
+        assert_written_up(
+            version,
+            |entry| entry.affected.last().is_some_and(|last| last == version),
+            1,
+        );
+    }
+}
+
+#[test]
+fn reproducers_refuses_an_unknown_name() {
+    assert!(Scratch::new().run("reproducers no-such-fault", 2).1.contains("no fault named"));
 }

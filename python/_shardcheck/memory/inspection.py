@@ -19,7 +19,7 @@ FRAMES = 32
 MOST_NAMED = 8
 # The references that counting adds: the list of all objects, and `getrefcount`'s argument.
 COUNTING_REFERENCES = 2
-WIRE = os.path.join(PACKAGE_ROOT, "target", "wire.py")
+RANK = os.path.join(PACKAGE_ROOT, "target", "rank.py")
 
 
 class GrowthInspection:
@@ -99,9 +99,10 @@ def live_bytes_by_stack() -> collections.Counter[Stack]:
         lines = key_frames(stack)
         # A script's own tracing may keep one frame only, which for the probe may be contextlib's.
         is_shardchecks = lines[0][0].startswith((PACKAGE_ROOT, contextlib.__file__))
-        # A rank's requests are decoded into blocks that Python then keeps for reuse.
-        is_shardchecks |= any(each[0] == WIRE for each in stack)
-        if not (is_shardchecks or any(each[0] == __file__ for each in stack)):
+        # Whatever a rank allocates outside the lines of the program serves the verifier.
+        files = {each[0] for each in stack}
+        is_shardchecks |= RANK in files and "<program>" not in files
+        if not (is_shardchecks or __file__ in files):
             stacks[lines] += size
     return stacks
 

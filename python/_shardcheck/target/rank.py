@@ -15,6 +15,7 @@ import sys
 import threading
 import time
 import traceback
+import warnings
 from typing import Any, NoReturn
 
 import torch
@@ -27,7 +28,7 @@ from ..memory import census
 from ..memory.inspection import GrowthInspection
 from ..ops import database
 from ..ops.trial import Trial
-from . import blame, errors, observe, screen, support, wire
+from . import blame, errors, observe, report, screen, support, wire
 from .ranks import Ranks, SimulatedRanks, simulate
 
 PR_SET_PDEATHSIG = 1
@@ -75,6 +76,15 @@ class Rank:
         self.names: dict[str, Any] = {}
         self.inspection: GrowthInspection | None = None
         self.lines_run = 0
+        self.has_warned = False
+        warnings.showwarning = self.note_warning
+        warnings.simplefilter("always", UserWarning)
+
+    def note_warning(
+        self, message: object, category: type, filename: str, *_: Any, **__: Any
+    ) -> None:
+        """Records a warning about a call of the program, and none about one of PyTorch."""
+        self.has_warned |= filename in ("<program>", "<case>")
 
     def serve(self, work: socket.socket, watch: socket.socket) -> NoReturn:
         threading.Thread(target=self.answer_watcher, args=[watch], daemon=True).start()
@@ -95,6 +105,7 @@ class Rank:
     def reply(self, request: dict[str, Any], elements: bytearray) -> tuple[dict[str, Any], bytes]:
         reply: dict[str, Any] = {}
         seen = bytearray()
+        self.has_warned = False
         try:
             if "program" in request:
                 self.begin(**request["program"])
@@ -113,6 +124,7 @@ class Rank:
         self.names["given"] = None
         if request["probe"]:
             reply.update(self.probe(request["probe"]))
+        reply["warned"] = self.has_warned
         reply["collectives"] = collectives.begun()
         return reply, bytes(seen)
 
@@ -142,8 +154,12 @@ class Rank:
         return contextlib.nullcontext()
 
     def run_task(self, request: dict[str, Any], elements: bytearray) -> Any:
-        """Runs a request of the op sweep: list the ops, draw samples, or try one case."""
+        """Runs a request for a bug report, or one of the op sweep."""
         [(kind, task)] = request["task"].items()
+        if kind == "environment":
+            return report.environment()
+        if kind == "script":
+            return report.run_script(task, self.constants["rank"], self.constants["folder"])
         if kind == "names":
             return list(database.entries())
         if kind == "samples":

@@ -547,6 +547,15 @@ def live_specs() -> list[Any]:
     return [each for each in gc.get_objects() if type(each).__name__ == "DTensorSpec"]
 
 
+def items_in(owner: str, attribute: str) -> int:
+    """The items that the class of this name and its instances hold in this attribute."""
+    kinds = (
+        (each, each if issubclass(type(each), type) else type(each)) for each in gc.get_objects()
+    )
+    held = [vars(each).get(attribute, ()) for each, kind in kinds if kind.__name__ == owner]
+    return sum(map(len, held))
+
+
 def allocated_blocks() -> int:
     gc.collect()
     return sys.getallocatedblocks()

@@ -9,7 +9,6 @@ import contextlib
 import importlib
 import itertools
 import os
-import platform
 import shutil
 import signal
 import socket
@@ -66,14 +65,12 @@ def load(device: str) -> dict[str, Any]:
             importlib.import_module(name)
     # A collection in a fork would otherwise write to, and so copy, every page of the heap.
     census.freeze()
-    facts = [f"{platform.system()} {platform.machine()}", f"Commit {torch.version.git_version}"]
     return {
         "torch": version,
         "python": sys.version.split()[0],
         "support": reproducer.defined(),
         # Simulated ranks take extra processes, which a GPU has no room for.
         "simulates": device == "cpu" and torch_private.LOCAL_TENSOR in sys.modules,
-        "environment": facts + [f"CUDA {torch.version.cuda}"] * (device == "cuda"),
     }
 
 

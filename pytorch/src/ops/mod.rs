@@ -107,10 +107,14 @@ pub fn run(
     let examiner = || {
         let mut runner = Runner::new(interpreter, &settings.interrupt);
         move |op: &str, case: &Case| -> Result<Examined, Halt> {
-            let outcome = triage.examine(&mut runner, op, case)?;
-            let Outcome::Wrong(wrong) = &outcome else { return Ok((outcome, Duration::ZERO)) };
+            let mut outcome = triage.examine(&mut runner, op, case)?;
+            let Outcome::Wrong(wrong) = &mut outcome else { return Ok((outcome, Duration::ZERO)) };
             let start = Instant::now();
             let found = triage.file(&mut runner, (op, case, wrong), |_| true, announce)?;
+            if let Some(needed) = found.as_ref().map(|found| found.case.inputs()) {
+                wrong.needless = [Input::Bfloat16, Input::Int64, Input::TwoAxes].into();
+                wrong.needless.retain(|input| !needed.contains(input));
+            }
             Ok((found.map_or(Outcome::Unjudged, |_| outcome), start.elapsed()))
         }
     };
@@ -166,7 +170,7 @@ pub(crate) fn filed(found: &Found, torch: &Torch, known: &Known, out: &Path) -> 
         SavedCase { program, statements: 1, line: Some(1), ops, repro, ..SavedCase::default() };
     let filed =
         ReportedFinding::new(finding.key.clone(), &finding.message, &finding.notes, path, replay);
-    ReportedFinding { known: finding.is_listed(known), case: Some(case), ..filed }
+    ReportedFinding { known: finding.is_listed(known), hits: found.hits, case: Some(case), ..filed }
 }
 
 /// The ops that the user's words name. `max` means all its variants, and `mse_loss` or

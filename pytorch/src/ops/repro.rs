@@ -22,6 +22,7 @@ pub fn confirmed(
         lines: lines(case, wrong),
         names_axes: false,
         uses_fsdp: false,
+        tolerance: (wrong.symptom == Symptom::Value).then(|| tolerance(wrong)),
     };
     let shows = match script.run(runner.interpreter, runner.interrupt)? {
         Ending::Passed => false,
@@ -36,6 +37,11 @@ pub fn confirmed(
     };
     let place = format!("`y = {}`", case.call);
     Ok(shows.then(|| script.repro(finding, Some(place), runner.interpreter)).flatten())
+}
+
+/// The script's tolerance, which only has to tell this wrong result from a right one.
+fn tolerance(wrong: &Wrong) -> f64 {
+    wrong.error / 2.0
 }
 
 fn lines(case: &Case, wrong: &Wrong) -> Vec<String> {
@@ -56,8 +62,7 @@ fn lines(case: &Case, wrong: &Wrong) -> Vec<String> {
         [one] => format!("compute({one})"),
         several => format!("compute(\n{},\n)", indented(&several.join(",\n"))),
     };
-    // The tolerance only has to tell this wrong result from a right one.
-    let tolerance = wrong.error / 2.0;
+    let tolerance = tolerance(wrong);
     lines.extend(match wrong.symptom {
         Symptom::Value => vec![
             format!("expected = {plain}"),

@@ -89,6 +89,9 @@ pub struct Row {
     pub name: String,
     /// The result for each kind of input that was tried.
     pub cells: BTreeMap<Input, Cell>,
+    /// For each kind of input, its right cases less its refused ones.
+    #[serde(default)]
+    margins: BTreeMap<Input, i64>,
     /// The op's cases by outcome.
     pub cases: Cases,
     /// Why the op was not tried, or the reason of its first refusal.
@@ -127,15 +130,15 @@ pub enum Input {
     View,
 }
 
-/// The result of an op's cases of one kind. Of several results, the one declared last counts.
+/// The result of an op's cases of one kind. They are declared from the least to the most telling.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Cell {
-    /// All cases were refused.
+    /// Most cases were refused, and none wrong.
     Refused,
-    /// Some cases were right, and none wrong.
+    /// At least half of the cases were right, and none wrong.
     Right,
-    /// Some cases were wrong.
+    /// Some cases were wrong. For a dtype or two axes, the fault must need that.
     Wrong,
 }
 
@@ -185,11 +188,17 @@ impl Row {
             Cell::Right => &mut self.cases.right,
             Cell::Wrong => &mut self.cases.wrong,
         } += 1;
-        inputs.iter().for_each(|&input| self.mark(input, cell));
+        inputs.iter().for_each(|&input| self.mark(input, cell, None));
     }
 
-    fn mark(&mut self, input: Input, cell: Cell) {
-        self.cells.entry(input).and_modify(|worst| *worst = cell.max(*worst)).or_insert(cell);
+    /// Adds one case or, with their `margin`, the cases of another sweep.
+    fn mark(&mut self, input: Input, cell: Cell, margin: Option<i64>) {
+        let total = self.margins.entry(input).or_default();
+        *total +=
+            margin.unwrap_or(i64::from(cell == Cell::Right) - i64::from(cell == Cell::Refused));
+        let is_wrong = cell == Cell::Wrong || self.cells.get(&input) == Some(&Cell::Wrong);
+        let otherwise = if *total < 0 { Cell::Refused } else { Cell::Right };
+        self.cells.insert(input, if is_wrong { Cell::Wrong } else { otherwise });
     }
 
     fn worst(&self) -> Option<Cell> {
@@ -200,7 +209,7 @@ impl Row {
 fn label(cell: Option<Cell>) -> &'static str {
     match cell {
         None => "not tried",
-        Some(Cell::Refused) => "refused",
+        Some(Cell::Refused) => "mostly refused",
         Some(Cell::Right) => "right",
         Some(Cell::Wrong) => "wrong",
     }
@@ -230,7 +239,9 @@ impl Ops {
             };
             kept.cases.add(row.cases);
             kept.note = kept.note.take().or(row.note);
-            row.cells.into_iter().for_each(|(input, cell)| kept.mark(input, cell));
+            row.cells
+                .into_iter()
+                .for_each(|(input, cell)| kept.mark(input, cell, row.margins.get(&input).copied()));
         }
         self.table.sort_by(|a, b| a.name.cmp(&b.name));
         self.tried = self.table.iter().filter(|row| row.worst().is_some()).count() as u64;
@@ -326,5 +337,26 @@ impl fmt::Display for Ops {
             )?;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cell_is_right_only_while_at_least_half_of_its_cases_are() {
+        let sweep = |cells: &[Cell]| {
+            let mut row = Row::new("add".to_owned());
+            cells.iter().for_each(|&cell| row.add(&[Input::Uneven], cell));
+            Ops::new(0, vec![row], 0)
+        };
+        let cell = |ops: &Ops| ops.table[0].cells[&Input::Uneven];
+        let mut ops = sweep(&[Cell::Refused, Cell::Refused, Cell::Refused, Cell::Right]);
+        assert_eq!(cell(&ops), Cell::Refused);
+        ops.add(&sweep(&[Cell::Right; 2]));
+        assert_eq!(cell(&ops), Cell::Right);
+        ops.add(&sweep(&[Cell::Wrong, Cell::Right]));
+        assert_eq!(cell(&ops), Cell::Wrong);
     }
 }

@@ -13,6 +13,7 @@ use shardcheck_verify::contract::{Failure, FailureKind};
 use shardcheck_verify::finding::Blamed;
 
 use super::case::{Case, Compare};
+use super::results::Input;
 use crate::target::interpreter::Interpreter;
 use crate::target::message::{Answer, MeshSpec, Meta, Question, Ranks};
 use crate::target::translate::list;
@@ -63,6 +64,12 @@ pub struct Wrong {
     pub error: f64,
     #[serde(skip)]
     pub blamed: Option<Blamed>,
+    /// Whether PyTorch warned about the call.
+    #[serde(skip)]
+    pub is_warned: bool,
+    /// The kinds of input that the case has, and the smallest case of its fault does without.
+    #[serde(skip)]
+    pub needless: Vec<Input>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -278,6 +285,7 @@ fn outcome(
         Measured::Unjudged => Outcome::Unjudged,
         Measured::Invalid { message } => Outcome::Invalid(message),
         Measured::Wrong(mut wrong) => {
+            wrong.is_warned = answers[0].warned;
             wrong.is_gradient = case.gradients().any(|gradient| gradient == wrong.subject);
             wrong.blamed = match wrong.symptom {
                 Symptom::Repeats => blamed(0).map(Blamed::repeating),

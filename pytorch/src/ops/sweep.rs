@@ -215,11 +215,15 @@ impl State {
             && op.row.cells.is_empty()
             && op.drawn < UNSUPPORTED_CASES;
         op.spent += if is_first { Duration::ZERO } else { time };
+        let mut inputs = case.inputs();
         let cell = match outcome {
             Outcome::Invalid(_) => return,
             Outcome::Unjudged => return op.row.cases.unjudged += 1,
             Outcome::Right => Cell::Right,
-            Outcome::Wrong(_) => Cell::Wrong,
+            Outcome::Wrong(wrong) => {
+                inputs.retain(|input| !wrong.needless.contains(input));
+                Cell::Wrong
+            }
             Outcome::Refused(refusal) => {
                 *self.refusals.entry(refusal.reason.clone()).or_default() += 1;
                 op.row.note.get_or_insert(refusal.reason);
@@ -227,6 +231,6 @@ impl State {
             }
         };
         self.cases += 1;
-        op.row.add(&case.inputs(), cell);
+        op.row.add(&inputs, cell);
     }
 }

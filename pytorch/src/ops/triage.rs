@@ -23,6 +23,8 @@ pub struct Found {
     pub repro: Repro,
     /// The database's names of all ops that show the fault. The case is of the first.
     pub ops: Vec<String>,
+    /// How many cases showed it.
+    pub hits: u64,
 }
 
 /// What all workers have learned about one PyTorch.
@@ -189,7 +191,8 @@ impl Learned {
             self.found.push(found);
             return self.found.len() - 1;
         };
-        let Found { finding, ops, .. } = &self.found[at];
+        let Found { finding, ops, hits, .. } = &self.found[at];
+        found.hits += hits;
         found.finding.forms.extend(finding.forms.iter().chain([&finding.cause]).cloned());
         let listed = found.ops.clone();
         found.ops.extend(ops.iter().filter(|op| !listed.contains(op)).cloned());
@@ -199,6 +202,7 @@ impl Learned {
 
     fn add(&mut self, at: usize, op: &str) -> Found {
         let found = &mut self.found[at];
+        found.hits += 1;
         if found.ops.iter().all(|known| known != op) {
             found.ops.push(op.to_owned());
         }
@@ -207,7 +211,7 @@ impl Learned {
 }
 
 /// Shrinks a case. A smaller one must fail in the same op, and need no trait of placement that the
-/// larger one lacked.
+/// larger one lacked. It must not bring a warning, for which a maintainer would dismiss it.
 fn smallest(
     runner: &mut Runner<'_>,
     (case, wrong): (&Case, &Wrong),
@@ -221,8 +225,10 @@ fn smallest(
             return Some(false);
         };
         let smaller_root = root_of(candidate, &found);
-        let holds =
-            smaller_root.covers(&root) && found.is_loud() == best.is_loud() && keeps(candidate);
+        let holds = smaller_root.covers(&root)
+            && found.is_loud() == best.is_loud()
+            && (best.is_warned || !found.is_warned)
+            && keeps(candidate);
         if holds {
             (root, best) = (smaller_root, *found);
         }
@@ -232,7 +238,7 @@ fn smallest(
 }
 
 /// The finding for a case, if its `repro.py` fails in fresh processes without any instrumentation.
-fn confirmed(
+pub fn confirmed(
     runner: &Runner<'_>,
     op: &str,
     case: &Case,
@@ -240,9 +246,11 @@ fn confirmed(
 ) -> Result<Option<(Root, Found)>, Halt> {
     let root = root_of(case, wrong);
     let mut finding = describe(op, case, wrong);
+    finding.evidence = format!("{finding}\n{case}");
     let repro = repro::confirmed(runner, case, wrong, &finding)?;
     finding.name_known_fault(Some(&runner.interpreter.release));
-    let found = |repro| Found { case: case.clone(), finding, repro, ops: vec![op.to_owned()] };
+    let found =
+        |repro| Found { case: case.clone(), finding, repro, ops: vec![op.to_owned()], hits: 0 };
     Ok(repro.map(found).map(|found| (root, found)))
 }
 

@@ -9,7 +9,7 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::JoinHandle;
 
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
@@ -38,16 +38,8 @@ const LOOPBACK: &str = if cfg!(target_os = "linux") { "lo" } else { "lo0" };
 #[derive(Deserialize)]
 #[serde(untagged)]
 enum Greeting {
-    Ready {
-        torch: String,
-        python: String,
-        support: Vec<String>,
-        simulates: bool,
-        environment: Vec<String>,
-    },
-    Problem {
-        problem: String,
-    },
+    Ready { torch: String, python: String, support: Vec<String>, simulates: bool },
+    Problem { problem: String },
 }
 
 #[derive(Debug)]
@@ -56,8 +48,8 @@ pub struct Interpreter {
     pub version: String,
     /// Such as `2.10.0`.
     pub release: String,
-    /// Further lines for the "Environment" section of `issue.md`.
-    pub environment: Vec<String>,
+    /// The output of `collect_env`, once an `issue.md` has needed it.
+    pub environment: OnceLock<String>,
     pub on_gpu: bool,
     /// Whether this PyTorch has `LocalTensor`, with which one process simulates all ranks.
     pub simulates: bool,
@@ -74,11 +66,11 @@ impl Interpreter {
             Self::spawn(python, device).map_err(|error| format!("cannot start {name}: {error}"))?;
         let greeting = wire::receive(this.link.get_mut().unwrap_or_else(PoisonError::into_inner));
         match greeting {
-            Ok((Greeting::Ready { torch, python, support, simulates, environment }, _)) => {
+            Ok((Greeting::Ready { torch, python, support, simulates }, _)) => {
                 debug_assert!(support.iter().all(|name| is_taken(name)), "{support:?}");
                 this.version = format!("PyTorch {torch} on Python {python}");
                 this.release = torch.split('+').next().unwrap_or_default().to_owned();
-                (this.simulates, this.environment) = (simulates, environment);
+                this.simulates = simulates;
                 Ok(this)
             }
             Ok((Greeting::Problem { problem }, _)) => Err(format!("cannot use {name}: {problem}")),

@@ -30,7 +30,7 @@ pub struct Question<'a> {
     pub subjects: &'a [String],
     pub timed: bool,
     pub probe: Option<Probe>,
-    /// Work for the op sweep, instead of lines.
+    /// Work for the op sweep or for a bug report, instead of lines.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub task: Option<serde_json::Value>,
     /// Whether to check each `aten` op as it runs.
@@ -61,6 +61,8 @@ pub struct Answer {
     pub seconds: f64,
     pub observations: Vec<Option<ObservedTensor>>,
     pub error: Option<Raised>,
+    /// Whether PyTorch warned about a call, outside `torch.distributed`.
+    pub warned: bool,
     pub counts: Option<Counts>,
     pub explanation: Option<Explanation>,
     pub collectives: Collectives,

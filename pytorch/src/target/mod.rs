@@ -1,6 +1,7 @@
 //! PyTorch as a target: a process for each rank, which runs each instruction as a line of Python.
 
 pub mod interpreter;
+pub mod issue;
 pub mod message;
 mod pool;
 mod repro;
@@ -65,6 +66,7 @@ struct Run<'a> {
     /// Whether an error may have left the ranks with state, such as half a backward, so that they
     /// cannot be reused.
     is_dirty: bool,
+    has_warned: bool,
 }
 
 impl TorchTarget {
@@ -105,6 +107,7 @@ impl TorchTarget {
             instructions: 0,
             ended: None,
             is_dirty: false,
+            has_warned: false,
         };
         drive(&mut run);
         let Run { instructions, ended, is_dirty, .. } = run;
@@ -200,6 +203,10 @@ impl Ranks for Run<'_> {
     fn history(&self) -> &[Earlier] {
         self.history
     }
+
+    fn has_warned(&self) -> bool {
+        self.has_warned
+    }
 }
 
 fn declined(message: String) -> Breakdown {
@@ -221,6 +228,7 @@ impl Run<'_> {
         // none.
         self.is_dirty = answers.iter().any(|answer| answer.error.is_some())
             && request.work.iter().any(|work| work.instruction.op.family() == Family::Training);
+        self.has_warned |= answers.iter().any(|answer| answer.warned);
         raised_by_all(&answers).map_or(Ok(()), Err)?;
         self.instructions += request.work.len();
         // With `--plain`, the one process answers for all ranks.

@@ -18,15 +18,24 @@ use super::translate::{self, Translator, Values, list, number};
 const LEAK_STEPS: u64 = 200;
 
 /// The reproducer of a case, or `None` if one of its statements has no translation to PyTorch. For a
-/// leak, ordinary `nn.Sequential` code is preferred if that leaks too.
+/// leak, ordinary `nn.Sequential` code and the length of the container that grows are preferred, if they
+/// show it too.
 pub fn of(case: &Case, interpreter: &Arc<Interpreter>) -> Option<Repro> {
     let Case { program, finding, .. } = case;
     let still_leaks = |script: &Script| script.fails_only_in_last_line(interpreter);
     let has_net = program.statements().any(|statement| statement.op == Op::Sequential);
     let script = match finding.kind {
-        Kind::Leak => looping(case, true)
-            .filter(|script| has_net && still_leaks(script))
-            .or_else(|| looping(case, false)),
+        Kind::Leak => {
+            let counts = leak_counts(case);
+            let forms = [true, false].into_iter().filter(|&is_bare| has_net || !is_bare);
+            let mut scripts: Vec<_> = forms
+                .flat_map(|is_bare| {
+                    counts.iter().filter_map(move |count| looping(case, is_bare, count))
+                })
+                .collect();
+            let last = scripts.pop();
+            scripts.into_iter().find(still_leaks).or(last)
+        }
         _ => failing(case),
     }?;
     let statement = finding.statement.and_then(|index| program.statements().nth(index));
@@ -38,7 +47,8 @@ pub fn of(case: &Case, interpreter: &Arc<Interpreter>) -> Option<Repro> {
 
 fn script(program: &Program, translator: &Translator, lines: Vec<String>) -> Script {
     let mesh = MeshSpec::of(&program.mesh, &program.flattened, false);
-    Script { mesh, lines, names_axes: translator.names_axes.get(), uses_fsdp: translator.uses_fsdp }
+    let (names_axes, uses_fsdp) = (translator.names_axes.get(), translator.uses_fsdp);
+    Script { mesh, lines, names_axes, uses_fsdp, tolerance: None }
 }
 
 fn lines(
@@ -80,19 +90,27 @@ pub fn failing(case: &Case) -> Option<Script> {
         }
         None => {}
     }
-    Some(script(program, &translator, all))
+    Some(Script {
+        tolerance: finding.claim.as_ref().and_then(tolerance),
+        ..script(program, &translator, all)
+    })
+}
+
+/// The script's tolerance for a wrong value, which only has to tell it from a right one.
+fn tolerance(claim: &Claim) -> Option<f64> {
+    let (Mismatch::Value { expected, got, .. } | Mismatch::Norm { expected, got, .. }) =
+        claim.mismatch.as_ref()?
+    else {
+        return None;
+    };
+    let error = (expected - got).abs();
+    Some(if error.is_finite() { error / 2.0 } else { 0.1 * expected.abs().clamp(1.0, 1e30) })
 }
 
 fn check(subject: &str, claim: &Claim) -> String {
     match &claim.mismatch {
-        Some(
-            Mismatch::Value { index, expected, got, .. }
-            | Mismatch::Norm { index, expected, got, .. },
-        ) => {
-            let error = (expected - got).abs();
-            // The tolerance only has to tell this wrong result from a right one.
-            let tolerance =
-                if error.is_finite() { error / 2.0 } else { 0.1 * expected.abs().clamp(1.0, 1e30) };
+        Some(Mismatch::Value { index, expected, .. } | Mismatch::Norm { index, expected, .. }) => {
+            let tolerance = tolerance(claim).unwrap_or_default();
             let expected = number(*expected, DType::Float32);
             format!(
                 "check_value({subject}, {}, {expected}, tolerance={tolerance:.1e})",
@@ -108,8 +126,48 @@ fn check(subject: &str, claim: &Claim) -> String {
     }
 }
 
+/// Something that a script can count to show a leak.
+struct LeakCount {
+    name: String,
+    /// The Python expression that counts it.
+    code: String,
+    per_step: f64,
+}
+
+/// The counts that show a leak, the most exact first. The length of the container that holds it is exact,
+/// while a count over the whole process also moves with whatever else Python caches or frees.
+fn leak_counts(case: &Case) -> Vec<LeakCount> {
+    let Some(memory) = case.measured.as_ref().and_then(|measured| measured.python.as_ref()) else {
+        return Vec::new();
+    };
+    let of_holder = memory.holders.first().and_then(|holder| {
+        let name = holder.key.clone()?;
+        let (owner, attribute) = name.split_once('.')?;
+        let is_word = |text: &str| text.chars().all(|each| each.is_alphanumeric() || each == '_');
+        let code = (is_word(owner) && is_word(attribute))
+            .then(|| format!("items_in(\"{owner}\", \"{attribute}\")"))?;
+        Some(LeakCount { name: format!("items in {name}"), code, per_step: holder.per_step })
+    });
+    let of_account = memory.growing().next().map(|grown| {
+        let code = match grown.account {
+            Account::Specs => "len(live_specs())",
+            Account::SpecReferences => "sum(map(sys.getrefcount, live_specs()))",
+            Account::PythonBlocks => "allocated_blocks()",
+            Account::ContainerItems => "container_items()",
+            Account::Malloc => "malloc_bytes()",
+            _ => "resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024",
+        };
+        LeakCount {
+            name: grown.account.name().to_owned(),
+            code: code.to_owned(),
+            per_step: grown.per_step,
+        }
+    });
+    of_holder.into_iter().chain(of_account).collect()
+}
+
 /// A script that runs the program's loop, and asserts in its last line that nothing grew.
-fn looping(case: &Case, is_bare: bool) -> Option<Script> {
+fn looping(case: &Case, is_bare: bool, count: &LeakCount) -> Option<Script> {
     let program = &case.program;
     let (mut translator, mut all) =
         (Translator::new(&program.mesh, Values::Random, false), Vec::new());
@@ -129,17 +187,8 @@ fn looping(case: &Case, is_bare: bool) -> Option<Script> {
                 .map(|line| indented(line)),
         );
     }
-    let memory = case.measured.as_ref().and_then(|measured| measured.python.as_ref())?;
-    let grown = memory.growing().next()?;
-    let count = match grown.account {
-        Account::Specs => "len(live_specs())",
-        Account::SpecReferences => "sum(map(sys.getrefcount, live_specs()))",
-        Account::PythonBlocks => "allocated_blocks()",
-        Account::ContainerItems => "container_items()",
-        Account::Malloc => "malloc_bytes()",
-        _ => "resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024",
-    };
-    let (allowed, name) = ((grown.per_step * half as f64 / 2.0).ceil(), grown.account.name());
+    let LeakCount { name, code: count, per_step } = count;
+    let allowed = (per_step * half as f64 / 2.0).ceil();
     body.push(indented(&format!(
         "if {step} % {half} == {}:\n    counts.append({count})",
         half - 1

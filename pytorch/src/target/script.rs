@@ -1,13 +1,14 @@
-//! Runs lines of Python on fresh ranks, and writes them as `repro.py` and `issue.md`.
+//! Runs lines of Python on fresh ranks, and writes them as `repro.py`.
 
 use std::sync::Arc;
 
+use shardcheck_report::Repro;
 use shardcheck_report::base::interrupt::Interrupt;
-use shardcheck_report::{Kind, Repro, catalogue};
 use shardcheck_verify::contract::FailureKind;
 use shardcheck_verify::finding::{Blamed, Finding};
 
 use super::interpreter::Interpreter;
+use super::issue;
 use super::message::{MeshSpec, Question, Ranks};
 use super::translate::{list, quoted};
 use super::world::{Timeout, World};
@@ -25,6 +26,8 @@ pub struct Script {
     pub names_axes: bool,
     /// Whether the lines call `fully_shard`.
     pub uses_fsdp: bool,
+    /// The error that the last line allows, if it compares values.
+    pub tolerance: Option<f64>,
 }
 
 pub enum Ending {
@@ -116,11 +119,11 @@ impl Script {
         &self,
         finding: &Finding,
         place: Option<String>,
-        interpreter: &Interpreter,
+        interpreter: &Arc<Interpreter>,
     ) -> Option<Repro> {
-        let title = title(finding, &interpreter.release);
+        let title = issue::title(finding, &interpreter.release);
         let script = self.text(&title, interpreter)?;
-        Some(Repro { issue: self.issue(finding, &title, place, interpreter, &script), script })
+        Some(Repro { issue: issue::text(self, &script, finding, place, interpreter), script })
     }
 
     fn text(&self, title: &str, interpreter: &Interpreter) -> Option<String> {
@@ -153,64 +156,5 @@ impl Script {
         let head = [summary, imports.join("\n"), ranks].join("\n\n");
         let blocks = [head, main].into_iter().chain(definitions).chain([LAUNCH.to_owned()]);
         Some(blocks.collect::<Vec<_>>().join("\n\n\n") + "\n")
-    }
-
-    fn issue(
-        &self,
-        finding: &Finding,
-        title: &str,
-        place: Option<String>,
-        interpreter: &Interpreter,
-        script: &str,
-    ) -> String {
-        let expected = match finding.kind {
-            Kind::Leak => "What a rank holds levels off.",
-            Kind::Divergence => "All ranks return, or all raise.",
-            Kind::Crash => {
-                "The result of the same code on whole tensors, or an error which says that it is not supported."
-            }
-            Kind::Gradient => "The gradient of the same code on whole tensors.",
-            _ => "The result of the same code on whole tensors.",
-        };
-        let message = finding.message.replace("from the model", "from the result on whole tensors");
-        let facts = place.map(|place| format!("in {place}")).into_iter();
-        let facts =
-            facts.chain(finding.operands.iter().cloned()).chain(finding.notes.iter().cloned());
-        let actual = [message].into_iter().chain(facts).collect::<Vec<_>>().join("\n");
-        let last_good = catalogue::of(finding, &interpreter.release)
-            .and_then(|entry| entry.last_good(&interpreter.release));
-        let backend = if interpreter.on_gpu { "on GPUs over NCCL" } else { "on the CPU over gloo" };
-        let environment = interpreter.environment.iter().map(|line| format!("- {line}\n"));
-        let issue = format!(
-            "# [{}] {title}\n\n## To reproduce\n\n````python\n{script}````\n\n## Expected\n\n{expected}\n\n\
-             ## Actual\n\n````text\n{actual}\n````\n\n## Environment\n\n- {}\n{}- A mesh of {}, {backend}\n",
-            if self.uses_fsdp { "FSDP2" } else { "DTensor" },
-            interpreter.version,
-            environment.collect::<String>(),
-            list(&self.mesh.sizes),
-        );
-        last_good.into_iter().fold(issue, |issue, version| with_last_good(&issue, version))
-    }
-}
-
-/// The issue with `version` as its last good version, in place of any that it named.
-pub fn with_last_good(issue: &str, version: &str) -> String {
-    const LABEL: &str = "- Last good version: ";
-    format!("{}{LABEL}{version}\n", issue.split(LABEL).next().unwrap_or(issue))
-}
-
-pub fn title(finding: &Finding, release: &str) -> String {
-    let symptom = match finding.kind {
-        Kind::Leak => "leaks memory in every step",
-        Kind::Divergence => "makes some ranks wait for ever",
-        Kind::Crash => "fails with an internal error",
-        Kind::Gradient => "silently gives a wrong gradient",
-        Kind::Metadata => "gives a result of the wrong shape or dtype",
-        _ => "silently returns wrong values",
-    };
-    match (catalogue::of(finding, release), &finding.blamed) {
-        (Some(entry), _) => entry.title.clone(),
-        (None, Some(blamed)) => blamed.title(symptom),
-        (None, None) => format!("{} {symptom}", finding.subject.as_deref().unwrap_or("A program")),
     }
 }

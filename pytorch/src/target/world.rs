@@ -147,6 +147,11 @@ impl World {
             .ok()
     }
 
+    /// The traceback with which a script ended on this rank. It is in a file, since the others may hang.
+    pub fn traceback(&self, rank: usize) -> Option<String> {
+        fs::read_to_string(self.folder.path().join(format!("{rank}.traceback"))).ok()
+    }
+
     /// Every rank's answer. After an error the world is of no more use.
     pub fn answers(
         &self,

@@ -4,14 +4,13 @@
 //! in fresh ones.
 
 mod cases;
-mod installation;
+pub(crate) mod installation;
 mod programs;
 mod results;
 mod tracker;
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use shardcheck_model::Program;
@@ -28,9 +27,9 @@ pub use self::results::{Change, Covered, Report, Upgrade, UpgradeResults};
 use self::tracker::ChangeTracker;
 use crate::ops::case::Case;
 use crate::ops::database::Database;
-use crate::ops::runner::Halt;
 use crate::ops::sweep::Sweep;
 use crate::ops::{Event, OpsError};
+use crate::parallel::in_parallel;
 use crate::target::Torch;
 
 /// The share of op cases in the time that is left after the catalogue. Random programs get the rest.
@@ -80,21 +79,22 @@ pub fn run(
 
     let mut entries: Vec<_> = catalogue::entries().iter().collect();
     entries.sort_by_key(|entry| !job.iter().any(|run| entry.is_met_by(run)));
-    let (faults, mut halt) = in_parallel(settings, entries.into_iter(), || {
-        let (mut cases, mut programs) =
-            (CaseComparer::new(versions, tracker), ProgramComparer::new(versions, tracker));
-        move |entry: &'static Entry| {
-            advance(0);
-            match &entry.program {
-                Some(text) => programs.compare(
-                    &Program::parse(text).map_err(|mistake| mistake.message)?,
-                    0,
-                    Some(entry),
-                ),
-                None => cases.compare_entry(&Case::parse(entry.text)?, entry),
+    let (faults, mut halt) =
+        in_parallel(settings.jobs, &settings.interrupt, entries.into_iter(), || {
+            let (mut cases, mut programs) =
+                (CaseComparer::new(versions, tracker), ProgramComparer::new(versions, tracker));
+            move |entry: &'static Entry| {
+                advance(0);
+                match &entry.program {
+                    Some(text) => programs.compare(
+                        &Program::parse(text).map_err(|mistake| mistake.message)?,
+                        0,
+                        Some(entry),
+                    ),
+                    None => cases.compare_entry(&Case::parse(entry.text)?, entry),
+                }
             }
-        }
-    });
+        });
     let mut covered = Covered { faults, ..Covered::default() };
 
     let rest = settings.time.saturating_sub(start.elapsed());
@@ -127,7 +127,7 @@ pub fn run(
     if halt.is_none() {
         let generator = &generate::Options::suiting(&versions[1].target.capabilities());
         let numbers = (0..).take_while(|_| start.elapsed() < settings.time);
-        (covered.programs, halt) = in_parallel(settings, numbers, || {
+        (covered.programs, halt) = in_parallel(settings.jobs, &settings.interrupt, numbers, || {
             let mut programs = ProgramComparer::new(versions, tracker);
             move |number| {
                 advance(0);
@@ -165,36 +165,4 @@ fn job_of(settings: &UpgradeSettings) -> Result<Vec<Root>, OpsError> {
 fn probably_runs(name: &str, aten: &str) -> bool {
     let aten = aten.trim_start_matches("native_").split("_backward").next().unwrap_or_default();
     name.split('.').any(|part| part.trim_matches('_').trim_start_matches("native_") == aten)
-}
-
-/// Works through the items on `settings.jobs` threads. Each thread calls `worker` once, for a function
-/// that says whether an item could be compared. Gives the number of those that could.
-fn in_parallel<T, W: FnMut(T) -> Result<bool, Halt>>(
-    settings: &UpgradeSettings,
-    items: impl Iterator<Item = T> + Send,
-    worker: impl Fn() -> W + Sync,
-) -> (u64, Option<Halt>) {
-    let shared = Mutex::new((items, 0, None));
-    let lock = || shared.lock().unwrap_or_else(PoisonError::into_inner);
-    let next = || {
-        let (items, _, halt) = &mut *lock();
-        *halt = settings.interrupt.is_raised().then(|| "interrupted".to_owned()).or(halt.take());
-        halt.is_none().then(|| items.next()).flatten()
-    };
-    let job = || {
-        let mut work = worker();
-        while let Some(item) = next() {
-            match work(item) {
-                Ok(was_compared) => lock().1 += u64::from(was_compared),
-                Err(halt) => lock().2 = Some(halt),
-            }
-        }
-    };
-    std::thread::scope(|scope| {
-        // A thread that cannot start leaves its share to the others.
-        (1..settings.jobs).for_each(|_| _ = std::thread::Builder::new().spawn_scoped(scope, job));
-        job();
-    });
-    let (_, count, halt) = shared.into_inner().unwrap_or_else(PoisonError::into_inner);
-    (count, halt)
 }

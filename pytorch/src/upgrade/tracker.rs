@@ -11,7 +11,7 @@ use super::UpgradeSettings;
 use super::installation::Installation;
 use super::results::{Change, Covered, Report, Transition, Upgrade};
 use crate::ops::Event;
-use crate::target::script::{title, with_last_good};
+use crate::target::issue::{title, with_last_good};
 
 /// How one version behaved on an input.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -111,7 +111,7 @@ impl Measured {
     pub fn describe_growth(&self, key: &mut crate::Key) -> Vec<String> {
         const MOST_NAMED: usize = 5;
         let Some(memory) = &self.python else { return Vec::new() };
-        key.leaks_in = self.sites.iter().filter_map(|site| site.function.clone()).collect();
+        key.evidence = self.sites.iter().map(Site::to_string).chain(memory.remarks()).collect();
         let mut notes =
             Vec::from_iter(memory.growth_phrase().map(|growth| format!("per step: {growth}")));
         let (sites, mut remarks) = (self.sites.iter().take(MOST_NAMED), memory.remarks());

@@ -91,6 +91,11 @@ pub trait Ranks {
     fn history(&self) -> &[Earlier] {
         &[]
     }
+
+    /// Whether the runtime has warned about a call of this program. Shrinking does not lead into such a call.
+    fn has_warned(&self) -> bool {
+        false
+    }
 }
 
 /// A rank has ended, so there are no more replies. The [`Exit`]s say why.

@@ -75,6 +75,8 @@ pub struct Finding {
     pub blamed: Option<Blamed>,
     /// The subject of a bug report's title, for when no op is blamed.
     pub subject: Option<String>,
+    /// Whether the target gave a warning about a call before it.
+    pub is_warned: bool,
     /// The run in which it showed.
     pub trial: Trial,
     /// What a reproducer must check to see it.
@@ -99,6 +101,7 @@ impl Finding {
             raised: None,
             blamed: None,
             subject: None,
+            is_warned: false,
             trial: Trial::Main,
             claim: None,
             case: None,
@@ -142,6 +145,12 @@ impl Finding {
     pub(crate) fn name_sites(&mut self, sites: &[Site]) {
         const MOST_NAMED: usize = 3;
         self.notes.extend(sites.iter().take(MOST_NAMED).map(Site::to_string));
+    }
+
+    /// Lets the catalogue search its text and this program.
+    pub(crate) fn gather_evidence(&mut self, program: &Program) {
+        let text = format!("\n{self}\n{program}");
+        self.key.evidence += &text;
     }
 
     /// Adds a note that names the catalogued bug which it shows on this version of PyTorch, if any.

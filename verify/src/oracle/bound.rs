@@ -29,7 +29,7 @@ pub fn check(bound: &CensusBound, replies: &[Reply]) -> Judgement {
             let (name, held, limit) = (measure.name(), census[measure], limits[measure]);
             let message = format!("rank {rank} holds more {name} than the program needs");
             return Err(Finding::new(Kind::Leak, message)
-                .note(format!("{held} {name}, against a bound of {limit}"))
+                .note(format!("{held} {name}, against a bound of {limit} after this statement"))
                 .about(measure.topic()));
         }
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use shardcheck_model::{Family, Op, Program};
 use shardcheck_report::Kind;
-use shardcheck_report::growth::SteadyState;
+use shardcheck_report::growth::{Account, SteadyState};
 
 use super::Stateful;
 use super::causes::{Change, Signature, changes};
@@ -70,6 +70,7 @@ impl Stateful<'_> {
     ) -> Option<Verdict> {
         let suspect = |program: &Program| self.soak(program, Depth::Quick, &|_| {});
         let quick = self.quick_leak_check(program);
+        let grown = first_growing(&quick);
         let finding = match quick.verdict {
             Verdict::Fail(finding) if finding.kind == Kind::Leak => finding,
             verdict => {
@@ -99,9 +100,11 @@ impl Stateful<'_> {
             let op_history = self.op_history_of_loop(candidate).filter(is_kept)?;
             let is_known =
                 matches!(self.causes.explain(candidate, Kind::Leak, &op_history), Some(Some(_)));
-            let Verdict::Fail(found) = (!is_known).then(|| suspect(candidate))?.verdict else {
-                return None;
-            };
+            // Dropping a statement may start another leak, as dropping the backward does under FSDP2.
+            let outcome = (!is_known)
+                .then(|| suspect(candidate))
+                .filter(|each| first_growing(each) == grown)?;
+            let Verdict::Fail(found) = outcome.verdict else { return None };
             (found.kind == Kind::Leak).then(|| Failing {
                 program: candidate.clone(),
                 finding: *found,
@@ -158,6 +161,10 @@ impl Stateful<'_> {
         let run = self.compare(&once, false, &mut Coverage::default(), Vec::new());
         run.result.is_ok().then(|| run.op_history().to_vec())
     }
+}
+
+fn first_growing(outcome: &LeakOutcome) -> Option<Account> {
+    Some(outcome.measured.python.as_ref()?.growing().next()?.account)
 }
 
 /// The implementation of the optimizer that steps, if one does. The plain one has no name.

@@ -119,7 +119,12 @@ impl Judge for Stateful<'_> {
         _profile: Option<&Path>,
         progress: &(dyn Fn(u64) + Sync),
     ) -> LeakOutcome {
-        self.soak(program, Depth::ToCutoff, progress)
+        let mut outcome = self.soak(program, Depth::ToCutoff, progress);
+        if let Verdict::Fail(finding) = &mut outcome.verdict {
+            finding.gather_evidence(program);
+            finding.name_known_fault(self.context.target.probe().ok().flatten().as_deref());
+        }
+        outcome
     }
 
     /// Marks the finding as from a run without values, so that its reproducer may use random ones.
@@ -149,10 +154,16 @@ impl Stateful<'_> {
             Tally { op_history: Some(OpHistory::of(program, avoided)), ..Tally::default() };
         let mut role = Role::First { coverage, keeps_digests: false };
         let launch = Launch { reuse: reuse.as_ref(), ..Launch::new(program, self.context) };
-        let result = launch.run(|session| {
+        let mut is_warned = false;
+        let mut result = launch.run(|session| {
             history = session.ranks.history().to_vec();
-            against_model::run(session, &mut role, &mut tally)
+            let result = against_model::run(session, &mut role, &mut tally);
+            is_warned = session.ranks.has_warned();
+            result
         });
+        if let Err(Stop::Finding(finding)) = &mut result {
+            finding.is_warned = is_warned;
+        }
         Compared { result: result.map(drop), tally, history }
     }
 

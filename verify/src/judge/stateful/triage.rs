@@ -219,6 +219,10 @@ impl Stateful<'_> {
                 .is_some()
         };
         let found = self.failure(candidate, is_fresh).ok()?;
+        // A maintainer would dismiss a reproducer that the target itself warns about.
+        if found.finding.is_warned && !first.finding.is_warned {
+            return None;
+        }
         let has_strayed = found
             .op_history
             .last()
@@ -276,6 +280,7 @@ impl Stateful<'_> {
         measured: Option<Measured>,
     ) -> Arc<Case> {
         let mut case = Case { measured, ..self.context.case(program, finding) };
+        case.finding.gather_evidence(&case.program);
         case.repro = self.context.target.reproducer(&case);
         case.finding.name_known_fault(self.context.target.probe().ok().flatten().as_deref());
         Arc::new(case)
