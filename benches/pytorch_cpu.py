@@ -2,13 +2,14 @@
 
 import argparse
 import json
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from steps import distilgpt2_step, gpt_step, linear_step, median_ms
+from steps import distilgpt2_step, linear_step, median_ms, unsharded_step
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
@@ -25,11 +26,19 @@ def wide(mesh: DeviceMesh) -> float:
     return median_ms("cpu", 25, linear_step(mesh, layers=8, width=1024, batch=256, loss=torch.mean))
 
 
-def transformer(mesh: DeviceMesh, param_dtype: torch.dtype | None) -> float:
-    step = gpt_step(
-        mesh, vocabulary=4096, heads=4, blocks=4, batch=2, length=512, param_dtype=param_dtype
+def fastest(
+    *, is_llama: bool = False, dtype: torch.dtype = torch.float32, threads: int = 1
+) -> float:
+    """The faster of eager and compiled PyTorch, without FSDP."""
+    torch.set_num_threads(threads)
+    eager, compiled = (
+        median_ms(
+            "cpu", 12, unsharded_step(is_llama=is_llama, dtype=dtype, is_compiled=is_compiled)
+        )
+        for is_compiled in (False, True)
     )
-    return median_ms("cpu", 12, step)
+    print(f"eager {eager:.1f} ms, compiled {compiled:.1f} ms", file=sys.stderr)
+    return min(eager, compiled)
 
 
 def distilgpt2(mesh: DeviceMesh) -> float:
@@ -51,8 +60,10 @@ WORK: dict[str, Callable[[DeviceMesh], float]] = {
     "deep": deep,
     "deep-unsharded": lambda mesh: deep(mesh, is_sharded=False),
     "wide": wide,
-    "transformer-f32": lambda mesh: transformer(mesh, None),
-    "transformer-bf16": lambda mesh: transformer(mesh, torch.bfloat16),
+    "transformer-f32": lambda _: fastest(),
+    "transformer-bf16": lambda _: fastest(dtype=torch.bfloat16),
+    "transformer-2": lambda _: fastest(threads=2),
+    "llama": lambda _: fastest(is_llama=True),
     "distilgpt2": distilgpt2,
     "add": add,
 }

@@ -73,6 +73,66 @@ class Block(nn.Module):
         return x + self.down(functional.gelu(self.up(self.norm2(x)), approximate=self.gelu))
 
 
+class LlamaBlock(nn.Module):
+    """With one projection for queries, keys and values, and one for the gate and its input."""
+
+    def __init__(self, width: int, heads: int, kv_heads: int, hidden: int, length: int) -> None:
+        super().__init__()
+        self.heads, size = [heads, kv_heads, kv_heads], width // heads
+        self.norm1, self.norm2 = nn.RMSNorm(width, 1e-5), nn.RMSNorm(width, 1e-5)
+        self.project = nn.Linear(width, sum(self.heads) * size, bias=False)
+        self.output = nn.Linear(width, width, bias=False)
+        self.gate_and_up = nn.Linear(width, 2 * hidden, bias=False)
+        self.down = nn.Linear(hidden, width, bias=False)
+        rates = 1e4 ** (-torch.arange(0, size, 2) / size)
+        angles = torch.outer(torch.arange(length), rates).repeat(1, 2)
+        self.cos, self.sin = angles.cos(), angles.sin()
+
+    def rotate(self, x: Tensor) -> Tensor:
+        first, second = x.chunk(2, -1)
+        return x * self.cos + torch.cat([-second, first], -1) * self.sin
+
+    def forward(self, x: Tensor) -> Tensor:
+        heads = self.project(self.norm1(x)).unflatten(-1, (sum(self.heads), -1)).transpose(1, 2)
+        query, key, value = heads.split(self.heads, 1)
+        mixed = functional.scaled_dot_product_attention(
+            self.rotate(query), self.rotate(key), value, is_causal=True, enable_gqa=True
+        )
+        x = x + self.output(mixed.transpose(1, 2).flatten(2))
+        gate, up = self.gate_and_up(self.norm2(x)).chunk(2, -1)
+        return x + self.down(functional.silu(gate) * up)
+
+
+def unsharded_step(*, is_llama: bool, dtype: torch.dtype, is_compiled: bool) -> Callable[[], None]:
+    """The step of transformer-f32.shard or llama.shard in one process, without FSDP.
+
+    In bfloat16 the weights, their gradients and the optimizer stay float32, as ours do.
+    """
+    vocabulary, width, length = 4096, 256, 512
+    blocks = [
+        LlamaBlock(width, 4, 2, 704, length) if is_llama else Block(width, 4, gelu="none")
+        for _ in range(4)
+    ]
+    norm = nn.RMSNorm(width, 1e-5) if is_llama else nn.LayerNorm(width)
+    head = nn.Linear(width, vocabulary, bias=not is_llama)
+    net = nn.Sequential(nn.Embedding(vocabulary, width), *blocks, norm, head)
+    tokens, targets = torch.randint(vocabulary, (2, 2, length))
+    optimizer = torch.optim.AdamW(net.parameters(), lr=1e-4, fused=True)
+
+    def loss() -> Tensor:
+        with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+            return functional.cross_entropy(net(tokens).flatten(0, 1), targets.flatten())
+
+    forward = torch.compile(loss, fullgraph=True) if is_compiled else loss
+
+    def step() -> None:
+        forward().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
 def gpt_step(
     mesh: DeviceMesh,
     *,

@@ -214,7 +214,7 @@ fn assert_written_up(version: &str, is_chosen: impl Fn(&Entry) -> bool, runs: us
 fn newest_faults_are_written_up_for_upstream() {
     let scratch = assert_written_up(
         "2.16.0",
-        |entry| ["copy-number", "inference-list", "mse-uneven"].contains(&entry.name()),
+        |entry| ["copy-number", "inference-list", "mse-uneven", "stale-root"].contains(&entry.name()),
         0,
     );
     let leak = scratch.read("inference-list/repro.py");
@@ -223,6 +223,9 @@ fn newest_faults_are_written_up_for_upstream() {
             && leak.lines().count() < 60,
         "{leak}"
     );
+    let with_classes = scratch.read("stale-root/issue.md");
+    assert!(with_classes.contains("AssertionError: at [0, 0]: expected"), "{with_classes}");
+    assert!(!scratch.read("inference-list/issue.md").contains("json"));
     let loss = scratch.read("mse-uneven/issue.md");
     assert!(
         loss.starts_with("# [DTensor] `mse_loss`") && loss.contains("Related: #162692"),

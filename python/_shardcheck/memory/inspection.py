@@ -19,7 +19,7 @@ FRAMES = 32
 MOST_NAMED = 8
 # The references that counting adds: the list of all objects, and `getrefcount`'s argument.
 COUNTING_REFERENCES = 2
-RANK = os.path.join(PACKAGE_ROOT, "target", "rank.py")
+RANK = os.path.join(os.path.dirname(os.path.dirname(__file__)), "target", "rank.py")
 
 
 class GrowthInspection:

@@ -24,7 +24,7 @@ def run_script(text: str, rank: int, folder: str) -> None:
     """Runs the `main` of a reproducer on this rank, and writes its traceback to `folder`."""
     linecache.cache[SCRIPT] = (len(text), None, text.splitlines(keepends=True), SCRIPT)
     names: dict[str, Any] = {"__name__": "repro"}
-    exec(compile(text, SCRIPT, "exec"), names)
+    exec(compile(text, SCRIPT, "exec", dont_inherit=True), names)
     # This rank has joined its process group already.
     names["join"] = names["join_on_gpu"] = lambda *_: None
     try:

@@ -28,6 +28,8 @@ def needed_by(code: str) -> tuple[list[str], list[str]]:
     definitions = [node for node in body if isinstance(node, DEFINITIONS)]
     while more := set().union(*(mentioned(d) for d in definitions if d.name in used)) - used:
         used |= more
+    # A method may name its own class in an annotation.
+    used |= {"annotations" for d in definitions if d.name in used and isinstance(d, ast.ClassDef)}
     imports = [node for node in body if isinstance(node, IMPORTS)]
     for node in imports:
         node.names = [alias for alias in node.names if (alias.asname or alias.name) in used]
