@@ -34,11 +34,25 @@ pub struct Ndarray {
 
 impl Target for Ndarray {
     fn capabilities(&self) -> Capabilities {
-        use Op::{Add, Backward, Full, Mean, Mul, Neg, Randn, Redistribute, Relu, Sum, Transpose};
+        use Op::{
+            Add, Backward, Del, Full, Mean, Mul, Neg, Randn, Redistribute, Relu, Sum, Transpose,
+        };
         let mut capabilities = Capabilities::new("the ndarray runtime");
         let language = &mut capabilities.language;
-        language.ops =
-            vec![Randn, Full, Redistribute, Neg, Relu, Add, Mul, Sum, Mean, Transpose, Backward];
+        language.ops = vec![
+            Randn,
+            Full,
+            Redistribute,
+            Neg,
+            Relu,
+            Add,
+            Mul,
+            Sum,
+            Mean,
+            Transpose,
+            Backward,
+            Del,
+        ];
         (language.dtypes, language.reductions) = (vec![DType::Float32], vec![Reduction::Sum]);
         language.max_axes = 1;
         capabilities.keeps_placements = true;
@@ -167,6 +181,9 @@ impl World for Tensors<'_> {
             let given = call.opt_name("gradient").map(|name| Rc::clone(&self.names[name].value));
             let root = self.operand(call, "input");
             root.backward(given.unwrap_or_else(|| root.value.moved(Replicate).map(|_| 1.0)));
+            return Ok(());
+        } else if call.op == Op::Del {
+            self.names.remove(call.name("name"));
             return Ok(());
         } else {
             self.call(call)?

@@ -70,7 +70,15 @@ impl<'a> Runner<'a> {
         for path in &check.workload {
             workloads.extend(Source::open_all(path)?);
         }
-        workloads.iter().try_for_each(|source| source.check(Program::validate))?;
+        for source in &workloads {
+            source.check(Program::validate)?;
+            if let Some(lack) = language.lack(&source.program) {
+                return Err(Refusal::Unavailable(format!(
+                    "{}: this runtime has no {lack}",
+                    source.name
+                )));
+            }
+        }
         if check.workloads_only && workloads.is_empty() {
             return Err(Refusal::Usage(
                 "this runtime lacks the ops of every bundled workload; give it a --workload",

@@ -194,6 +194,8 @@ fn assert_written_up(version: &str, is_chosen: impl Fn(&Entry) -> bool, runs: us
             "{issue}"
         );
         assert!(!issue.contains("(tolerance") && !issue.contains("_shardcheck"), "{issue}");
+        // A script that cannot run fails too, but not with the bug.
+        assert!(!issue.contains("NameError") && !issue.contains("TypeError"), "{issue}");
         for _ in 0..runs {
             let output = Command::new(&python)
                 .arg("repro.py")
@@ -214,7 +216,10 @@ fn assert_written_up(version: &str, is_chosen: impl Fn(&Entry) -> bool, runs: us
 fn newest_faults_are_written_up_for_upstream() {
     let scratch = assert_written_up(
         "2.16.0",
-        |entry| ["copy-number", "inference-list", "mse-uneven", "stale-root"].contains(&entry.name()),
+        |entry| {
+            ["copy-number", "inference-list", "mse-uneven", "stale-root", "save-before-first-step"]
+                .contains(&entry.name())
+        },
         0,
     );
     let leak = scratch.read("inference-list/repro.py");

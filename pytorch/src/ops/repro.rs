@@ -20,7 +20,6 @@ pub fn confirmed(
     let script = Script {
         mesh: MeshSpec::of_sizes(&case.mesh),
         lines: lines(case, wrong),
-        names_axes: false,
         uses_fsdp: false,
         tolerance: (wrong.symptom == Symptom::Value).then(|| tolerance(wrong)),
     };

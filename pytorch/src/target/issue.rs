@@ -36,7 +36,9 @@ pub fn title(finding: &Finding, release: &str) -> String {
     };
     let op = subject.split('`').nth(1).filter(|op| !PASSES.contains(op));
     let words = |text: &str| -> Vec<String> {
-        text.split(|each: char| !each.is_alphanumeric() && each != '_').map(|word| word.trim_matches('_').to_owned()).collect()
+        text.split(|each: char| !each.is_alphanumeric() && each != '_')
+            .map(|word| word.trim_matches('_').to_owned())
+            .collect()
     };
     match op.filter(|op| words(op).last().is_some_and(|name| !words(&title).contains(name))) {
         Some(op) => format!("`{op}`: {title}"),

@@ -47,8 +47,7 @@ pub fn of(case: &Case, interpreter: &Arc<Interpreter>) -> Option<Repro> {
 
 fn script(program: &Program, translator: &Translator, lines: Vec<String>) -> Script {
     let mesh = MeshSpec::of(&program.mesh, &program.flattened, false);
-    let (names_axes, uses_fsdp) = (translator.names_axes.get(), translator.uses_fsdp);
-    Script { mesh, lines, names_axes, uses_fsdp, tolerance: None }
+    Script { mesh, lines, uses_fsdp: translator.uses_fsdp, tolerance: None }
 }
 
 fn lines(

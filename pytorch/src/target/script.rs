@@ -22,8 +22,6 @@ if __name__ == \"__main__\":
 pub struct Script {
     pub mesh: MeshSpec,
     pub lines: Vec<String>,
-    /// Whether the lines refer to mesh axes by name, so that the mesh needs `mesh_dim_names`.
-    pub names_axes: bool,
     /// Whether the lines call `fully_shard`.
     pub uses_fsdp: bool,
     /// The error that the last line allows, if it compares values.
@@ -130,7 +128,6 @@ impl Script {
         let MeshSpec { axes, sizes, flattened } = &self.mesh;
         let names: Vec<_> = axes.iter().map(|name| quoted(name) + ",").collect();
         let names = format!(", mesh_dim_names=({})", names.join(" "));
-        let names = if self.names_axes || !flattened.is_empty() { &names } else { "" };
         let (device, join) =
             if interpreter.on_gpu { ("cuda", "join_on_gpu") } else { ("cpu", "join") };
         let mut start = vec![

@@ -61,7 +61,7 @@ impl Translator {
                 if self.is_plain {
                     return call(&in_functional, arguments);
                 }
-                arguments.push(format!("axis={}", self.axis_name(axis)));
+                arguments.push(format!("axis={}", quoted(axis)));
                 call("parallel_cross_entropy", arguments)
             }
             _ if op.op.family() == Family::InPlace => method(),

@@ -8,7 +8,6 @@ mod function;
 mod spelling;
 mod training;
 
-use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use shardcheck_model::{
@@ -44,8 +43,6 @@ pub struct Translator {
     /// Whether nets are written as a user would write them, without the wrappers that make their values
     /// match the model's.
     pub is_bare: bool,
-    /// Whether a line so far refers to a mesh axis by its name.
-    pub names_axes: Cell<bool>,
     /// Whether a line so far calls `fully_shard`.
     pub uses_fsdp: bool,
     /// The tensors to send with the lines. Each entry is one tensor for all ranks, or one for each
@@ -133,7 +130,6 @@ impl Translator {
             values,
             is_plain,
             is_bare: false,
-            names_axes: Cell::new(false),
             uses_fsdp: false,
             shown: None,
             given,
@@ -230,12 +226,6 @@ impl Translator {
                 format!("state({}, {position}, \"{key}\")", name(optimizer))
             }
         })
-    }
-
-    /// The name of a mesh axis as a Python string.
-    fn axis_name(&self, name: &str) -> String {
-        self.names_axes.set(true);
-        quoted(name)
     }
 
     /// The nets that have a name.

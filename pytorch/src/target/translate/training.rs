@@ -126,7 +126,7 @@ impl Translator {
             None => order.swap(axes[0], axes[1]),
         }
         let names = |axes: &[usize]| {
-            axes.iter().map(|&axis| self.axis_name(&all[axis].name)).collect::<Vec<_>>().join(", ")
+            axes.iter().map(|&axis| quoted(&all[axis].name)).collect::<Vec<_>>().join(", ")
         };
         let root = if order.is_sorted() {
             "mesh".to_owned()
@@ -215,14 +215,14 @@ impl Translator {
             let axes = replicate_axis.into_iter().chain([shard_axis]);
             arguments.push(format!(
                 "over={}",
-                list(axes.map(|axis| self.axis_name(&self.checker.mesh().axes[axis].name)))
+                list(axes.map(|axis| quoted(&self.checker.mesh().axes[axis].name)))
             ));
         }
         let serial = self.checker.serial();
         arguments.extend((self.shown == Some(serial)).then(|| format!("shown_as={serial}")));
         arguments.extend(op.keywords(["grad", "skip"]));
         if let (Some(skipper), Some(fsdp), false) = (op.opt_int("skip_on"), fsdp, self.is_plain) {
-            let axis = self.axis_name(&self.checker.mesh().axes[fsdp.shard_axis].name);
+            let axis = quoted(&self.checker.mesh().axes[fsdp.shard_axis].name);
             let skip = arguments.pop().unwrap_or_default();
             arguments.push(format!("{skip} if mesh.get_local_rank({axis}) == {skipper} else []"));
         }
