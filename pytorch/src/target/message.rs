@@ -42,7 +42,7 @@ pub struct Question<'a> {
 }
 
 /// The device mesh that the ranks build. It is sent with a program's first question.
-#[derive(Serialize)]
+#[derive(Clone, PartialEq, Serialize)]
 pub struct MeshSpec {
     pub axes: Vec<Name>,
     pub sizes: Vec<usize>,

@@ -14,7 +14,7 @@ pub mod world;
 use std::sync::Arc;
 use std::time::Duration;
 
-use shardcheck_model::{Allowances, Family, Mesh};
+use shardcheck_model::{Allowances, Family, Mesh, Program};
 use shardcheck_report::Repro;
 use shardcheck_report::base::interrupt::Interrupt;
 use shardcheck_verify::contract::{
@@ -63,10 +63,11 @@ struct Run<'a> {
     response: Response,
     instructions: usize,
     ended: Option<Breakdown>,
-    /// Whether an error may have left the ranks with state, such as half a backward, so that they
-    /// cannot be reused.
+    /// Whether the ranks may be out of step, so that they cannot be reused.
     is_dirty: bool,
     has_warned: bool,
+    /// The program that really ran, if the verifier dropped some statements.
+    amended: Option<Arc<Program>>,
 }
 
 impl TorchTarget {
@@ -79,21 +80,26 @@ impl TorchTarget {
         self.pool.interpreter(&self.torch)
     }
 
-    fn fresh_world(&self, ranks: usize, interrupt: &Interrupt) -> Result<World, Breakdown> {
+    /// Ranks for this mesh: idle ones if `may_reuse` and there are any, and otherwise fresh ones.
+    fn world(
+        &self,
+        mesh: &MeshSpec,
+        may_reuse: bool,
+        interrupt: &Interrupt,
+    ) -> Result<UsedWorld, Breakdown> {
+        if let Some(used) = may_reuse.then(|| self.pool.take_idle(mesh)).flatten() {
+            return Ok(used);
+        }
         let unavailable = |message| (0, Failure::new(FailureKind::Unavailable, message));
         let interpreter = self.interpreter().map_err(unavailable)?;
-        World::start(interpreter, message::Ranks::Real(ranks), interrupt)
+        let world = World::start(interpreter, message::Ranks::Real(mesh.ranks()), interrupt)?;
+        Ok(UsedWorld::new(world, mesh))
     }
 
     fn run(&self, setup: &Setup<'_>, drive: &mut Drive<'_>) -> Result<(), Breakdown> {
         let (Setup { mesh, flattened, interrupt, .. }, is_plain) = (*setup, self.torch.is_plain);
-        // PyTorch's caches confuse a flattened mesh with the unflattened one, so it needs fresh ranks.
-        let reuse = setup.reuse.filter(|_| flattened.is_empty() || is_plain);
-        let ranks = if is_plain { 1 } else { mesh.ranks() };
-        let mut used = match reuse.and_then(|_| self.pool.take_idle(ranks)) {
-            Some(used) => used,
-            None => UsedWorld { world: self.fresh_world(ranks, interrupt)?, history: Vec::new() },
-        };
+        let (reuse, start) = (setup.reuse, MeshSpec::of(mesh, flattened, is_plain));
+        let mut used = self.world(&start, reuse.is_some(), interrupt)?;
         let mut run = Run {
             world: &used.world,
             history: &used.history,
@@ -102,18 +108,22 @@ impl TorchTarget {
             timeout: Timeout::of_program(self.torch.on_gpu, setup.reuse.is_some()),
             screens: setup.reuse.is_some() && !self.torch.on_gpu,
             translator: Translator::new(mesh, Values::Given, is_plain),
-            start: Some(MeshSpec::of(mesh, flattened, is_plain)),
+            start: Some(start),
             response: Response::default(),
             instructions: 0,
             ended: None,
             is_dirty: false,
             has_warned: false,
+            amended: None,
         };
         drive(&mut run);
-        let Run { instructions, ended, is_dirty, .. } = run;
+        let Run { instructions, ended, is_dirty, amended, .. } = run;
         let is_exhausted = used.history.len() >= MAX_PROGRAMS_PER_WORLD;
         if let Some(program) = reuse.filter(|_| !is_dirty && !is_exhausted) {
-            used.history.push((Arc::clone(program), if is_plain { 0 } else { instructions }));
+            used.history.push((
+                amended.unwrap_or_else(|| Arc::clone(program)),
+                if is_plain { 0 } else { instructions },
+            ));
             self.pool.put_idle(used, self.torch.on_gpu);
         }
         ended.map_or(Ok(()), Err)
@@ -170,20 +180,10 @@ impl Target for TorchTarget {
 
     fn blame(&self, case: &Case, is_fresh: bool, interrupt: &Interrupt) -> Option<Blamed> {
         let script = repro::failing(case)?;
-        let (ranks, may_share) = (script.mesh.ranks(), case.program.flattened.is_empty());
-        let mut used = match (may_share && !is_fresh).then(|| self.pool.take_idle(ranks)).flatten()
-        {
-            Some(used) => used,
-            None => {
-                UsedWorld { world: self.fresh_world(ranks, interrupt).ok()?, history: Vec::new() }
-            }
-        };
+        let mut used = self.world(&script.mesh, !is_fresh, interrupt).ok()?;
         let (blamed, is_in_step) =
             script.blame(&used.world, interrupt, Timeout::of_program(self.torch.on_gpu, true));
-        if may_share
-            && is_in_step
-            && case.program.statements().all(|statement| statement.op.family() != Family::Training)
-        {
+        if is_in_step {
             used.history.push((Arc::new(case.program.clone()), usize::MAX));
             self.pool.put_idle(used, self.torch.on_gpu);
         }
@@ -202,6 +202,10 @@ impl Ranks for Run<'_> {
 
     fn history(&self) -> &[Earlier] {
         self.history
+    }
+
+    fn amend(&mut self, ran: Program) {
+        self.amended = Some(Arc::new(ran));
     }
 
     fn has_warned(&self) -> bool {
@@ -224,9 +228,10 @@ impl Run<'_> {
             request.subjects.iter().map(|subject| self.translator.subject(subject)).collect();
         self.is_dirty = true;
         let answers = self.exchange(request, &lines, &subjects)?;
-        // After an error, FSDP and autograd may hold state from the unfinished pass. A single op holds
-        // none.
-        self.is_dirty = answers.iter().any(|answer| answer.error.is_some())
+        // What an unfinished pass leaves in FSDP and autograd goes with the program's names. But if only some
+        // ranks left it, the others may have work under way.
+        let raised = answers.iter().filter(|answer| answer.error.is_some()).count();
+        self.is_dirty = (1..answers.len()).contains(&raised)
             && request.work.iter().any(|work| work.instruction.op.family() == Family::Training);
         self.has_warned |= answers.iter().any(|answer| answer.warned);
         raised_by_all(&answers).map_or(Ok(()), Err)?;

@@ -6,6 +6,7 @@ use shardcheck_verify::contract::Earlier;
 
 use super::Torch;
 use super::interpreter::Interpreter;
+use super::message::MeshSpec;
 use super::world::World;
 
 /// Each idle rank keeps about 100 MB of its own.
@@ -22,6 +23,20 @@ pub struct Pool {
 pub struct UsedWorld {
     pub world: World,
     pub history: Vec<Earlier>,
+    /// The one mesh that these ranks run, if it has flattened axes. PyTorch's caches confuse such a mesh
+    /// with the same one unflattened, so no ranks may run both.
+    flattened: Option<MeshSpec>,
+}
+
+impl UsedWorld {
+    /// Ranks that have run nothing, for programs on this mesh.
+    pub fn new(world: World, mesh: &MeshSpec) -> Self {
+        Self { world, history: Vec::new(), flattened: if_flattened(mesh).cloned() }
+    }
+}
+
+fn if_flattened(mesh: &MeshSpec) -> Option<&MeshSpec> {
+    (!mesh.flattened.is_empty()).then_some(mesh)
 }
 
 impl Pool {
@@ -34,9 +49,11 @@ impl Pool {
         self.idle.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn take_idle(&self, ranks: usize) -> Option<UsedWorld> {
+    pub fn take_idle(&self, mesh: &MeshSpec) -> Option<UsedWorld> {
         let mut idle = self.idle();
-        let at = idle.iter().rposition(|used| used.world.ranks() == ranks)?;
+        let at = idle.iter().rposition(|used| {
+            used.world.ranks() == mesh.ranks() && used.flattened.as_ref() == if_flattened(mesh)
+        })?;
         Some(idle.remove(at))
     }
 

@@ -92,6 +92,9 @@ pub trait Ranks {
         &[]
     }
 
+    /// Says that the run has dropped statements, and that this is the program for the ranks' history.
+    fn amend(&mut self, _ran: Program) {}
+
     /// Whether the runtime has warned about a call of this program. Shrinking does not lead into such a call.
     fn has_warned(&self) -> bool {
         false

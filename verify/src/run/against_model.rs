@@ -99,11 +99,22 @@ pub fn run(
         let instruction = session.bind(statement, step)?;
         if let Some(op_history) = &mut comparison.tally.op_history
             && let Some(index) = index_of(statement, program)
-            && !op_history.enter(index, &instruction, comparison.model.checker(), |name| {
-                comparison.layouts.get(name)
-            })
         {
-            return Err(Stop::Unchecked("it would run into a known cause".to_owned()));
+            let (checker, dropped) = (comparison.model.checker(), &op_history.steering.dropped);
+            if dropped.contains(&index) {
+                return Ok(());
+            }
+            let is_orphan = !dropped.is_empty() && checker.preview(&instruction).is_err();
+            if is_orphan
+                || !op_history
+                    .enter(index, &instruction, checker, |name| comparison.layouts.get(name))
+            {
+                let steering = &mut op_history.steering;
+                steering.dropped.insert(index);
+                steering.is_cut_short = step.is_some_and(|step| step.index > 0);
+                let stop = || Stop::Unchecked("it would run into a known cause".to_owned());
+                return if steering.is_cut_short { Err(stop()) } else { Ok(()) };
+            }
         }
         comparison.tally.instructions += 1;
         // The operands are noted first, because the statement may reassign them.

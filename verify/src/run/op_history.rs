@@ -11,6 +11,8 @@ use shardcheck_model::{
 
 use crate::program::coverage::Split;
 
+use crate::program::generate::repair;
+
 /// The traits that tell causes apart, in the order in which a cause names them.
 const DISTINGUISHING: [&str; 24] = [
     "fsdp",
@@ -64,10 +66,8 @@ pub struct OpHistory {
     /// The situations met so far, each with the index of its statement. One that recurs in a loop
     /// is listed once, where it was last met.
     pub met: Vec<(usize, Situation)>,
-    /// The run stops before any of these.
-    pub avoided: Vec<Situation>,
-    /// The statement before which the run stopped.
-    pub avoided_at: Option<usize>,
+    /// What the run leaves out.
+    pub steering: Steering,
     is_flattened: bool,
     /// How each optimizer is implemented, which the model does not keep.
     optimizers: BTreeMap<Name, &'static str>,
@@ -115,9 +115,39 @@ impl Situation {
     }
 }
 
+/// Keeps a run out of the situations that would only show a known cause or refusal again.
+#[derive(Default)]
+pub struct Steering {
+    /// The run drops a statement that would meet one of these, and later ones that depend on it.
+    pub avoided: Vec<Situation>,
+    /// How many more statements may be dropped for meeting one.
+    pub drops_left: usize,
+    /// The indices of the dropped statements.
+    pub dropped: BTreeSet<usize>,
+    /// Whether the run had to stop, because it dropped a statement that an earlier step of the loop had run.
+    pub is_cut_short: bool,
+}
+
+impl Steering {
+    /// The program without the dropped statements.
+    pub fn apply_to(&self, program: &Program) -> Program {
+        let mut rest = program.clone();
+        self.dropped.iter().rev().for_each(|&index| repair::remove(&mut rest, index));
+        repair::drop_refused(&mut rest, |_| false);
+        rest
+    }
+}
+
 impl OpHistory {
-    pub fn of(program: &Program, avoided: Vec<Situation>) -> Self {
-        Self { avoided, is_flattened: !program.flattened.is_empty(), ..Self::default() }
+    /// Renumbers the statements that were met, for the program without the dropped ones.
+    pub fn close_gaps(&mut self) {
+        for (index, _) in &mut self.met {
+            *index -= self.steering.dropped.range(..*index).count();
+        }
+    }
+
+    pub fn of(program: &Program, steering: Steering) -> Self {
+        Self { steering, is_flattened: !program.flattened.is_empty(), ..Self::default() }
     }
 
     /// Records a statement that is about to run. Returns false if it must be avoided.
@@ -183,8 +213,9 @@ impl OpHistory {
             self.optimizers.insert(name.clone(), implementation.unwrap_or(instruction.op.name()));
         }
         let met = (statement, Situation { op: instruction.op, traits });
-        if self.avoided.iter().any(|avoided| avoided.covers(&met.1)) {
-            self.avoided_at = Some(statement);
+        let Steering { avoided, drops_left, .. } = &mut self.steering;
+        if *drops_left > 0 && avoided.iter().any(|avoided| avoided.covers(&met.1)) {
+            *drops_left -= 1;
             return false;
         }
         self.met.retain(|earlier| *earlier != met);

@@ -14,7 +14,7 @@ use crate::finding::{Finding, LeakOutcome, Outcome, Verdict};
 use crate::judge::Judge;
 use crate::program::coverage::Coverage;
 use crate::run::Launch;
-use crate::run::op_history::{IMPLEMENTATIONS, Situation};
+use crate::run::op_history::{IMPLEMENTATIONS, Situation, Steering};
 use crate::soak::Soak;
 use crate::soak::sampled::{Depth, SampledGauge};
 
@@ -158,7 +158,7 @@ impl Stateful<'_> {
     pub(super) fn op_history_of_loop(self, program: &Program) -> Option<Vec<(usize, Situation)>> {
         let mut once = program.clone();
         once.repeat.as_mut()?.count = 1;
-        let run = self.compare(&once, false, &mut Coverage::default(), Vec::new());
+        let run = self.compare(&once, false, &mut Coverage::default(), Steering::default());
         run.result.is_ok().then(|| run.op_history().to_vec())
     }
 }

@@ -23,10 +23,9 @@ use crate::Extras;
 use crate::contract::Earlier;
 use crate::finding::{Case, Finding, LeakOutcome, Outcome, Trial, Verdict};
 use crate::program::coverage::Coverage;
-use crate::program::generate::repair;
 use crate::run::Context;
 use crate::run::against_model::{self, Role, Tally};
-use crate::run::op_history::{OpHistory, Situation};
+use crate::run::op_history::{OpHistory, Situation, Steering};
 use crate::run::{Launch, Stop};
 use crate::soak::sampled::{self, Depth};
 
@@ -65,33 +64,40 @@ impl Compared {
 
 impl Judge for Stateful<'_> {
     fn verify(&self, program: &Program, coverage: &mut Coverage) -> Outcome {
-        let compared = self.compare(program, self.is_thorough(), coverage, Vec::new());
+        let compared = self.compare(program, self.is_thorough(), coverage, Steering::default());
         self.conclude(program, compared, false)
     }
 
     /// Only the run itself tells which statements to drop, since the target chooses the placements.
     fn verify_steered(&self, program: &mut Program, coverage: &mut Coverage) -> Outcome {
         let is_steered = !self.context.seed.is_multiple_of(UNSTEERED_ODDS);
-        for _ in 0..if self.context.seed.is_multiple_of(RETRYING_ODDS) { 0 } else { MOST_DROPPED } {
+        let mut drops_left =
+            if self.context.seed.is_multiple_of(RETRYING_ODDS) { 0 } else { MOST_DROPPED };
+        loop {
             let mut avoided = self.causes.refusals.to_avoid();
             avoided.extend(is_steered.then(|| self.causes.to_avoid()).into_iter().flatten());
-            let compared = self.compare(program, false, coverage, avoided);
+            let steering = Steering { avoided, drops_left, ..Steering::default() };
+            let mut compared = self.compare(program, false, coverage, steering);
             self.learn_refusals(&compared);
-            let Some(statement) =
-                compared.tally.op_history.as_ref().and_then(|op_history| op_history.avoided_at)
-            else {
-                return self.conclude(program, compared, is_steered);
-            };
-            repair::remove(program, statement);
-            repair::drop_refused(program, |_| false);
+            let op_history = compared.tally.op_history.get_or_insert_default();
+            let steering = &op_history.steering;
+            drops_left = steering.drops_left;
+            if !steering.dropped.is_empty() {
+                *program = steering.apply_to(program);
+                // A finding must be of the program as it is saved, so that runs again.
+                if steering.is_cut_short || matches!(compared.result, Err(Stop::Finding(_))) {
+                    continue;
+                }
+                op_history.close_gaps();
+            }
+            return self.conclude(program, compared, is_steered && drops_left > 0);
         }
-        let compared = self.compare(program, false, coverage, Vec::new());
-        self.learn_refusals(&compared);
-        self.conclude(program, compared, false)
     }
 
     fn quick_check(&self, program: &Program) -> Verdict {
-        match self.compare(program, self.is_thorough(), &mut Coverage::default(), Vec::new()).result
+        match self
+            .compare(program, self.is_thorough(), &mut Coverage::default(), Steering::default())
+            .result
         {
             Ok(()) if self.checks_for_leak(program, false) => {
                 match self.quick_leak_check(program).verdict {
@@ -147,11 +153,11 @@ impl Stateful<'_> {
         program: &Program,
         is_fresh: bool,
         coverage: &mut Coverage,
-        avoided: Vec<Situation>,
+        steering: Steering,
     ) -> Compared {
         let (reuse, mut history) = ((!is_fresh).then(|| Arc::new(program.clone())), Vec::new());
         let mut tally =
-            Tally { op_history: Some(OpHistory::of(program, avoided)), ..Tally::default() };
+            Tally { op_history: Some(OpHistory::of(program, steering)), ..Tally::default() };
         let mut role = Role::First { coverage, keeps_digests: false };
         let launch = Launch { reuse: reuse.as_ref(), ..Launch::new(program, self.context) };
         let mut is_warned = false;
@@ -159,6 +165,10 @@ impl Stateful<'_> {
             history = session.ranks.history().to_vec();
             let result = against_model::run(session, &mut role, &mut tally);
             is_warned = session.ranks.has_warned();
+            let steering = tally.op_history.as_ref().map(|op_history| &op_history.steering);
+            if let Some(steering) = steering.filter(|steering| !steering.dropped.is_empty()) {
+                session.ranks.amend(steering.apply_to(program));
+            }
             result
         });
         if let Err(Stop::Finding(finding)) = &mut result {

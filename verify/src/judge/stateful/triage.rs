@@ -17,7 +17,7 @@ use crate::program::coverage::Coverage;
 use crate::program::shrink::shrink_within;
 use crate::run::Context;
 use crate::run::Stop;
-use crate::run::op_history::Situation;
+use crate::run::op_history::{Situation, Steering};
 
 const MAX_SHRINK_TIME: Duration = Duration::from_secs(30);
 
@@ -192,7 +192,7 @@ impl Stateful<'_> {
     }
 
     fn failure(self, program: &Program, is_fresh: bool) -> Result<Failing, Verdict> {
-        let run = self.compare(program, is_fresh, &mut Coverage::default(), Vec::new());
+        let run = self.compare(program, is_fresh, &mut Coverage::default(), Steering::default());
         let op_history = run.op_history().to_vec();
         match run.result {
             Err(Stop::Finding(finding)) => {

@@ -21,16 +21,17 @@ pub(crate) use statements::at_step;
 use crate::program::generate::repair;
 use measure::Measure;
 
-/// The passes, each of which proposes edits. Those that can remove the most come first.
+/// The passes, each of which proposes edits. Those that make every later candidate cheaper to run come
+/// first, and then those that can remove the most.
 const PASSES: &[fn(&Program) -> Vec<Program>] = &[
     statements::fewer_steps,
+    sizes::smaller_mesh,
+    sizes::without_layers,
     statements::without_statements,
     statements::without_loop,
-    sizes::smaller_mesh,
     flow::bypassed,
     flow::other_operands,
     flow::created_directly,
-    sizes::without_layers,
     values::without_arguments,
     sizes::smaller_sizes,
     sizes::without_dimensions,

@@ -213,9 +213,10 @@ mod x86 {
                     }
                 }
             }
-            for (out, sums) in tile.0[row..].iter_mut().zip(sums) {
-                *out = pulp::cast::<[__m512; 2], _>(sums);
-            }
+            // One store of a known size, so that the sums go there straight from their registers.
+            let outs =
+                tile.0[row..].first_chunk_mut::<ROWS>().expect("a tile has whole groups of rows");
+            *outs = pulp::cast::<[[__m512; 2]; ROWS], _>(sums);
         }
     }
 }
