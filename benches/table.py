@@ -7,11 +7,12 @@ import json
 import os
 import re
 import statistics
+import subprocess
 import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
-from machine import ROOT, Build, describe_machine, has_bfloat16_products, output
+from machine import ROOT, Build, describe_machine, give_up, has_bfloat16_products, output
 from scaling import print_scaling
 
 PROGRAMS = 100
@@ -62,7 +63,7 @@ class Sides:
                 "`fsdp-adamw` step, 1 rank",
                 lambda: self.bench("fsdp-adamw"),
                 lambda: self.pytorch("deep"),
-                8,
+                10,
             ),
             Row(
                 "deep-unsharded",
@@ -76,7 +77,7 @@ class Sides:
                 "`fsdp-adamw` step, 2 threads",
                 lambda: self.bench("benches/fsdp-adamw-2.shard"),
                 lambda: self.pytorch("deep", ranks=2),
-                30,
+                35,
             ),
             Row(
                 "mpi",
@@ -90,21 +91,35 @@ class Sides:
                 "Wide step, 1 rank",
                 lambda: self.bench("benches/wide.shard"),
                 lambda: self.pytorch("wide"),
-                1.2,
+                1.3,
             ),
             Row(
                 "transformer-f32",
                 "Transformer step, float32",
                 lambda: self.bench("benches/transformer-f32.shard"),
                 lambda: self.pytorch("transformer-f32"),
-                1.4,
+                1.25,
             ),
             Row(
                 "transformer-bf16",
                 "Transformer step, bfloat16",
                 lambda: self.bench("benches/transformer-bf16.shard"),
                 lambda: self.pytorch("transformer-bf16"),
-                1.1,
+                1.25,
+            ),
+            Row(
+                "transformer-2",
+                "Transformer step, 2 ranks against 2 threads",
+                lambda: self.bench("benches/transformer-2.shard"),
+                lambda: self.pytorch("transformer-2"),
+                1.25,
+            ),
+            Row(
+                "llama",
+                "Llama step, float32",
+                lambda: self.bench("benches/llama.shard"),
+                lambda: self.pytorch("llama"),
+                1.25,
             ),
             Row(
                 "distilgpt2",
@@ -164,14 +179,33 @@ def print_peak_memory(build: Build) -> None:
     )
 
 
-def print_search_rate(build: Build, rounds: int) -> None:
-    def rate() -> float:
-        flags = ["--random-only", "--time=10s", "--jobs=2", "--out=target/bench-out", "--json"]
-        report = json.loads(output(build.shardcheck, "check", *flags))
+def print_search_rate(commands: list[str], label: str, flags: list[str], rounds: int) -> None:
+    """`commands` are this build, and perhaps an earlier one, which take turns."""
+
+    def rate(command: str) -> float:
+        fixed = ["--random-only", "--keep-going", "--jobs=2", "--out=target/bench-out", "--json"]
+        # A search of PyTorch has findings, and so exits with 1.
+        run = subprocess.run([command, "check", *fixed, *flags], capture_output=True, check=False)
+        if run.returncode > 1:
+            give_up([command, *flags], run.stderr.decode())
+        report = json.loads(run.stdout)
+        if findings := report["findings"]:
+            roots = {finding["root"] for finding in findings if "root" in finding}
+            print(f"\n{command}: {len(findings)} findings, of {len(roots)} root causes", flush=True)
+            print(*sorted(roots), file=sys.stderr)
         return float(report["programs"] / report["seconds"])
 
-    median = statistics.median(rate() for _ in range(rounds))
-    print(f"\n`check --random-only --jobs 2`: {median:,.0f} programs a second", flush=True)
+    turns = [[rate(command) for command in commands] for _ in range(rounds)]
+    ours, *earlier = (statistics.median(side) for side in zip(*turns))
+    ratio = "".join(f", {ours / other:.2f} times the earlier {other:,.1f}" for other in earlier)
+    print(f"\n{label}: {ours:,.1f} programs a second{ratio}", flush=True)
+
+
+def print_fuzzing_rate() -> None:
+    flags = "-seed=1 -max_total_time=60 -len_control=0 -max_len=1024 -print_final_stats=1"
+    command = f"SANITIZER=none ci/fuzz looping {flags} -entropic_scale_per_exec_time=1 2>&1"
+    [rate] = re.findall(r"average_exec_per_sec: +(\d+)", output("bash", "-c", command))
+    print(f"\nThe `looping` fuzz target: {rate} programs a second", flush=True)
 
 
 def main() -> None:
@@ -179,6 +213,9 @@ def main() -> None:
     parser.add_argument("--python", required=True, metavar="PATH", help="a Python with PyTorch")
     parser.add_argument("--rounds", type=int, default=3, choices=range(1, 100), metavar="N")
     parser.add_argument("--only", nargs="+", metavar="KEY", help="such as: deep wide search")
+    parser.add_argument(
+        "--earlier", type=os.path.abspath, metavar="PATH", help="a build to compare searches with"
+    )
     arguments = parser.parse_args()
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
     # It may be relative to where the user is.
@@ -187,7 +224,7 @@ def main() -> None:
     version = output(python, "-c", "import torch; print(torch.__version__)").strip()
     sides = Sides(python)
     keys = [*(row.key for row in sides.rows()), "memory", "products"]
-    keys += ["search", "allocations", "scaling"]
+    keys += ["search", "search-torch", "looping", "allocations", "scaling"]
     chosen = arguments.only or keys
     if not set(chosen) <= set(keys):
         parser.error(f"--only takes: {' '.join(keys)}")
@@ -207,8 +244,14 @@ def main() -> None:
     if "products" in chosen:
         crate = ["--manifest-path=benches/products/Cargo.toml", "--target-dir=target"]
         print("", output("cargo", "run", "--release", "--locked", *crate), sep="\n", flush=True)
+    commands = [sides.build.shardcheck, *filter(None, [arguments.earlier])]
     if "search" in chosen:
-        print_search_rate(sides.build, arguments.rounds)
+        print_search_rate(commands, "`check --random-only`", ["--cases=10000"], arguments.rounds)
+    if "search-torch" in chosen:
+        flags = ["--target=torch", f"--python={python}", "--time=10m"]
+        print_search_rate(commands, "The same on PyTorch", flags, rounds=1)
+    if "looping" in chosen:
+        print_fuzzing_rate()
     if "allocations" in chosen:
         log = output(sides.build.allocations, "--nocapture")
         print("", *re.findall("warm step: .*", log), sep="\n")

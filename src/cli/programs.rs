@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::contract::Target;
+use crate::contract::{Capabilities, Target};
 use crate::{Case, Extras, Finding, Kind, Options, Search, Source, TargetKind};
-use crate::{Verdict, Verifier, generate};
+use crate::{LeakOutcome, Outcome, Verdict, Verifier, generate};
 use shardcheck_model::Program;
 use shardcheck_report::{ReportError, Status};
 use shardcheck_verify::finding::Replay;
@@ -152,11 +152,11 @@ impl<'a> Runner<'a> {
         let mut options = self.context.options.clone();
         options.extras = Extras::Always;
         let mut verifier = self.verifier(options.clone());
-        let has_census = self.target.capabilities().has_census;
         let bar = console::progress("run", "programs", Some(sources.len() as u64));
         for source in bar.wrap_iter(sources.iter()) {
             verifier.set_ill_shaped(source.is_ill_shaped());
-            let outcome = verifier.verify(&source.program);
+            let measured = bar.suspend(|| self.verify_and_measure(source, options.clone()));
+            let outcome = measured.unwrap_or_else(|| verifier.verify(&source.program));
             results::add_file(self.report, &source.name, &outcome);
             if outcome.passed() && !outcome.unchecked_names.is_empty() {
                 let (file, names) = (&source.name, outcome.unchecked_names.join(", "));
@@ -164,13 +164,6 @@ impl<'a> Runner<'a> {
                     "{file}: no element of {names} could be checked: the values are not finite, or rounding could hide any error"
                 );
                 bar.suspend(|| self.problem(Status::Unchecked, reason));
-            }
-            let has_room = self.report.workloads.len() < MOST_MEASURED && has_census;
-            if has_room && outcome.passed() && matches!(outcome.steady_state, Some(Ok(_))) {
-                let mut options = options.clone();
-                options.ill_shaped = source.is_ill_shaped();
-                let verdict = bar.suspend(|| self.measure(&source.name, &source.program, options));
-                bar.suspend(|| self.settle_unshrunk(source, verdict, Replay::Leak));
             }
             if let Some(finding) = bar.suspend(|| self.settle(source, outcome.verdict)) {
                 let case = verifier.shrink(&source.program, &finding);
@@ -228,19 +221,50 @@ impl<'a> Runner<'a> {
         Verifier::with_target(Arc::clone(&self.target), options)
     }
 
+    /// The outcome of a loop that passes, while the report has room for its figures. One long run gives both
+    /// those and the verdict on leaks. Any other program gives `None`, and is left to [`Verifier::verify`].
+    fn verify_and_measure(&mut self, source: &Source, mut options: Options) -> Option<Outcome> {
+        let Capabilities { has_census, keeps_state, .. } = self.target.capabilities();
+        let has_room = self.report.workloads.len() < MOST_MEASURED;
+        if !has_room || !has_census || keeps_state || source.program.body().is_empty() {
+            return None;
+        }
+        (options.extras, options.ill_shaped) = (Extras::AllButLeakCheck, source.is_ill_shaped());
+        let mut outcome = self.verifier(options.clone()).verify(&source.program);
+        if !outcome.passed() {
+            return Some(outcome);
+        }
+        let leak = self.leak_outcome(&source.name, &source.program, options);
+        // Growth that only dhat sees would not show in another `verify`.
+        let is_only_profiled = leak.measured.profiled.is_some()
+            && leak.measured.growth_per_step.is_some_and(|growth| !growth.is_any());
+        if leak.verdict != Verdict::Pass && !is_only_profiled {
+            return None;
+        }
+        self.report.add_workload(&source.name, &source.program, &leak);
+        (outcome.steady_state, outcome.visible_period) =
+            (leak.measured.steady_state.map(Ok), leak.measured.visible_period);
+        self.settle_unshrunk(source, leak.verdict, Replay::Leak);
+        Some(outcome)
+    }
+
     /// Runs a loop under the leak checks, and adds its figures to the report.
     fn measure(&mut self, name: &str, program: &Program, options: Options) -> Verdict {
+        let outcome = self.leak_outcome(name, program, options);
+        self.report.add_workload(name, program, &outcome);
+        outcome.verdict
+    }
+
+    fn leak_outcome(&self, name: &str, program: &Program, options: Options) -> LeakOutcome {
         let bar = console::progress(name, "steps", Some(program.steps()));
         let profile = profiles::of_workload(&self.context.out, self.report.workloads.len());
-        let outcome = self.verifier(options).leak(program, Some(&profile), &|steps| {
+        self.verifier(options).leak(program, Some(&profile), &|steps| {
             bar.set_position(steps);
             // The leak check runs past the loop's own count until it has a verdict.
             if steps > program.steps() {
                 bar.set_length(steps.next_power_of_two());
             }
-        });
-        self.report.add_workload(name, program, &outcome);
-        outcome.verdict
+        })
     }
 
     /// Saves and prints a finding at once, unless the report has its cause. Returns whether it is new.

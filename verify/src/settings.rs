@@ -29,4 +29,6 @@ pub enum Extras {
     Sampled,
     /// Every program gets them all.
     Always,
+    /// Every program gets all but the leak check, for a caller that runs [`leak`](crate::Verifier::leak) itself.
+    AllButLeakCheck,
 }

@@ -93,6 +93,10 @@ pub(super) fn propagate(rule: &Rule, inputs: &[Spec]) -> (SmallVec<[Layout; 3]>,
     let mut strategies = [Strategy::Replicate; MAX_AXES];
     let mut granules = rule.granules;
     for (axis, chosen) in strategies.iter_mut().enumerate().take(grid.axes) {
+        // Replicas suggest nothing, which is so for most axes of most ops.
+        if inputs.iter().all(|input| input.layout.on(axis) == Placement::Replicate) {
+            continue;
+        }
         let indexed = || inputs.iter().enumerate();
         let total_cost = |strategy: &Strategy| -> u64 {
             let costs =

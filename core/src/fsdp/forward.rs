@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use smallvec::smallvec;
+use smallvec::{SmallVec, smallvec};
 
 use super::group::{Gather, Group, Member};
 use super::reduce::Reduce;
@@ -91,7 +91,7 @@ impl Group {
         members: &'a [Member],
         buffers: &[Array],
     ) -> Result<GatheredGuard<'a>> {
-        let (rank, mut wholes) = (&self.mesh.rank, Vec::with_capacity(members.len()));
+        let (rank, mut wholes) = (&self.mesh.rank, SmallVec::<[_; 16]>::new());
         let tape = &rank.0.tape;
         let node =
             tape.is_recording().then(|| Node::new(tape, smallvec![], Reduce(Rc::clone(self))));

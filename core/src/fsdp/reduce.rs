@@ -79,11 +79,12 @@ impl Group {
         let defers = self.replicate_axis.is_some() && !pass.all_reduce;
         let is_in_stages =
             defers || all.iter().any(|member| member.parameter.0.scattered.borrow().is_some());
-        let (members, used, shares) = take_held(&all, |member| member.parameter.0.unsynced.take());
+        let unsynced = |member: &Member| member.parameter.0.unsynced.take();
         if !is_in_stages && self.data_axes().all(|axis| grid.sizes[axis] == 1) {
-            let mut each = members.iter().zip(shares);
+            let mut each = all.iter().filter_map(|member| Some((member, unsynced(member)?)));
             return each.try_for_each(|(member, share)| self.accumulate(member, share.local()));
         }
+        let (members, used, shares) = take_held(&all, unsynced);
         if !members.is_empty() {
             pass.finish_reduction()?;
             let flat = self.packed(&members, shares, self.shard_count())?;

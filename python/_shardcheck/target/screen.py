@@ -27,7 +27,7 @@ MOST_ELEMENTS = 10_000
 # The cache has this many files. Each holds the latest result whose key hashes to it.
 FILES = 1 << 14
 # A rank that waits much longer would seem to hang.
-WAITS, WAIT_SECONDS = 500, 0.002
+WAITS, WAIT_SECONDS = 1000, 0.002
 PROPAGATOR = torch_private.sharding_propagator
 Derive = Callable[[Any], Any]
 

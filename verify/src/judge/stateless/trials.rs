@@ -49,6 +49,7 @@ pub fn extras(program: &Program, context: Context<'_>) -> Vec<Trial> {
                 is_long(trial) || derive_seed(context.seed, trial as u64).is_multiple_of(one_in)
             }
             Extras::Always => true,
+            Extras::AllButLeakCheck => trial != Trial::Soak,
         });
     trials.map(|(trial, _)| trial).collect()
 }
