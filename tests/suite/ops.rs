@@ -65,9 +65,10 @@ fn short_planted_mistakes_are_found_shrunk_and_do_not_end_the_sweep() {
     assert!(linear["program"].as_str().unwrap().contains("mesh = [2]\n"), "{linear}");
     assert_eq!((&report["ops"]["tried"], &report["ops"]["checked"]), (&json!(4), &json!(4)));
     let sin = items(&report["ops"]["table"]).iter().find(|row| row["name"] == "sin").unwrap();
+    // The backward of `sin` calls the planted `cos`, which raises in two of its three cases.
     assert_eq!(
         (&sin["cells"]["uneven"], &sin["cells"]["gradient"]),
-        (&json!("right"), &json!("right"))
+        (&json!("right"), &json!("refused"))
     );
     assert!(scratch.read("shardcheck-out/report.html").contains("href=\"#value-cos\""));
 
