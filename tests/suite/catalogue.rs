@@ -203,7 +203,8 @@ fn assert_written_up(version: &str, is_chosen: impl Fn(&Entry) -> bool, runs: us
                 .output()
                 .unwrap();
             assert!(
-                String::from_utf8_lossy(&output.stderr).contains("ProcessRaisedException"),
+                String::from_utf8_lossy(&output.stderr)
+                    .contains("torch.multiprocessing.spawn.Process"),
                 "{name}: {output:?}"
             );
         }

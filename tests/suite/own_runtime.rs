@@ -14,6 +14,9 @@ use std::sync::Arc;
 
 use example::target::{Mistake, Ndarray};
 use proptest::test_runner::{Config, TestCaseError, TestError, TestRunner};
+use rand_core::{Rng, SeedableRng};
+use rand_xorshift::XorShiftRng;
+use shardcheck::campaign::Harness;
 use shardcheck::contract::{
     Capabilities, Drive, Exit, Failure, Observation, Setup, Target, Work, World, serve,
 };
@@ -88,6 +91,23 @@ fn what_it_lacks_is_refused_or_unchecked_and_never_passes() {
     let mut verifier = Verifier::with_target(Arc::new(Broken(&[Op::Randn])), Options::default());
     let verdict = verifier.leak(&looping, None, &|_| {}).verdict;
     assert_eq!(verdict, Verdict::Unchecked("broken keeps no census".to_owned()));
+}
+
+#[test]
+fn its_fuzz_harness_passes_it_and_panics_on_the_planted_leak() {
+    let fuzz = |target: Ndarray| {
+        let (mut harness, mut random) =
+            (Harness::with_target(target), XorShiftRng::seed_from_u64(1));
+        (0..300).all(|_| {
+            let mut input = [0; 512];
+            random.fill_bytes(&mut input);
+            harness.check(generate::Kind::Tensor, &input)
+        })
+    };
+    assert!(fuzz(RIGHT));
+    let panic =
+        std::panic::catch_unwind(|| fuzz(Ndarray { mistake: Some(Mistake::Leak) })).unwrap_err();
+    assert!(panic.downcast_ref::<String>().unwrap().starts_with("finding=leak-specs"));
 }
 
 /// Runs the example's binary, which `cargo test` builds beside the command.
