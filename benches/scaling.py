@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from machine import give_up
 
+UNCHECKED = 3
 FACTOR = 10
 
 
@@ -68,7 +69,8 @@ def measure(shardcheck: str, series: Series, size: int) -> tuple[float, float]:
         process = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL)
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
-        if process.returncode != 0:
+        # `run` does all its work even if a deep net's gradients vanish, which it calls unchecked.
+        if process.returncode not in (0, UNCHECKED):
             give_up(command, f"exit status {process.returncode}")
         return time.perf_counter() - start, usage.ru_maxrss / 1024
 

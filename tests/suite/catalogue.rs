@@ -217,10 +217,7 @@ fn assert_written_up(version: &str, is_chosen: impl Fn(&Entry) -> bool, runs: us
 fn newest_faults_are_written_up_for_upstream() {
     let scratch = assert_written_up(
         "2.16.0",
-        |entry| {
-            ["copy-number", "inference-list", "mse-uneven", "stale-root", "save-before-first-step"]
-                .contains(&entry.name())
-        },
+        |entry| ["inference-list", "mse-uneven", "save-before-first-step"].contains(&entry.name()),
         0,
     );
     let leak = scratch.read("inference-list/repro.py");
@@ -229,8 +226,8 @@ fn newest_faults_are_written_up_for_upstream() {
             && leak.lines().count() < 60,
         "{leak}"
     );
-    let with_classes = scratch.read("stale-root/issue.md");
-    assert!(with_classes.contains("AssertionError: at [0, 0]: expected"), "{with_classes}");
+    let with_classes = scratch.read("save-before-first-step/issue.md");
+    assert!(with_classes.contains("ends with") && with_classes.contains("CheckpointException"));
     assert!(!scratch.read("inference-list/issue.md").contains("json"));
     let loss = scratch.read("mse-uneven/issue.md");
     assert!(

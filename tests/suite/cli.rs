@@ -181,3 +181,13 @@ fn the_replay_of_each_command_finds_its_cause_again() {
         scratch.assert_replays(&scratch.json(line, 1)["findings"][0]);
     }
 }
+
+#[test]
+fn an_ill_shaped_forward_on_which_ranks_diverge_is_a_bad_program_and_no_finding() {
+    let program = "mesh(dp=2)\nnet = Sequential(Linear(1, 1), Linear(1, 1))\nfully_shard(net, groups=[0])\n\
+        x = randint(1, [])\ny = forward(net, x, skip=[0], skip_on=0)\n# shardcheck: ill-shaped\n";
+    assert_eq!(
+        Scratch::with("a.shard", program).json("run a.shard", 2)["findings"],
+        serde_json::json!([])
+    );
+}

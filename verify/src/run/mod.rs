@@ -257,7 +257,10 @@ impl<'a> Session<'a, '_> {
         mistake: Diagnostic,
         request: Request,
     ) -> Result<&mut Response, Stop> {
-        if !(self.context.ill_shaped && mistake.cause.binds_runtimes()) {
+        // Ranks that take different paths may be in different collectives when they meet the mistake.
+        if !(self.context.ill_shaped && mistake.cause.binds_runtimes())
+            || instruction.ranks_diverge()
+        {
             return Err(mistake.into());
         }
         if !self.context.capabilities.rejects_mistakes {

@@ -14,7 +14,7 @@ use super::{Compared, Stateful};
 use crate::finding::Blamed;
 use crate::finding::{Case, Finding, Trial, Verdict};
 use crate::program::coverage::Coverage;
-use crate::program::shrink::shrink_within;
+use crate::program::shrink::shrink_slow_within;
 use crate::run::Context;
 use crate::run::Stop;
 use crate::run::op_history::{Situation, Steering};
@@ -182,12 +182,16 @@ impl Stateful<'_> {
     ) -> Failing {
         // Drop the limits, which would need caches that start empty.
         best.program.limits = RuntimeLimits::default();
-        let smaller =
-            shrink_within(MAX_SHRINK_TIME, self.context.interrupt, &best.program, |candidate| {
+        let smaller = shrink_slow_within(
+            MAX_SHRINK_TIME,
+            self.context.interrupt,
+            &best.program,
+            |candidate| {
                 let may_run = !self.context.interrupt.is_raised()
                     && candidate.validate_for_evaluation().is_ok();
                 may_run.then(|| recurs(candidate)).flatten()
-            });
+            },
+        );
         smaller.unwrap_or(best)
     }
 

@@ -21,22 +21,27 @@ pub(crate) use statements::at_step;
 use crate::program::generate::repair;
 use measure::Measure;
 
-/// The passes, each of which proposes edits. Those that make every later candidate cheaper to run come
-/// first, and then those that can remove the most.
-const PASSES: &[fn(&Program) -> Vec<Program>] = &[
+/// A pass proposes edits of a program.
+type Pass = fn(&Program) -> Vec<Program>;
+
+/// The passes. Those that can remove the most come first.
+const PASSES: &[Pass] = &[
     statements::fewer_steps,
-    sizes::smaller_mesh,
-    sizes::without_layers,
     statements::without_statements,
     statements::without_loop,
+    sizes::smaller_mesh,
     flow::bypassed,
     flow::other_operands,
     flow::created_directly,
+    sizes::without_layers,
     values::without_arguments,
     sizes::smaller_sizes,
     sizes::without_dimensions,
     values::simpler_arguments,
 ];
+/// The passes that make every later candidate cheaper on a target whose time goes with its ranks and layers.
+const CHEAPENING_PASSES: &[Pass] =
+    &[statements::fewer_steps, sizes::smaller_mesh, sizes::without_layers];
 /// The search gives the best so far after this many candidates.
 const MAX_CANDIDATES: usize = 4000;
 /// The steps of a loop over which a candidate's indices and expectations are checked.
@@ -68,10 +73,29 @@ pub fn shrink_within<T>(
     time: Duration,
     interrupt: &Interrupt,
     program: &Program,
+    failure: impl FnMut(&Program) -> Option<T>,
+) -> Option<T> {
+    run(Shrinker::new(program.clone()), time, interrupt, failure)
+}
+
+/// As [`shrink_within`], for a target that is slow for each rank and each layer.
+pub(crate) fn shrink_slow_within<T>(
+    time: Duration,
+    interrupt: &Interrupt,
+    program: &Program,
+    failure: impl FnMut(&Program) -> Option<T>,
+) -> Option<T> {
+    let passes = [CHEAPENING_PASSES, PASSES].concat();
+    run(Shrinker { passes, ..Shrinker::new(program.clone()) }, time, interrupt, failure)
+}
+
+fn run<T>(
+    mut shrinker: Shrinker,
+    time: Duration,
+    interrupt: &Interrupt,
     mut failure: impl FnMut(&Program) -> Option<T>,
 ) -> Option<T> {
-    let (start, mut shrinker, mut smallest) =
-        (Instant::now(), Shrinker::new(program.clone()), None);
+    let (start, mut smallest) = (Instant::now(), None);
     let is_over = || interrupt.is_raised() || start.elapsed() >= time;
     while let Some(candidate) = shrinker.propose(&is_over) {
         if let Some(found) = failure(&candidate) {
@@ -86,6 +110,7 @@ pub fn shrink_within<T>(
 #[derive(Debug)]
 pub(crate) struct Shrinker {
     best: Program,
+    passes: Vec<Pass>,
     pass: usize,
     /// The edits of the current pass, once they are made, and how many of them are done with.
     edits: Option<Edits>,
@@ -106,7 +131,15 @@ struct Edits {
 
 impl Shrinker {
     pub fn new(program: Program) -> Self {
-        Self { best: program, pass: 0, edits: None, done: 0, idle_passes: 0, tried: HashSet::new() }
+        Self {
+            best: program,
+            passes: PASSES.to_vec(),
+            pass: 0,
+            edits: None,
+            done: 0,
+            idle_passes: 0,
+            tried: HashSet::new(),
+        }
     }
 
     pub fn best(&self) -> &Program {
@@ -115,11 +148,15 @@ impl Shrinker {
 
     /// The next program to try. Proposing again without [`accept`](Self::accept) rejects it.
     pub fn propose(&mut self, is_over: &dyn Fn() -> bool) -> Option<Program> {
-        while self.idle_passes <= PASSES.len() && self.tried.len() < MAX_CANDIDATES && !is_over() {
-            let edits =
-                self.edits.get_or_insert_with(|| Edits::new(&self.best, self.pass, is_over));
+        while self.idle_passes <= self.passes.len()
+            && self.tried.len() < MAX_CANDIDATES
+            && !is_over()
+        {
+            let edits = self
+                .edits
+                .get_or_insert_with(|| Edits::new(&self.best, self.passes[self.pass], is_over));
             let Some(mut candidate) = edits.programs.get(self.done).cloned() else {
-                self.pass = (self.pass + 1) % PASSES.len();
+                self.pass = (self.pass + 1) % self.passes.len();
                 (self.edits, self.done) = (None, 0);
                 self.idle_passes += 1;
                 continue;
@@ -146,7 +183,7 @@ impl Shrinker {
 }
 
 impl Edits {
-    fn new(best: &Program, pass: usize, is_over: &dyn Fn() -> bool) -> Self {
+    fn new(best: &Program, pass: Pass, is_over: &dyn Fn() -> bool) -> Self {
         let mut misused = Vec::new();
         repair::first_refused(best, |statement, _| {
             if !misused.contains(&statement.op) {
@@ -154,7 +191,7 @@ impl Edits {
             }
             true
         });
-        let programs = PASSES[pass](best);
+        let programs = pass(best);
         Self {
             programs,
             to_beat: Measure::of(best),
