@@ -11,17 +11,22 @@ use shardcheck_report::ReportedFinding;
 /// Names of ops, and of parts of a runtime.
 type Parts = BTreeSet<&'static str>;
 
+/// The ops that do the same work as another, under whose name they count.
+const VARIANTS: &[(&[&str], &str)] = &[
+    (&["index"], "embedding"),
+    (&["mm", "bmm", "mv", "dot", "outer"], "matmul"),
+    (&["amin", "max", "min", "all", "any", "equal", "allclose"], "amax"),
+    (&["view", "flatten", "unflatten"], "reshape"),
+];
+
 /// The ops and layers that are defined in terms of others.
 const BUILT_ON: &[(&[&str], &[&str])] = &[
     (&["mse_loss", "l1_loss", "var", "layer_norm", "rms_norm"], &["mean"]),
     (&["std"], &["var"]),
     (&["mean", "vector_norm", "softmax", "log_softmax"], &["sum"]),
     (&["cross_entropy"], &["log_softmax", "embedding", "mean"]),
-    (&["index"], &["embedding"]),
-    (&["linear", "mm", "bmm", "mv", "dot", "outer"], &["matmul"]),
+    (&["linear"], &["matmul"]),
     (&["scaled_dot_product_attention"], &["matmul", "softmax"]),
-    (&["amin", "max", "min", "all", "any", "equal", "allclose"], &["amax"]),
-    (&["view", "flatten", "unflatten"], &["reshape"]),
     (&["attention"], &["linear", "scaled_dot_product_attention"]),
     (&["transformer block"], &["attention", "layer_norm", "gelu"]),
     (&["llama block"], &["attention", "rms_norm", "silu"]),
@@ -34,6 +39,11 @@ struct Anatomy {
     suspects: Parts,
     /// All that it runs, with all that this is built on.
     needs: Parts,
+}
+
+fn op_name(op: Op) -> &'static str {
+    let name = op.name().trim_end_matches('_');
+    VARIANTS.iter().find(|(variants, _)| variants.contains(&name)).map_or(name, |(_, base)| base)
 }
 
 fn layer_name(layer: &Layer) -> &'static str {
@@ -63,7 +73,6 @@ fn anatomy(finding: &ReportedFinding) -> Option<Anatomy> {
     let case = finding.case.as_ref()?;
     let mut program = Program::parse(&case.program).ok()?;
     program.repeat.iter_mut().for_each(|repeat| repeat.count = 1);
-    let name = |op: Op| op.name().trim_end_matches('_');
     // Shrinking has removed every feature of training that the finding does not need.
     let (mut features, mut ops, mut needs) = (Parts::new(), Parts::new(), Parts::new());
     for instruction in program.instructions(0).flatten() {
@@ -75,7 +84,7 @@ fn anatomy(finding: &ReportedFinding) -> Option<Anatomy> {
             }
             (Op::Forward | Op::Backward, _) | (_, Family::Create | Family::Program) => {}
             (op, Family::Training) => _ = features.insert(op.name()),
-            (op, _) => _ = ops.insert(name(op)),
+            (op, _) => _ = ops.insert(op_name(op)),
         }
     }
     needs.extend(ops.iter().chain(&features));
@@ -90,7 +99,7 @@ fn anatomy(finding: &ReportedFinding) -> Option<Anatomy> {
     let failing = program.statements().find(|each| Some(each.position.line) == case.line);
     let suspects =
         match failing.map(|statement| statement.op).filter(|op| op.family() != Family::Training) {
-            Some(op) => Parts::from([name(op)]),
+            Some(op) => Parts::from([op_name(op)]),
             None if !features.is_empty() => features,
             None => ops,
         };
