@@ -48,11 +48,13 @@ impl Statement {
         let params = self.op.spec().params;
         // `randint(high, size)` leaves out its first parameter rather than its last.
         let positional =
-            self.arguments.iter().filter(|argument| argument.keyword.is_none()).count();
+            || self.arguments.iter().filter(|argument| argument.keyword.is_none()).count();
         let named =
             |name| self.arguments.iter().any(|argument| argument.keyword.as_deref() == Some(name));
         let skipped = usize::from(
-            self.op == Op::Randint && !named("high") && positional + usize::from(named("size")) < 3,
+            self.op == Op::Randint
+                && !named("high")
+                && positional() + usize::from(named("size")) < 3,
         );
         let mut values = arguments(params, skipped, &self.arguments, step).map_err(locate)?;
         for (param, (value, _)) in params.iter().zip(&mut values) {
@@ -109,11 +111,12 @@ fn arguments(
         }
         given = &given[taken..];
     }
-    let complete = |(value, param): (Option<_>, &Param)| {
-        let value = value.or_else(|| Some((param.default()?, Position::default())));
-        value.ok_or_else(|| problem!(Argument, "`{}` is missing", param.name))
-    };
-    values.into_iter().zip(params).map(complete).collect()
+    for (value, param) in values.iter_mut().zip(params).filter(|(value, _)| value.is_none()) {
+        let default =
+            param.default().ok_or_else(|| problem!(Argument, "`{}` is missing", param.name))?;
+        *value = Some((default, Position::default()));
+    }
+    Ok(values.into_iter().map(|value| value.expect("defaults fill all gaps")).collect())
 }
 
 fn parameter_of(argument: &Argument, params: &[Param], next: usize) -> Result<usize> {

@@ -82,12 +82,14 @@ pub struct Instruction {
 macro_rules! getters {
     ($($what:literal, $required:ident, $optional:ident -> $type:ty: $pattern:pat => $result:expr;)*) => {$(
         #[doc = concat!($what, ".")]
+        #[inline]
         #[track_caller]
         pub fn $required(&self, param: &str) -> $type {
             self.$optional(param).unwrap_or_else(|| self.misread(param))
         }
 
         #[doc = concat!($what, ", unless it was left out.")]
+        #[inline]
         #[track_caller]
         pub fn $optional(&self, param: &str) -> Option<$type> {
             match self.value(param) {
@@ -106,11 +108,15 @@ impl Instruction {
     }
 
     /// The value of a parameter, if the op has it.
+    // Callers pass a constant, with which the inlined comparison needs no call of `memcmp`.
+    #[inline(always)]
     pub fn get(&self, param: &str) -> Option<&Value> {
-        self.arguments().find(|(known, _)| known.name == param).map(|(_, value)| value)
+        let position = self.op.spec().params.iter().position(|known| known.name == param)?;
+        self.values.get(position).map(|(value, _)| value)
     }
 
     /// The value of a parameter.
+    #[inline(always)]
     #[track_caller]
     pub fn value(&self, param: &str) -> &Value {
         self.get(param).unwrap_or_else(|| self.misread(param))
@@ -140,6 +146,7 @@ impl Instruction {
         error.at(self.position).within(self.op.name(), self.step)
     }
 
+    #[cold]
     #[track_caller]
     fn misread(&self, param: &str) -> ! {
         panic!("`{}` has no parameter `{param}` of the kind asked for", self.op.name())
@@ -156,12 +163,14 @@ impl Instruction {
     }
 
     /// A list of integers. A single integer, such as a `dim`, reads as a list of one.
+    #[inline]
     #[track_caller]
     pub fn ints(&self, param: &str) -> &[i64] {
         self.opt_ints(param).unwrap_or_else(|| self.misread(param))
     }
 
     /// A list of integers, unless it was left out.
+    #[inline]
     #[track_caller]
     pub fn opt_ints(&self, param: &str) -> Option<&[i64]> {
         match self.value(param) {
@@ -180,6 +189,7 @@ impl Instruction {
     }
 
     /// A tensor or a number.
+    #[inline]
     #[track_caller]
     pub fn operand(&self, param: &str) -> Operand<'_> {
         match self.value(param) {

@@ -159,6 +159,17 @@ impl Ledger<'_> {
 }
 
 impl Checker {
+    /// The [`owed_traffic`](Self::owed_traffic) of each rank.
+    pub fn owed_traffic_by_rank(&self, instruction: &Instruction) -> Vec<Vec<Collective>> {
+        let (ranks, first) = (self.mesh().ranks(), self.owed_traffic(instruction, 0));
+        // Ranks issue the same collectives, and only tensor parallelism makes their sizes differ.
+        if first.is_empty() || self.nets.values().all(|net| net.parallel_axis.is_none()) {
+            return vec![first; ranks];
+        }
+        let others = (1..ranks).map(|rank| self.owed_traffic(instruction, rank));
+        [first].into_iter().chain(others).collect()
+    }
+
     /// The collectives that FSDP must issue on `rank` for an instruction, sorted. Call this before applying it.
     pub fn owed_traffic(&self, instruction: &Instruction, rank: usize) -> Vec<Collective> {
         let sharded = || self.nets.iter().filter(|(_, net)| net.fsdp.is_some());

@@ -108,6 +108,7 @@ const FILES: &[(&str, &str)] = files![
     "_shardcheck/recorder.py",
     "_shardcheck/target/__init__.py",
     "_shardcheck/target/blame.py",
+    "_shardcheck/target/endless.py",
     "_shardcheck/target/errors.py",
     "_shardcheck/target/observe.py",
     "_shardcheck/target/rank.py",

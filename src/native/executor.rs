@@ -1,11 +1,11 @@
 //! What a program's names hold on one rank, and the training statements.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::OnceLock;
 
+use rustc_hash::FxHashMap;
 use shardcheck_core::nn::Parameter;
 use shardcheck_core::optim::{AdamW, Implementation, Optimizer, Sgd, clip_grad_norm};
 use shardcheck_core::{DType, Error, Mesh, Rank, Result, Scalar, Tensor, checkpoint};
@@ -82,7 +82,7 @@ pub struct Executor<'a> {
     pub axes: &'a model::Mesh,
     pub parts: Rc<Parts>,
     checkpoints: &'a CheckpointFolder,
-    names: BTreeMap<Name, Entity>,
+    names: FxHashMap<Name, Entity>,
 }
 
 fn not_a(what: &str, name: &str) -> Error {
@@ -96,7 +96,7 @@ impl<'a> Executor<'a> {
         checkpoints: &'a CheckpointFolder,
     ) -> Result<Self> {
         let mesh = rank.mesh(axes.axes.iter().map(|axis| (&*axis.name, axis.size)))?;
-        Ok(Self { mesh, axes, parts: Rc::default(), checkpoints, names: BTreeMap::new() })
+        Ok(Self { mesh, axes, parts: Rc::default(), checkpoints, names: FxHashMap::default() })
     }
 
     pub fn execute(&mut self, work: &Work) -> Result<()> {

@@ -1,15 +1,14 @@
 //! The backward pass.
 
-use std::collections::BTreeMap;
+use std::collections::BinaryHeap;
 use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
 use super::graph::{Body, Leaf};
 use super::{Edge, Gradients, Node, Pass, Source};
-use crate::error::ensure;
 use crate::layout::{Layout, Meta};
-use crate::{Placement, Result, Scalar, Tensor};
+use crate::{Error, Placement, Result, Scalar, Tensor};
 
 /// The settings of [`Tensor::backward_with`].
 #[derive(Clone, Debug, Default)]
@@ -94,22 +93,32 @@ fn add_to(sum: &mut Option<Tensor>, grad: Option<Tensor>) -> Result<()> {
 
 /// Takes every node behind `root` out of the graph, oldest first.
 fn take_graph(root: &Source) -> Result<Vec<Task>> {
-    let mut nodes = BTreeMap::<u64, Rc<Node>>::new();
-    let mut unseen = vec![root.clone()];
-    while let Some(source) = unseen.pop() {
-        if let Source::Node(node, _) = source
-            && nodes.insert(node.sequence, Rc::clone(&node)).is_none()
-        {
-            let body = node.body.borrow();
-            ensure!(body.is_some(), "backward", "an earlier backward has used part of this graph");
-            let edges = body.iter().flat_map(|body| &body.inputs).flatten();
-            unseen.extend(edges.map(|edge| edge.source.clone()));
+    let mut nodes = Vec::<Rc<Node>>::new();
+    let mut unseen = BinaryHeap::from_iter(root.node().cloned());
+    // Edges lead to older nodes, so all references to the newest node come up one after another.
+    while let Some(node) = unseen.pop() {
+        if nodes.last() != Some(&node) {
+            match &*node.body.borrow() {
+                Some(body) => {
+                    let edges = body.inputs.iter().flatten();
+                    edges.filter_map(|edge| edge.source.node()).for_each(|input| {
+                        unseen.push(Rc::clone(input));
+                    });
+                }
+                None => {
+                    let reason = "an earlier backward has used part of this graph";
+                    return Err(Error::invalid("backward", reason));
+                }
+            }
+            nodes.push(node);
         }
     }
-    let task = |(sequence, node): (u64, Rc<Node>)| {
-        Some(Task { sequence, body: node.body.take()?, outputs: Gradients::new() })
+    let task = |node: &Rc<Node>| Task {
+        sequence: node.sequence,
+        body: node.body.take().expect("each node was seen to have its body"),
+        outputs: Gradients::new(),
     };
-    Ok(nodes.into_iter().filter_map(task).collect())
+    Ok(nodes.iter().rev().map(task).collect())
 }
 
 /// Gives `grad` the shape and dtype of the tensor it belongs to, and drops the elements that this
@@ -118,8 +127,11 @@ fn conform(mut grad: Tensor, meta: &Meta) -> Result<Tensor> {
     if grad.shape() != meta.shape() {
         grad = grad.sum_to(meta.shape())?;
     }
-    let grad = grad.to(meta.dtype())?;
+    if grad.dtype() != meta.dtype() {
+        grad = grad.to(meta.dtype())?;
+    }
     match (grad.spec(), meta.spec()) {
+        (Some(own), Some(spec)) if own.layout == spec.layout => Ok(grad),
         (Some(own), Some(spec)) => {
             let mut layout = own.layout;
             for axis in spec.layout.split_order() {
@@ -152,7 +164,9 @@ fn deliver(
         (Source::Node(node, output), grad, _) => {
             let task = tasks.partition_point(|task| task.sequence < node.sequence);
             let outputs = &mut tasks[task].outputs;
-            outputs.resize(outputs.len().max(output + 1), None);
+            while outputs.len() <= *output {
+                outputs.push(None);
+            }
             add_to(&mut outputs[*output], grad)
         }
     }

@@ -1,6 +1,7 @@
 //! The nodes and leaves of a graph.
 
 use std::cell::{Cell, RefCell};
+use std::cmp::Ordering;
 use std::rc::Rc;
 
 use smallvec::SmallVec;
@@ -47,6 +48,12 @@ pub(crate) enum Source {
     Leaf(Rc<Leaf>),
     /// A node, and the index of the node's output that the tensor is.
     Node(Rc<Node>, usize),
+}
+
+impl Source {
+    pub fn node(&self) -> Option<&Rc<Node>> {
+        if let Self::Node(node, _) = self { Some(node) } else { None }
+    }
 }
 
 /// An input that needs a gradient.
@@ -102,10 +109,34 @@ impl Node {
     }
 }
 
+/// The nodes of a rank are ordered by their age, the oldest first.
+impl Ord for Node {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.sequence.cmp(&other.sequence)
+    }
+}
+
+impl PartialOrd for Node {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for Node {
+    fn eq(&self, other: &Self) -> bool {
+        self.sequence == other.sequence
+    }
+}
+
+impl Eq for Node {}
+
 impl Drop for Node {
     /// Frees the nodes behind this one in a loop, since a long chain would overflow the stack.
     fn drop(&mut self) {
         self.alive.set(self.alive.get() - 1);
+        if self.body.get_mut().is_none() {
+            return;
+        }
         let mut orphans: SmallVec<[_; 8]> = self.take_inputs().collect();
         while let Some(node) = orphans.pop() {
             if let Some(mut node) = Rc::into_inner(node) {

@@ -76,9 +76,11 @@ impl Tensor {
             let gradient = |index, edge: &Edge| {
                 formula(&BackwardCtx { grad, index, shape: edge.meta.shape(), saved })
             };
-            let each = edges.iter().enumerate();
-            each.map(|(index, edge)| edge.as_ref().map(|edge| gradient(index, edge)).transpose())
-                .collect()
+            let mut gradients = Gradients::new();
+            for (index, edge) in edges.iter().enumerate() {
+                gradients.push(edge.as_ref().map(|edge| gradient(index, edge)).transpose()?);
+            }
+            Ok(gradients)
         })
     }
 

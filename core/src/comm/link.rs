@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::{CollectiveKind, Communicator, GroupTag, Peers, Signature};
 use crate::Result;
-use crate::device::{Array, Dims, Event, Stream};
+use crate::device::{Array, Event, Stream, to_dims};
 use crate::fault::Fault;
 
 /// A collective that a rank took part in. See [`Rank::trace`](crate::Rank::trace).
@@ -40,7 +40,7 @@ pub(crate) struct Link {
 /// waited for the collective, so neither can be read too early or reused too soon.
 pub(crate) struct Pending {
     result: Array,
-    in_flight: Option<InFlight>,
+    in_flight: Option<Box<InFlight>>,
     counted: Option<Rc<()>>,
 }
 
@@ -119,7 +119,7 @@ impl Link {
         tag: Option<&GroupTag>,
     ) -> Result<Pending> {
         let Pending { result: send, mut in_flight, mut counted } = earlier;
-        let mut shape: Dims = send.shape().iter().copied().collect();
+        let mut shape = to_dims(send.shape());
         if matches!(kind, CollectiveKind::ReduceScatter(_) | CollectiveKind::AllToAll) {
             assert_eq!(shape.remove(0), peers.size);
         }
@@ -155,17 +155,21 @@ impl Link {
         let queued = unsafe { self.communicator.run(device, stream, &signature, from, to) };
         if stream != Stream::Compute {
             counted = Some(Rc::clone(&self.pending));
-            let flight = in_flight.get_or_insert_with(|| InFlight {
-                buffers: vec![send.clone()],
-                stream,
-                done: Event::default(),
-            });
-            assert_eq!(flight.stream, stream);
-            flight.buffers.push(result.clone());
-            flight.done = device.record(stream)?;
+            let done = device.record(stream);
+            // Where queued work is already done, as on the CPU, no buffer need be held.
+            if !done.as_ref().is_ok_and(|done| done.point.is_none()) {
+                let flight = in_flight.get_or_insert_with(|| {
+                    Box::new(InFlight {
+                        buffers: vec![send.clone()],
+                        stream,
+                        done: Event::default(),
+                    })
+                });
+                assert_eq!(flight.stream, stream);
+                flight.buffers.push(result.clone());
+                flight.done = done?;
+            }
         }
-        // Where queued work is already done, the input need not be held.
-        in_flight.take_if(|flight| flight.done.point.is_none());
         queued.map(|()| Pending { result, in_flight, counted })
     }
 }

@@ -38,6 +38,10 @@ impl<T> Monitor<T> {
 
     /// Changes the state, and wakes all who wait if `change` says that one of them may go on.
     pub fn update(&self, change: impl FnOnce(&mut T) -> bool) {
+        drop(self.changed_by(change));
+    }
+
+    fn changed_by(&self, change: impl FnOnce(&mut T) -> bool) -> MutexGuard<'_, (T, usize)> {
         let mut guard = self.lock();
         if change(&mut guard.0) {
             self.wake_ups.store(self.wake_ups.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
@@ -45,12 +49,19 @@ impl<T> Monitor<T> {
                 self.changed.notify_all();
             }
         }
+        guard
     }
 
-    /// Blocks until `ready` gives a result. Changes that `ready` makes do not wake other ranks.
-    pub fn wait<R>(&self, waiter: Waiter<'_>, mut ready: impl FnMut(&mut T) -> Option<R>) -> R {
+    /// As [`update`](Self::update), and then blocks until `ready` gives a result. Changes that `ready`
+    /// makes do not wake other ranks.
+    pub fn update_and_wait<R>(
+        &self,
+        waiter: Waiter<'_>,
+        change: impl FnOnce(&mut T) -> bool,
+        mut ready: impl FnMut(&mut T) -> Option<R>,
+    ) -> R {
         let mut polls = 0..POLLS_BEFORE_SLEEP;
-        let mut guard = self.lock();
+        let mut guard = self.changed_by(change);
         loop {
             if let Some(result) = ready(&mut guard.0) {
                 return result;

@@ -145,14 +145,15 @@ impl<P: Purpose, M: Clone + Default> Rendezvous<P, M> {
         read: impl FnOnce(&[M]) -> M,
         finish: impl FnOnce(&[M]) -> R,
     ) -> Result<R, Failure> {
-        self.0.update(|state| {
+        let arrive = |state: &mut State<P, M>| {
             state.seats[rank].offer = offer;
             state.arrive(rank, purpose, |state| state.complete_round(purpose, || Phase::Reading))
-        });
-        let mut inbox = self.0.wait(waiter, |state| match &mut state.seats[rank] {
-            Seat { phase: Phase::Reading, inbox, .. } => Some(Ok(std::mem::take(inbox))),
-            _ => state.refusal(rank).map(Err),
-        })?;
+        };
+        let mut inbox =
+            self.0.update_and_wait(waiter, arrive, |state| match &mut state.seats[rank] {
+                Seat { phase: Phase::Reading, inbox, .. } => Some(Ok(std::mem::take(inbox))),
+                _ => state.refusal(rank).map(Err),
+            })?;
 
         // Peers may be reading this rank's buffer, so even a panic must wait for the second round.
         let (receipt, panic) = match catch_unwind(AssertUnwindSafe(|| read(&inbox))) {
@@ -160,7 +161,7 @@ impl<P: Purpose, M: Clone + Default> Rendezvous<P, M> {
             Err(panic) => (M::default(), Some(panic)),
         };
         inbox.clear();
-        self.0.update(|state| {
+        let hand_in = |state: &mut State<P, M>| {
             state.seats[rank] = Seat { phase: Phase::Finished, offer: receipt, inbox };
             let has_finished = |peer: usize| matches!(state.seats[peer].phase, Phase::Finished);
             let is_last = purpose.members().all(has_finished);
@@ -168,9 +169,9 @@ impl<P: Purpose, M: Clone + Default> Rendezvous<P, M> {
                 state.complete_round(purpose, || Phase::Running);
             }
             is_last
-        });
+        };
         let mut finish = Some(finish);
-        let result = self.0.wait(waiter, |state| {
+        let result = self.0.update_and_wait(waiter, hand_in, |state| {
             let seat = &mut state.seats[rank];
             let result = finish.take_if(|_| matches!(seat.phase, Phase::Running))?(&seat.inbox);
             seat.inbox.clear();
@@ -184,8 +185,8 @@ impl<P: Purpose, M: Clone + Default> Rendezvous<P, M> {
         let release = |state: &mut State<P, M>| {
             purpose.members().for_each(|peer| state.seats[peer].phase = Phase::Running);
         };
-        self.0.update(|state| state.arrive(rank, purpose, release));
-        self.0.wait(waiter, |state| match state.seats[rank].phase {
+        let arrive = |state: &mut State<P, M>| state.arrive(rank, purpose, release);
+        self.0.update_and_wait(waiter, arrive, |state| match state.seats[rank].phase {
             Phase::Running => Some(Ok(())),
             _ => state.refusal(rank).map(Err),
         })

@@ -7,14 +7,16 @@ use std::rc::{Rc, Weak};
 
 use super::kernel::View;
 use super::pool::{Buffer, Pool};
-use super::{Address, Dims, MAX_DIMS};
+use super::{Address, Dims, MAX_DIMS, padded};
 use crate::{DType, Error, Result};
 
 #[derive(Clone)]
 pub(crate) struct Array {
     buffer: Rc<Buffer>,
     dtype: DType,
-    shape: Dims,
+    ndim: u8,
+    /// The shape, followed by ones.
+    sizes: [usize; MAX_DIMS],
     strides: [isize; MAX_DIMS],
     /// The offset into the buffer, in elements.
     offset: isize,
@@ -32,33 +34,26 @@ impl WeakArray {
     pub fn restore(&self) -> Result<Option<Array>> {
         let Some(buffer) = self.buffer.upgrade() else { return Ok(None) };
         buffer.restore()?;
-        Ok(Some(Array::whole(buffer, &self.shape, self.dtype)))
+        Ok(Some(Array::row_major(buffer, &self.shape, self.dtype, 0)))
     }
-}
-
-fn row_major(shape: &[usize]) -> [isize; MAX_DIMS] {
-    let mut strides = [0; MAX_DIMS];
-    let mut stride = 1isize;
-    for dim in (0..shape.len()).rev() {
-        strides[dim] = stride;
-        stride = stride.saturating_mul(shape[dim] as isize);
-    }
-    strides
 }
 
 impl Array {
     /// A contiguous array of unspecified content.
-    #[inline]
     pub fn empty(pool: &Rc<Pool>, shape: &[usize], dtype: DType) -> Result<Self> {
         let bytes = shape.iter().try_fold(dtype.size_bytes(), |bytes, &n| bytes.checked_mul(n));
-        let buffer = Buffer::new(pool, bytes.ok_or(Error::OutOfMemory { bytes: usize::MAX })?)?;
-        Ok(Self::whole(Rc::new(buffer), shape, dtype))
+        let Some(bytes) = bytes else { return Err(Error::OutOfMemory { bytes: usize::MAX }) };
+        Ok(Self::row_major(Rc::new(Buffer::new(pool, bytes)?), shape, dtype, 0))
     }
 
-    #[inline]
-    fn whole(buffer: Rc<Buffer>, shape: &[usize], dtype: DType) -> Self {
-        let (strides, shape) = (row_major(shape), shape.iter().copied().collect());
-        Self { buffer, dtype, shape, strides, offset: 0 }
+    #[inline(always)]
+    fn row_major(buffer: Rc<Buffer>, shape: &[usize], dtype: DType, offset: isize) -> Self {
+        let (sizes, mut strides) = (padded(shape, 1), [1isize; MAX_DIMS]);
+        // Only the strides of an array without elements can overflow, and those are never followed.
+        for dim in (1..MAX_DIMS).rev() {
+            strides[dim - 1] = strides[dim].wrapping_mul(sizes[dim] as isize);
+        }
+        Self { buffer, dtype, ndim: shape.len() as u8, sizes, strides, offset }
     }
 
     pub fn pool(&self) -> &Rc<Pool> {
@@ -69,21 +64,25 @@ impl Array {
         self.dtype
     }
 
+    fn ndim(&self) -> usize {
+        self.ndim.into()
+    }
+
     pub fn shape(&self) -> &[usize] {
-        &self.shape
+        &self.sizes[..self.ndim()]
     }
 
     pub fn strides(&self) -> &[isize] {
-        &self.strides[..self.shape.len()]
+        &self.strides[..self.ndim()]
     }
 
     pub fn len(&self) -> usize {
-        self.shape.iter().product()
+        self.sizes.iter().product()
     }
 
     pub fn is_contiguous(&self) -> bool {
         let (mut dense, mut is_in_place) = (1, true);
-        for (&size, &stride) in self.shape.iter().zip(&self.strides).rev() {
+        for (&size, &stride) in self.shape().iter().zip(&self.strides).rev() {
             is_in_place &= size == 1 || stride == dense;
             dense = dense.wrapping_mul(size as isize);
         }
@@ -93,9 +92,9 @@ impl Array {
     /// Whether both arrays have the same shape and strides.
     pub(super) fn is_congruent(&self, other: &Self) -> bool {
         let is_same = |dim: usize| {
-            self.shape[dim] == other.shape[dim] && self.strides[dim] == other.strides[dim]
+            self.sizes[dim] == other.sizes[dim] && self.strides[dim] == other.strides[dim]
         };
-        self.shape.len() == other.shape.len() && (0..self.shape.len()).all(is_same)
+        self.ndim == other.ndim && (0..self.ndim()).all(is_same)
     }
 
     /// Whether writing to this array can change no other.
@@ -105,7 +104,7 @@ impl Array {
 
     /// Whether this array is all of its buffer, in row-major order.
     pub fn is_compact(&self) -> bool {
-        self.is_contiguous() && self.len() * self.dtype.size_bytes() == self.buffer.bytes
+        self.len() * self.dtype.size_bytes() == self.buffer.bytes && self.is_contiguous()
     }
 
     pub fn shares_buffer(&self, other: &Self) -> bool {
@@ -117,7 +116,8 @@ impl Array {
     pub fn release(self) -> WeakArray {
         assert!(self.offset == 0 && self.is_contiguous());
         self.buffer.release();
-        WeakArray { buffer: Rc::downgrade(&self.buffer), dtype: self.dtype, shape: self.shape }
+        let shape = Dims::from_array_len(self.sizes, self.ndim());
+        WeakArray { buffer: Rc::downgrade(&self.buffer), dtype: self.dtype, shape }
     }
 
     /// The address of the first element.
@@ -128,10 +128,10 @@ impl Array {
 
     /// Writes the strides that repeat this array to fill `shape`.
     pub(super) fn write_strides(&self, shape: &[usize], strides: &mut [isize; MAX_DIMS]) {
-        assert!(self.shape.len() <= shape.len());
-        let added = shape.len() - self.shape.len();
+        assert!(self.ndim() <= shape.len());
+        let added = shape.len() - self.ndim();
         *strides = [0; MAX_DIMS];
-        for (dim, &size) in self.shape.iter().enumerate() {
+        for (dim, &size) in self.shape().iter().enumerate() {
             if size != 1 {
                 assert_eq!(size, shape[added + dim]);
                 strides[added + dim] = self.strides[dim];
@@ -141,21 +141,22 @@ impl Array {
 
     pub(super) fn view(&self) -> Result<View> {
         let mut view = View::flat(self.address()?, self.dtype);
-        self.write_strides(&self.shape, &mut view.strides);
+        self.write_strides(self.shape(), &mut view.strides);
         Ok(view)
     }
 
     pub fn expand(&self, shape: &[usize]) -> Self {
-        let mut view = Self { shape: shape.iter().copied().collect(), ..self.clone() };
+        let mut view = self.clone();
+        (view.ndim, view.sizes) = (shape.len() as u8, padded(shape, 1));
         self.write_strides(shape, &mut view.strides);
         view
     }
 
     pub fn narrow(&self, dim: usize, start: usize, len: usize) -> Self {
-        assert!(start + len <= self.shape[dim]);
+        assert!(start + len <= self.shape()[dim]);
         let mut view = self.clone();
-        view.shape[dim] = len;
-        if view.len() > 0 {
+        view.sizes[dim] = len;
+        if len > 0 && self.len() > 0 {
             view.offset += start as isize * self.strides[dim];
         }
         view
@@ -163,29 +164,36 @@ impl Array {
 
     /// Dimension `d` of the result is dimension `order[d]` of this array.
     pub fn permute(&self, order: &[usize]) -> Self {
-        assert!(order.len() == self.shape.len() && (0..order.len()).all(|d| order.contains(&d)));
-        let mut view = self.clone();
+        let (mut view, mut used) = (self.clone(), 0u32);
         for (to, &from) in order.iter().enumerate() {
-            (view.shape[to], view.strides[to]) = (self.shape[from], self.strides[from]);
+            (view.sizes[to], view.strides[to]) = (self.sizes[from], self.strides[from]);
+            used |= 1 << from;
         }
+        assert!(order.len() == self.ndim() && used + 1 == 1 << order.len());
         view
     }
 
     pub fn move_dim(&self, from: usize, to: usize) -> Self {
-        let mut order: Dims = (0..self.shape.len()).filter(|&dim| dim != from).collect();
-        order.insert(to, from);
-        self.permute(&order)
+        assert!(from.max(to) < self.ndim());
+        let (mut view, mut at) = (self.clone(), from);
+        while at != to {
+            let next = if at < to { at + 1 } else { at - 1 };
+            view.sizes.swap(at, next);
+            view.strides.swap(at, next);
+            at = next;
+        }
+        view
     }
 
     /// Swaps the last two dimensions.
     pub fn transposed(&self) -> Self {
-        self.move_dim(self.shape.len() - 1, self.shape.len() - 2)
+        self.move_dim(self.ndim() - 1, self.ndim() - 2)
     }
 
     pub fn flip(&self, dim: usize) -> Self {
         let mut view = self.clone();
         if self.len() > 0 {
-            view.offset += (self.shape[dim] as isize - 1) * self.strides[dim];
+            view.offset += (self.shape()[dim] as isize - 1) * self.strides[dim];
             view.strides[dim] = -self.strides[dim];
         }
         view
@@ -193,23 +201,28 @@ impl Array {
 
     /// Views `dim` as `parts` equal runs, in two dimensions.
     pub fn split_dim(&self, dim: usize, parts: usize) -> Self {
-        let len = self.shape[dim] / parts;
-        assert_eq!(len * parts, self.shape[dim]);
+        let len = self.shape()[dim] / parts;
+        assert!(len * parts == self.sizes[dim] && self.ndim() < MAX_DIMS);
         let mut view = self.clone();
-        view.shape[dim] = len;
-        view.shape.insert(dim, parts);
-        view.strides.copy_within(dim..MAX_DIMS - 1, dim + 1);
-        view.strides[dim] *= len as isize;
+        for at in dim..self.ndim() {
+            (view.sizes[at + 1], view.strides[at + 1]) = (self.sizes[at], self.strides[at]);
+        }
+        (view.sizes[dim], view.sizes[dim + 1]) = (parts, len);
+        view.strides[dim] = self.strides[dim].wrapping_mul(len as isize);
+        view.ndim += 1;
         view
     }
 
     /// The same elements in row-major order under another shape: a view if possible, else a copy.
     pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
-        assert_eq!(self.len(), shape.iter().product::<usize>());
-        if self.shape() == shape {
-            return Ok(self.clone());
-        }
-        let (strides, shape) = (row_major(shape), shape.iter().copied().collect());
-        Ok(Self { shape, strides, ..self.contiguous()? })
+        let view = if self.is_contiguous() {
+            Self::row_major(Rc::clone(&self.buffer), shape, self.dtype, self.offset)
+        } else if self.shape() == shape {
+            self.clone()
+        } else {
+            Self::row_major(self.copy_as(self.dtype)?.buffer, shape, self.dtype, 0)
+        };
+        assert_eq!(self.len(), view.len());
+        Ok(view)
     }
 }

@@ -9,7 +9,7 @@ use super::kernel::{
     View,
 };
 use super::pool::Buffer;
-use super::{Address, Array, Dims, Pool, Stream};
+use super::{Address, Array, Dims, Pool, Stream, to_dims};
 use crate::{DType, Result, Scalar};
 
 /// An input of a pointwise kernel. Arrays are broadcast.
@@ -166,7 +166,7 @@ impl Array {
 
     /// This array at `start` along `dim`, among zeros that make up `len`.
     pub fn pad(&self, dim: usize, start: usize, len: usize) -> Result<Self> {
-        let mut shape: Dims = self.shape().iter().copied().collect();
+        let mut shape = to_dims(self.shape());
         let own = std::mem::replace(&mut shape[dim], len);
         if own == len {
             return Ok(self.clone());

@@ -1,8 +1,6 @@
 //! A pool's freed blocks. Each block is in two linked lists, one of all blocks and one of its size,
 //! so both the newest of a size and the oldest of all are found in constant time.
 
-use rustc_hash::FxHashMap;
-
 use super::Address;
 
 #[derive(Clone, Copy, Default)]
@@ -11,37 +9,56 @@ pub(super) struct Block {
     pub bytes: usize,
 }
 
+/// Each doubling of the size has 2 to this power of size classes.
+const CLASS_BITS: u32 = 4;
+const SMALLEST_BYTES: usize = 64;
+/// No device has this much memory.
+const LARGEST_BYTES: usize = 1 << 48;
+const CLASSES: usize = class_index(LARGEST_BYTES) + 1;
+
 /// Rounds up by at most a sixteenth, so that nearby sizes share buffers.
 pub(super) fn size_class(bytes: usize) -> Option<usize> {
-    let step = 1usize << bytes.ilog2().saturating_sub(4);
-    bytes.max(64).checked_next_multiple_of(step)
+    let bytes = bytes.max(SMALLEST_BYTES);
+    let low_bits = (1 << (bytes.ilog2() - CLASS_BITS)) - 1;
+    (bytes <= LARGEST_BYTES).then(|| (bytes + low_bits) & !low_bits)
+}
+
+/// Numbers the results of [`size_class`] from 0.
+const fn class_index(bytes: usize) -> usize {
+    let doublings = (bytes.ilog2() - SMALLEST_BYTES.ilog2()) as usize;
+    (doublings << CLASS_BITS) + (bytes >> (bytes.ilog2() - CLASS_BITS)) - (1 << CLASS_BITS)
+}
+
+/// Indices of nodes.
+#[derive(Clone, Copy, Default)]
+struct Links {
+    older: u32,
+    newer: u32,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Links {
-    older: usize,
-    newer: usize,
+struct Node {
+    block: Block,
+    by_age: Links,
+    by_size: Links,
 }
 
-/// Indices into a node's two pairs of links.
-const BY_AGE: usize = 0;
-const BY_SIZE: usize = 1;
-/// The head of the list of all blocks.
-const ALL: usize = 0;
+/// A node without a block. It closes the ring of all blocks, and ends the list of each size.
+const END: u32 = 0;
 
-/// Each list is a ring through a head, which is a node without a block.
 pub(super) struct FreeList {
-    nodes: Vec<(Block, [Links; 2])>,
-    /// The heads of the sizes that have blocks, or had one lately.
-    heads: FxHashMap<usize, usize>,
-    vacant: Vec<usize>,
+    nodes: Vec<Node>,
+    /// The newest node of each size class.
+    newest: Box<[u32]>,
+    /// The first node that is not in use. Each links to the next as its older one.
+    vacant: u32,
     len: usize,
 }
 
 impl Default for FreeList {
     fn default() -> Self {
-        let (heads, vacant) = Default::default();
-        Self { nodes: vec![Default::default()], heads, vacant, len: 0 }
+        let newest = vec![END; CLASSES].into();
+        Self { nodes: vec![Node::default()], newest, vacant: END, len: 0 }
     }
 }
 
@@ -50,68 +67,58 @@ impl FreeList {
         self.len
     }
 
-    fn links(&mut self, node: usize, list: usize) -> &mut Links {
-        &mut self.nodes[node].1[list]
+    fn node(&mut self, index: u32) -> &mut Node {
+        &mut self.nodes[index as usize]
     }
 
-    /// A node that is a ring of its own.
-    fn new_node(&mut self, block: Block) -> usize {
-        let node = self.vacant.pop().unwrap_or_else(|| {
-            self.nodes.push(Default::default());
-            self.nodes.len() - 1
-        });
-        self.nodes[node] = (block, [Links { older: node, newer: node }; 2]);
-        node
-    }
-
+    /// Adds a block whose size is a result of [`size_class`].
     pub fn add(&mut self, block: Block) {
-        let of_size = self.heads.get(&block.bytes).copied().unwrap_or_else(|| {
-            let head = self.new_node(Block::default());
-            self.heads.insert(block.bytes, head);
-            head
-        });
-        let node = self.new_node(block);
-        for (list, head) in [(BY_AGE, ALL), (BY_SIZE, of_size)] {
-            let older = std::mem::replace(&mut self.links(head, list).older, node);
-            self.links(older, list).newer = node;
-            *self.links(node, list) = Links { older, newer: head };
+        let mut index = self.vacant;
+        if index == END {
+            index = self.nodes.len().try_into().expect("a pool has fewer than 2^32 blocks");
+            self.nodes.push(Node::default());
         }
+        self.vacant = self.node(index).by_age.older;
+        let of_all = std::mem::replace(&mut self.node(END).by_age.older, index);
+        let of_size = std::mem::replace(&mut self.newest[class_index(block.bytes)], index);
+        self.node(of_all).by_age.newer = index;
+        self.node(of_size).by_size.newer = index;
+        let [by_age, by_size] = [of_all, of_size].map(|older| Links { older, newer: END });
+        *self.node(index) = Node { block, by_age, by_size };
         self.len += 1;
     }
 
-    fn remove(&mut self, node: usize) -> Block {
-        for list in [BY_AGE, BY_SIZE] {
-            let Links { older, newer } = *self.links(node, list);
-            self.links(older, list).newer = newer;
-            self.links(newer, list).older = older;
+    /// Takes the block of a node, unless that is [`END`].
+    #[inline]
+    fn remove(&mut self, index: u32) -> Option<Block> {
+        let Node { block, by_age, by_size } = *(index != END).then(|| self.node(index))?;
+        self.node(by_age.older).by_age.newer = by_age.newer;
+        self.node(by_age.newer).by_age.older = by_age.older;
+        self.node(by_size.older).by_size.newer = by_size.newer;
+        match by_size.newer {
+            END => self.newest[class_index(block.bytes)] = by_size.older,
+            newer => self.node(newer).by_size.older = by_size.older,
         }
-        self.vacant.push(node);
+        self.node(index).by_age.older = std::mem::replace(&mut self.vacant, index);
         self.len -= 1;
-        self.nodes[node].0
+        Some(block)
     }
 
     /// Takes the newest block of this size, which is the likeliest to be in the processor's cache.
     pub fn take_newest(&mut self, bytes: usize) -> Option<Block> {
-        let head = *self.heads.get(&bytes)?;
-        let node = self.links(head, BY_SIZE).older;
-        (node != head).then(|| self.remove(node))
+        self.remove(self.newest[class_index(bytes)])
     }
 
     pub fn take_oldest(&mut self) -> Option<Block> {
-        let node = Some(self.links(ALL, BY_AGE).newer).filter(|&node| node != ALL)?;
-        let (Links { older, newer }, block) = (*self.links(node, BY_SIZE), self.remove(node));
-        if older == newer {
-            // The block was the last of its size, so drop that size's list.
-            self.vacant.extend(self.heads.remove(&block.bytes));
-        }
-        Some(block)
+        self.remove(self.nodes[END as usize].by_age.newer)
     }
 
     /// The sizes of all blocks, oldest first.
     pub fn sizes(&self) -> impl Iterator<Item = usize> {
-        let next =
-            |node: &usize| Some(self.nodes[*node].1[BY_AGE].newer).filter(|&next| next != ALL);
-        std::iter::successors(next(&ALL), next).map(|node| self.nodes[node].0.bytes)
+        let next = |index: &u32| {
+            Some(self.nodes[*index as usize].by_age.newer).filter(|&next| next != END)
+        };
+        std::iter::successors(next(&END), next).map(|index| self.nodes[index as usize].block.bytes)
     }
 }
 
@@ -119,6 +126,16 @@ impl FreeList {
 mod tests {
     use super::*;
     use crate::device::kernel::random_bits;
+
+    #[test]
+    fn size_classes_are_numbered_without_gaps_and_waste_at_most_a_sixteenth() {
+        let classes = std::iter::successors(size_class(1), |class| size_class(class + 1));
+        assert!(classes.map(class_index).eq(0..CLASSES));
+        for bytes in SMALLEST_BYTES..100_000 {
+            assert!((bytes..=bytes + bytes / 16).contains(&size_class(bytes).unwrap()));
+        }
+        assert_eq!(size_class(usize::MAX), None);
+    }
 
     #[test]
     fn it_behaves_as_a_list_that_is_searched() {

@@ -31,7 +31,21 @@ use kernel::Kernel;
 pub(crate) const MAX_DIMS: usize = 6;
 
 /// One size, offset or index per dimension.
-pub(crate) type Dims = arrayvec::ArrayVec<usize, MAX_DIMS>;
+pub(crate) type Dims = tinyvec::ArrayVec<[usize; MAX_DIMS]>;
+
+/// `sizes`, followed by `padding`. Every op copies several shapes, and a copy of a fixed length
+/// needs neither a loop nor a call.
+#[inline]
+fn padded(sizes: &[usize], padding: usize) -> [usize; MAX_DIMS] {
+    assert!(sizes.len() <= MAX_DIMS);
+    std::array::from_fn(|dim| sizes.get(dim).copied().unwrap_or(padding))
+}
+
+/// A copy of `sizes`.
+#[inline]
+pub(crate) fn to_dims(sizes: &[usize]) -> Dims {
+    Dims::from_array_len(padded(sizes, 0), sizes.len())
+}
 
 /// A byte address in device memory. Zero for an empty buffer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -34,7 +34,7 @@ impl Pool {
         if bytes == 0 {
             return Ok(Block { address: Address(0), bytes });
         }
-        let bytes = size_class(bytes).ok_or(Error::OutOfMemory { bytes })?;
+        let Some(bytes) = size_class(bytes) else { return Err(Error::OutOfMemory { bytes }) };
         let state = &mut *self.state.borrow_mut();
         let block = match state.free.take_newest(bytes) {
             Some(block) => {
@@ -49,6 +49,7 @@ impl Pool {
         Ok(block)
     }
 
+    #[inline(never)]
     fn allocate(&self, state: &mut State, bytes: usize) -> Result<Address> {
         if let Some(limit) = self.limits.memory_bytes {
             let room = limit.checked_sub(state.bytes_in_use.saturating_add(bytes));

@@ -38,8 +38,10 @@ impl Hash for Key {
 
 impl Hasher for Key {
     fn write(&mut self, bytes: &[u8]) {
-        for chunk in bytes.chunks(8) {
-            self.write_u64(chunk.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte)));
+        let (words, rest) = bytes.as_chunks();
+        words.iter().for_each(|&word| self.write_u64(u64::from_le_bytes(word)));
+        if !rest.is_empty() {
+            self.write_u64(rest.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte)));
         }
     }
 

@@ -14,6 +14,7 @@ use smallvec::SmallVec;
 
 pub(crate) use cache::Key;
 use cache::{Cache, Decision};
+use propagate::Sharding;
 pub(crate) use redistribute::redistribute;
 use rule::{Function, LocalCall, Primitive, Rule};
 
@@ -48,9 +49,11 @@ pub(crate) fn check_shape(shape: &[usize]) -> Result<(), String> {
     if fits { Ok(()) } else { Err(format!("a shape of {shape:?} is too large")) }
 }
 
+#[inline(always)]
 fn checked_rule(op: &dyn Primitive, inputs: &[&Meta]) -> Result<Rule> {
-    let rule = op.rule(inputs).and_then(|rule| check_shape(&rule.shape).map(|()| rule));
-    rule.map_err(|reason| invalid(op, inputs, &reason))
+    let rule = op.rule(inputs).map_err(|reason| invalid(op, inputs, &reason))?;
+    check_shape(&rule.shape).map_err(|reason| invalid(op, inputs, &reason))?;
+    Ok(rule)
 }
 
 impl Dispatcher {
@@ -77,7 +80,7 @@ impl Dispatcher {
         if metas.iter().all(|meta| meta.spec().is_none()) {
             let Rule { shape, dtype, .. } = checked_rule(op, metas)?;
             let call = LocalCall { inputs, specs: &[], output: &Region::whole(&shape), dtype };
-            return Ok((Meta::Plain(shape, dtype), op.run(&call)?));
+            return Ok((Meta::plain(&shape, dtype), op.run(&call)?));
         }
         let decision = self.decide((op, key), metas)?;
         let Decision { needed: specs, output, .. } = &*decision;
@@ -146,12 +149,12 @@ impl Dispatcher {
             match meta {
                 Meta::Distributed(spec) if spec.shares_mesh(first) => key.write_u64(spec.id()),
                 Meta::Distributed(_) => return Err(fail("the tensors are on different meshes")),
-                Meta::Plain(shape, _) if shape.is_empty() => {
+                Meta::Plain(_) if meta.shape().is_empty() => {
                     let spec = self.scalar_spec(first, meta);
                     key.write_u64(spec.id());
                     scalars.push(spec);
                 }
-                Meta::Plain(..) => {
+                Meta::Plain(_) => {
                     return Err(fail("only a 0-d plain tensor can join distributed ones"));
                 }
             }
@@ -170,24 +173,20 @@ impl Dispatcher {
         scalars: &[Spec],
     ) -> Result<Rc<Decision>> {
         let mut scalars = scalars.iter();
-        let given: SmallVec<[Spec; 3]> = metas
-            .iter()
-            .filter_map(|meta| meta.spec().or_else(|| scalars.next()).cloned())
-            .collect();
+        let (mut given, mut needed) = (SmallVec::<[Spec; 3]>::new(), SmallVec::new());
+        for meta in metas {
+            given.push(meta.spec().or_else(|| scalars.next()).expect("a scalar's spec").clone());
+        }
         let rule = checked_rule(op, metas)?;
-        let (layouts, output) = propagate::propagate(&rule, &given);
-        let pairs = || given.iter().zip(&layouts);
-        let decision = Rc::new(Decision {
-            needed: pairs().map(|(spec, &layout)| spec.with_layout(layout)).collect(),
-            output: self.specs.intern(SpecData::new(
-                given[0].grid,
-                &rule.shape,
-                rule.dtype,
-                output,
-            )),
-            moves: pairs().any(|(spec, &layout)| spec.layout != layout),
-            given,
-        });
+        let (sharding, mut moves) = (Sharding::choose(&rule, &given), false);
+        for (index, spec) in given.iter().enumerate() {
+            let layout = sharding.input(index);
+            moves |= layout != spec.layout;
+            needed.push(spec.with_layout(layout));
+        }
+        let output = SpecData::new(given[0].grid, &rule.shape, rule.dtype, sharding.output());
+        let decision =
+            Rc::new(Decision { output: self.specs.intern(output), given, needed, moves });
         let mut cache = self.cache.borrow_mut();
         cache.insert(std::mem::take(key), Rc::clone(&decision));
         let skips_eviction = self.faults.has(Fault::UnboundedCache)

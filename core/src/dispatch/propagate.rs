@@ -1,11 +1,9 @@
 //! Sharding propagation. For each mesh axis, the strategies that the inputs' placements suggest are
 //! compared with replicating, which always works. The strategy that moves the least data wins.
 
-use smallvec::SmallVec;
-
 use super::rule::{Labels, Linearity, Rule};
 use crate::ReduceOp;
-use crate::layout::{Layout, MAX_AXES, Placement, Spec};
+use crate::layout::{Layout, MAX_AXES, Placement, Spec, SplitOrder};
 
 /// The fixed cost of a collective, in elements moved.
 const LATENCY: u64 = 1024;
@@ -71,7 +69,7 @@ fn shard(labels: &Labels, label: u8) -> Option<Placement> {
 /// The cost of redistributing `input` along `axis`. The cost depends only on global sizes, so that
 /// every rank decides alike. Sizes are below 2^47, so nothing overflows.
 fn cost(input: &Spec, axis: usize, to: Placement) -> u64 {
-    let elements = input.shape.iter().product::<usize>() as u64;
+    let elements = input.numel() as u64;
     match (input.layout.on(axis), to) {
         (from, to) if from == to => 0,
         (Placement::Replicate, _) => 1,
@@ -87,40 +85,68 @@ fn cost(input: &Spec, axis: usize, to: Placement) -> u64 {
     }
 }
 
-/// The layouts that the inputs must have, and the one that the output then has.
-pub(super) fn propagate(rule: &Rule, inputs: &[Spec]) -> (SmallVec<[Layout; 3]>, Layout) {
-    let grid = inputs[0].grid;
-    let mut strategies = [Strategy::Replicate; MAX_AXES];
-    let mut granules = rule.granules;
-    for (axis, chosen) in strategies.iter_mut().enumerate().take(grid.axes) {
-        // Replicas suggest nothing, which is so for most axes of most ops.
-        if inputs.iter().all(|input| input.layout.on(axis) == Placement::Replicate) {
-            continue;
+/// How an op runs along each mesh axis.
+pub(super) struct Sharding<'a> {
+    rule: &'a Rule,
+    strategies: [Strategy; MAX_AXES],
+    /// All operands split in one order, or their shards would not line up.
+    order: SplitOrder,
+}
+
+impl<'a> Sharding<'a> {
+    pub fn choose(rule: &'a Rule, inputs: &[Spec]) -> Self {
+        let grid = &inputs[0].grid;
+        let mut strategies = [Strategy::Replicate; MAX_AXES];
+        let mut granules = rule.granules;
+        for (axis, chosen) in strategies.iter_mut().enumerate().take(grid.axes) {
+            let divides = |strategy: &Strategy| match *strategy {
+                Strategy::Shard(label) => {
+                    granules[usize::from(label)].is_multiple_of(grid.sizes[axis])
+                }
+                _ => true,
+            };
+            *chosen = cheapest(rule, inputs, axis, divides);
+            if let Strategy::Shard(label) = *chosen {
+                granules[usize::from(label)] /= grid.sizes[axis];
+            }
         }
-        let indexed = || inputs.iter().enumerate();
-        let total_cost = |strategy: &Strategy| -> u64 {
-            let costs =
-                indexed().map(|(index, input)| cost(input, axis, strategy.input(rule, index)));
-            costs.fold(0, u64::saturating_add)
-        };
-        let divides = |strategy: &Strategy| match *strategy {
-            Strategy::Shard(label) => granules[usize::from(label)].is_multiple_of(grid.sizes[axis]),
-            _ => true,
-        };
-        let suggested = indexed()
-            .filter_map(|(index, input)| Strategy::keeping(rule, index, input.layout.on(axis)));
-        let candidates = suggested.filter(divides).chain([Strategy::Replicate]);
-        *chosen = candidates.min_by_key(total_cost).unwrap_or(Strategy::Replicate);
-        if let Strategy::Shard(label) = *chosen {
-            granules[usize::from(label)] /= grid.sizes[axis];
-        }
+        let mut orders = inputs.iter().map(|input| input.layout.split_order());
+        let order = orders.find(|order| !order.is_sorted()).unwrap_or(Layout::LEFT_TO_RIGHT);
+        Self { rule, strategies, order }
     }
 
-    // All operands split in one order, or their shards would not line up.
-    let mut orders = inputs.iter().map(|input| input.layout.split_order());
-    let order =
-        orders.find(|&order| order != Layout::LEFT_TO_RIGHT).unwrap_or(Layout::LEFT_TO_RIGHT);
-    let input = |index| Layout::new(strategies.map(|strategy| strategy.input(rule, index)), order);
-    let output = Layout::new(strategies.map(|strategy| strategy.output(rule)), order);
-    ((0..inputs.len()).map(input).collect(), output)
+    /// The layout that an input must have.
+    pub fn input(&self, index: usize) -> Layout {
+        Layout::new(self.strategies.map(|strategy| strategy.input(self.rule, index)), self.order)
+    }
+
+    pub fn output(&self) -> Layout {
+        Layout::new(self.strategies.map(|strategy| strategy.output(self.rule)), self.order)
+    }
+}
+
+/// The first strategy of the least cost along `axis`, among those that are `allowed`.
+fn cheapest(
+    rule: &Rule,
+    inputs: &[Spec],
+    axis: usize,
+    allowed: impl Fn(&Strategy) -> bool,
+) -> Strategy {
+    let total_cost = |strategy: Strategy| {
+        let each = inputs.iter().enumerate();
+        each.map(|(index, input)| cost(input, axis, strategy.input(rule, index)))
+            .fold(0, u64::saturating_add)
+    };
+    let mut best = None;
+    for (index, input) in inputs.iter().enumerate() {
+        let suggested = Strategy::keeping(rule, index, input.layout.on(axis));
+        let Some(strategy) = suggested.filter(&allowed) else { continue };
+        match total_cost(strategy) {
+            0 => return strategy,
+            cost if best.is_none_or(|(least, _)| cost < least) => best = Some((cost, strategy)),
+            _ => {}
+        }
+    }
+    best.filter(|&(least, _)| least <= total_cost(Strategy::Replicate))
+        .map_or(Strategy::Replicate, |(_, strategy)| strategy)
 }

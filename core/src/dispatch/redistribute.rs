@@ -5,7 +5,7 @@ use arrayvec::ArrayVec;
 use smallvec::SmallVec;
 
 use crate::comm::{Link, Peers};
-use crate::device::{Array, Dims};
+use crate::device::{Array, to_dims};
 use crate::fault::Fault;
 use crate::layout::Placement::{Partial, Replicate, Shard};
 use crate::layout::{Layout, MAX_AXES, Spec, Step, chunk, plan};
@@ -19,7 +19,7 @@ fn to_blocks(array: &Array, dim: usize, parts: usize) -> Result<Array> {
 
 /// Joins the blocks counted by the first dimension along their dimension `dim`.
 fn from_blocks(blocks: &Array, dim: usize) -> Result<Array> {
-    let mut shape: Dims = blocks.shape()[1..].iter().copied().collect();
+    let mut shape = to_dims(&blocks.shape()[1..]);
     shape[dim] *= blocks.shape()[0];
     blocks.move_dim(0, dim).reshape(&shape)
 }

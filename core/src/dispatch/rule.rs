@@ -1,14 +1,14 @@
 //! Sharding rules: how an op describes itself, so that one propagator can shard every op on any mesh.
 
-use arrayvec::ArrayVec;
 use smallvec::SmallVec;
+use tinyvec::ArrayVec;
 
-use crate::device::{Array, Dims, MAX_DIMS};
+use crate::device::{Array, Dims, MAX_DIMS, to_dims};
 use crate::layout::{Meta, Region, Spec};
 use crate::{DType, ReduceOp, Result};
 
 /// For each dimension of a tensor, its label as in an einsum, or `None` if a rank needs all of it.
-pub(super) type Labels = ArrayVec<Option<u8>, MAX_DIMS>;
+pub(super) type Labels = ArrayVec<[Option<u8>; MAX_DIMS]>;
 
 fn packed(labels: impl IntoIterator<Item = Option<usize>>) -> Labels {
     labels.into_iter().map(|label| label.map(|label| label as u8)).collect()
@@ -52,11 +52,12 @@ pub(crate) struct Rule {
 
 impl Rule {
     /// A rule without inputs so far, whose output dimensions are labelled with their indices.
+    #[inline(always)]
     pub fn new(shape: &[usize], dtype: DType, linear: Linearity) -> Self {
         Self {
             inputs: SmallVec::new(),
-            output: packed(labels(shape.len())),
-            shape: shape.iter().copied().collect(),
+            output: Labels::from_array_len(std::array::from_fn(|dim| Some(dim as u8)), shape.len()),
+            shape: to_dims(shape),
             dtype,
             linear,
             reduction: ReduceOp::Sum,
@@ -64,8 +65,19 @@ impl Rule {
         }
     }
 
+    #[inline(always)]
     pub fn input(mut self, labels: impl IntoIterator<Item = Option<usize>>) -> Self {
         self.inputs.push(packed(labels));
+        self
+    }
+
+    /// As [`input`](Self::input), for each of several inputs.
+    #[inline(always)]
+    pub fn inputs<L: IntoIterator<Item = Option<usize>>>(
+        mut self,
+        each: impl IntoIterator<Item = L>,
+    ) -> Self {
+        each.into_iter().for_each(|labels| self.inputs.push(packed(labels)));
         self
     }
 
@@ -84,7 +96,8 @@ impl Rule {
 
 /// The shape that `shapes` broadcast to.
 pub(crate) fn broadcast<'a>(shapes: impl IntoIterator<Item = &'a [usize]>) -> Result<Dims, String> {
-    let mut result = Dims::new();
+    let mut shapes = shapes.into_iter();
+    let mut result = to_dims(shapes.next().unwrap_or_default());
     for shape in shapes {
         while result.len() < shape.len() {
             result.insert(0, 1);

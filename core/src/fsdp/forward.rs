@@ -2,9 +2,9 @@
 
 use std::rc::Rc;
 
-use smallvec::{SmallVec, smallvec};
+use smallvec::smallvec;
 
-use super::group::{Gather, Group, Member};
+use super::group::{Gather, Group, Member, PerMember};
 use super::reduce::Reduce;
 use crate::autograd::{Backward, Edge, Gradients, Node, Pass, Source};
 use crate::device::{Array, WeakArray};
@@ -12,7 +12,7 @@ use crate::error::ensure;
 #[cfg(feature = "faults")]
 use crate::fault::Fault;
 use crate::layout::Meta;
-use crate::nn::{GatheredGuard, Parameter};
+use crate::nn::GatheredGuard;
 use crate::{Result, Tensor};
 
 impl Group {
@@ -43,7 +43,7 @@ impl Group {
         }
 
         // Each parameter gets a buffer of its own, so that the flat buffer can be freed at once.
-        let mut buffers = Vec::new();
+        let mut buffers = PerMember::new();
         let members = self.current_gather()?.finish(|_, rows| {
             buffers.push(if self.uses_shards_directly() {
                 rows
@@ -91,8 +91,8 @@ impl Group {
         members: &'a [Member],
         buffers: &[Array],
     ) -> Result<GatheredGuard<'a>> {
-        let (rank, mut wholes) = (&self.mesh.rank, SmallVec::<[_; 16]>::new());
-        let tape = &rank.0.tape;
+        let mut guard = GatheredGuard::default();
+        let (rank, tape) = (&self.mesh.rank, &self.mesh.rank.0.tape);
         let node =
             tape.is_recording().then(|| Node::new(tape, smallvec![], Reduce(Rc::clone(self))));
         for (index, (member, buffer)) in members.iter().zip(buffers).enumerate() {
@@ -101,9 +101,9 @@ impl Group {
             if let Some(node) = node.as_ref().filter(|_| !member.parameter.is_frozen()) {
                 whole = whole.with_source(Source::Node(Rc::clone(node), index));
             }
-            wholes.push((&member.parameter, whole));
+            guard.lend(&member.parameter, whole);
         }
-        Ok(Parameter::lend(wholes.into_iter()))
+        Ok(guard)
     }
 }
 
@@ -111,7 +111,7 @@ impl Group {
 /// to. Each is freed with the last node that needs it.
 struct Regather {
     group: Rc<Group>,
-    released: Vec<WeakArray>,
+    released: PerMember<WeakArray>,
     version: u64,
     gather: Option<Gather>,
 }

@@ -1,6 +1,6 @@
 //! The flat all-gather of a group's parameters.
 
-use super::group::{Gather, Group, Member, columns, pack};
+use super::group::{Gather, Group, Members, columns, pack};
 use crate::comm::GroupTag;
 use crate::device::{Array, Stream};
 use crate::fault::Fault;
@@ -37,7 +37,7 @@ impl Group {
     /// The members with the shards that they had at the first gather, if `Fault::StaleParameters`
     /// is injected.
     #[cfg(feature = "faults")]
-    fn stale_if_injected(&self, mut members: Vec<Member>) -> Vec<Member> {
+    fn stale_if_injected(&self, mut members: Members) -> Members {
         if self.mesh.rank.0.faults.has(Fault::StaleParameters) {
             let first_seen = &mut *self.kept_by_fault.borrow_mut();
             first_seen
@@ -50,10 +50,7 @@ impl Group {
 
 impl Gather {
     /// Waits, and hands `receive` each member's index and its shards, one rank to a row.
-    pub fn finish(
-        self,
-        mut receive: impl FnMut(usize, Array) -> Result<()>,
-    ) -> Result<Vec<Member>> {
+    pub fn finish(self, mut receive: impl FnMut(usize, Array) -> Result<()>) -> Result<Members> {
         match self.pending {
             Some(pending) => {
                 let flat = pending.finish();

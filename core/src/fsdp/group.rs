@@ -6,10 +6,11 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
+use smallvec::SmallVec;
 
 use super::FsdpOptions;
 use crate::comm::{GroupTag, Pending};
-use crate::device::{Array, Dims};
+use crate::device::Array;
 use crate::error::ensure;
 use crate::fault::Fault;
 use crate::layout::{Layout, Spec, SpecData};
@@ -37,14 +38,17 @@ pub(super) struct Group {
 
 /// An all-gather that has been started.
 pub(super) struct Gather {
-    pub members: Vec<Member>,
+    pub members: Members,
     pub version: u64,
     /// `None` if the shards already are the whole parameters.
     pub pending: Option<Pending>,
 }
 
+/// One value for each parameter of a group. A layer with a weight and a bias needs no allocation.
+pub(super) type PerMember<T> = SmallVec<[T; 2]>;
+pub(super) type Members = PerMember<Member>;
+
 /// A parameter's part in a flat buffer, which has one row per rank of the shard axis.
-#[derive(Clone)]
 pub(super) struct Member {
     pub parameter: Parameter,
     /// The sharded leaf.
@@ -58,7 +62,10 @@ pub(super) struct Member {
 impl Member {
     /// The start of `padded`, which holds the rows of one or all ranks, as an array of `shape`.
     pub fn unpadded(padded: &Array, shape: &[usize]) -> Result<Array> {
-        padded.reshape(&[padded.len()])?.narrow(0, 0, shape.iter().product()).reshape(shape)
+        match shape.iter().product() {
+            len if len == padded.len() => padded.reshape(shape),
+            len => padded.reshape(&[padded.len()])?.narrow(0, 0, len).reshape(shape),
+        }
     }
 }
 
@@ -76,18 +83,22 @@ pub(super) fn pack(rows: &Array, source: &Array) -> Result<()> {
     if width == 0 {
         return Ok(());
     }
-    let (source, full) = (source.reshape(&[len])?, len / width);
-    rows.narrow(0, 0, full)
-        .copy_from(&source.narrow(0, 0, full * width).reshape(&[full, width])?)?;
-    if full < count {
-        rows.narrow(0, full, count - full).fill(0.into())?;
-        rows.narrow(0, full, 1).narrow(1, 0, len % width).copy_from(&source.narrow(
-            0,
-            full * width,
-            len % width,
-        ))?;
+    if len == count * width {
+        return rows.copy_from(&source.reshape(&[count, width])?);
     }
-    Ok(())
+    let (source, full) = (source.reshape(&[len])?, len / width);
+    if full > 0 {
+        let whole_rows = source.narrow(0, 0, full * width).reshape(&[full, width])?;
+        rows.narrow(0, 0, full).copy_from(&whole_rows)?;
+    }
+    rows.narrow(0, full, count - full).fill(0.into())?;
+    match len % width {
+        0 => Ok(()),
+        rest => {
+            let last_row = rows.narrow(0, full, 1).narrow(1, 0, rest);
+            last_row.copy_from(&source.narrow(0, full * width, rest))
+        }
+    }
 }
 
 impl Group {
@@ -215,18 +226,19 @@ impl Group {
         self.parameters().map(|parameter| parameter.0.version.get()).sum()
     }
 
-    pub fn members(&self) -> Result<Vec<Member>> {
-        let member = |parameter: &Parameter| {
+    pub fn members(&self) -> Result<Members> {
+        let mut members = Members::with_capacity(self.claimed.len());
+        for parameter in self.parameters() {
             let shard = parameter.leaf()?;
             let spec = shard.spec().expect("a parameter is distributed");
             let layout = spec.layout.with(self.shard_axis, Placement::Replicate);
-            let data = SpecData::new(spec.grid, &spec.shape, self.compute_dtype(), layout);
+            let data = SpecData { layout, dtype: self.compute_dtype(), ..SpecData::clone(spec) };
             let whole = self.mesh.rank.0.dispatcher.specs.intern(data);
-            let shape: &Dims = &whole.region().shape;
+            let shape = &whole.region().shape;
             let width =
                 shape[0].div_ceil(self.shard_count()) * shape[1..].iter().product::<usize>();
-            Ok(Member { parameter: parameter.clone(), shard, whole, width })
-        };
-        self.parameters().map(member).collect()
+            members.push(Member { parameter: parameter.clone(), shard, whole, width });
+        }
+        Ok(members)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use super::group::{Group, Member, columns, pack};
+use super::group::{Group, Member, Members, PerMember, columns, pack};
 use crate::autograd::{Backward, Edge, Gradients, Pass, Postponed};
 use crate::comm::Pending;
 use crate::device::{Array, Stream};
@@ -62,19 +62,23 @@ impl Postponed for Group {
 
 /// The members that hold something in `slot`, their positions, and what they hold.
 fn take_held(
-    members: &[Member],
+    all: Members,
     slot: fn(&Member) -> Option<Tensor>,
-) -> (Vec<Member>, Vec<usize>, Vec<Tensor>) {
-    let held = members
-        .iter()
-        .enumerate()
-        .filter_map(|(at, member)| Some((member.clone(), at, slot(member)?)));
-    held.collect()
+) -> (Members, PerMember<usize>, PerMember<Tensor>) {
+    let mut members = Members::with_capacity(all.len());
+    let (mut positions, mut held) = (PerMember::new(), PerMember::new());
+    for (position, member) in all.into_iter().enumerate() {
+        let Some(tensor) = slot(&member) else { continue };
+        members.push(member);
+        positions.push(position);
+        held.push(tensor);
+    }
+    (members, positions, held)
 }
 
 impl Group {
     /// Starts to reduce every member's unsynchronized gradient into its sharded one.
-    fn reduce(self: &Rc<Self>, all: Vec<Member>, pass: &mut Pass) -> Result<()> {
+    fn reduce(self: &Rc<Self>, all: Members, pass: &mut Pass) -> Result<()> {
         let (rank, grid) = (&self.mesh.rank, &self.mesh.grid);
         let defers = self.replicate_axis.is_some() && !pass.all_reduce;
         let is_in_stages =
@@ -84,7 +88,7 @@ impl Group {
             let mut each = all.iter().filter_map(|member| Some((member, unsynced(member)?)));
             return each.try_for_each(|(member, share)| self.accumulate(member, share.local()));
         }
-        let (members, used, shares) = take_held(&all, unsynced);
+        let (members, used, shares) = take_held(all, unsynced);
         if !members.is_empty() {
             pass.finish_reduction()?;
             let flat = self.packed(&members, shares, self.shard_count())?;
@@ -106,7 +110,8 @@ impl Group {
             rank.0.tape.postpone(Rc::<Self>::downgrade(self));
             return Ok(());
         }
-        let (members, used, rows) = take_held(&all, |member| member.parameter.0.scattered.take());
+        let (members, used, rows) =
+            take_held(self.members()?, |member| member.parameter.0.scattered.take());
         if members.is_empty() {
             return Ok(());
         }
@@ -116,7 +121,12 @@ impl Group {
     }
 
     /// Packs `gradients` into a flat buffer of the reduce dtype.
-    fn packed(&self, members: &[Member], gradients: Vec<Tensor>, rows: usize) -> Result<Array> {
+    fn packed(
+        &self,
+        members: &[Member],
+        gradients: PerMember<Tensor>,
+        rows: usize,
+    ) -> Result<Array> {
         let context = &self.mesh.rank.0;
         let dtype =
             if context.faults.has(Fault::WideReduction) { DType::F32 } else { self.reduce_dtype };
@@ -144,7 +154,7 @@ impl Group {
     fn sum_replicas(
         self: &Rc<Self>,
         mut pending: Pending,
-        members: Vec<Member>,
+        members: Members,
         used: &[usize],
         pass: &mut Pass,
     ) -> Result<()> {

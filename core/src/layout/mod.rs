@@ -7,7 +7,7 @@ mod placement;
 mod plan;
 mod spec;
 
-pub(crate) use axes::Layout;
+pub(crate) use axes::{Layout, SplitOrder};
 pub(crate) use grid::{Grid, MAX_AXES};
 pub use placement::Placement;
 pub(crate) use placement::{Region, chunk, runs};

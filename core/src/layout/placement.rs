@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Range;
 
 use crate::ReduceOp;
-use crate::device::Dims;
+use crate::device::{Dims, MAX_DIMS, to_dims};
 
 /// What the ranks along one mesh axis hold of a tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -60,7 +60,7 @@ pub(crate) struct Region {
 
 impl Region {
     pub fn whole(shape: &[usize]) -> Self {
-        Self { shape: shape.iter().copied().collect(), offsets: shape.iter().map(|_| 0).collect() }
+        Self { shape: to_dims(shape), offsets: Dims::from_array_len([0; MAX_DIMS], shape.len()) }
     }
 
     pub fn ranges(&self) -> impl Iterator<Item = Range<usize>> {

@@ -10,10 +10,11 @@ use std::hash::{BuildHasher, Hash, Hasher};
 use std::ops::Deref;
 use std::rc::{Rc, Weak};
 
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use hashbrown::HashTable;
+use rustc_hash::FxBuildHasher;
 
 use super::{Grid, Layout, MAX_AXES, Placement, Region};
-use crate::device::Dims;
+use crate::device::{Dims, to_dims};
 use crate::{Census, DType};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,21 +27,23 @@ pub(crate) struct SpecData {
 
 impl SpecData {
     pub fn new(grid: Grid, shape: &[usize], dtype: DType, layout: Layout) -> Self {
-        Self { grid, shape: shape.iter().copied().collect(), dtype, layout }
+        Self { grid, shape: to_dims(shape), dtype, layout }
     }
 }
 
 impl Hash for SpecData {
     /// Leaves out the rank's coordinates, which follow from the mesh's sizes.
     fn hash<H: Hasher>(&self, hasher: &mut H) {
-        self.grid.sizes.iter().chain(&self.shape).for_each(|size| size.hash(hasher));
+        self.grid.sizes.iter().for_each(|size| size.hash(hasher));
+        self.shape.iter().for_each(|size| size.hash(hasher));
         (self.grid.axes, self.dtype, self.layout).hash(hasher);
     }
 }
 
 #[derive(Default)]
 pub(crate) struct SpecTable {
-    interned: RefCell<FxHashMap<SpecData, Weak<Entry>>>,
+    /// Each interned spec, with the hash of its data.
+    interned: RefCell<HashTable<(u64, Weak<Entry>)>>,
     created: Cell<u64>,
     live: Cell<usize>,
     references: Cell<usize>,
@@ -48,6 +51,8 @@ pub(crate) struct SpecTable {
 
 struct Entry {
     data: SpecData,
+    hash: u64,
+    numel: usize,
     region: Region,
     placements: [Placement; MAX_AXES],
     /// A unique id. Unlike an address, an id is never reused and is the same on a replay.
@@ -59,22 +64,29 @@ pub(crate) struct Spec(Rc<Entry>);
 
 impl SpecTable {
     pub fn intern(self: &Rc<Self>, data: SpecData) -> Spec {
-        let mut interned = self.interned.borrow_mut();
-        let slot = interned.entry(data.clone()).or_default();
-        slot.upgrade().map(Spec::counted).unwrap_or_else(|| {
-            let spec = self.create(data);
-            *slot = Rc::downgrade(&spec.0);
-            spec
-        })
+        let (mut interned, hash) = (self.interned.borrow_mut(), FxBuildHasher.hash_one(&data));
+        let alike = interned.iter_hash(hash).filter(|(own, _)| *own == hash);
+        let mut alive = alike.filter_map(|(_, entry)| entry.upgrade());
+        if let Some(entry) = alive.find(|entry| entry.data == data) {
+            return Spec::counted(entry);
+        }
+        let spec = self.create(data);
+        interned.insert_unique(hash, (hash, Rc::downgrade(&spec.0)), |(hash, _)| *hash);
+        spec
     }
 
     /// Creates a spec without interning it.
     pub fn create(self: &Rc<Self>, data: SpecData) -> Spec {
-        let region = data.layout.region(&data.grid, &data.shape);
-        let id = self.created.replace(self.created.get() + 1);
         self.live.set(self.live.get() + 1);
-        let placements = data.layout.placements();
-        Spec::counted(Rc::new(Entry { data, region, placements, id, table: Rc::clone(self) }))
+        Spec::counted(Rc::new(Entry {
+            hash: FxBuildHasher.hash_one(&data),
+            numel: data.shape.iter().product(),
+            region: data.layout.region(&data.grid, &data.shape),
+            placements: data.layout.placements(),
+            id: self.created.replace(self.created.get() + 1),
+            table: Rc::clone(self),
+            data,
+        }))
     }
 
     pub fn count(&self, census: &mut Census) {
@@ -84,9 +96,9 @@ impl SpecTable {
 
     pub fn fingerprint(&self, hasher: &mut impl Hasher) {
         let interned = self.interned.borrow();
-        let each = interned.iter().map(|(data, entry)| {
+        let each = interned.iter().map(|(hash, entry)| {
             // Squaring keeps the sum from cancelling the hash's linear structure.
-            let hash = FxBuildHasher.hash_one((data, entry.strong_count()));
+            let hash = FxBuildHasher.hash_one((hash, entry.strong_count()));
             hash.wrapping_mul(hash.rotate_left(32) | 1)
         });
         each.fold(0, u64::wrapping_add).hash(hasher);
@@ -96,7 +108,10 @@ impl SpecTable {
 impl Drop for Entry {
     fn drop(&mut self) {
         self.table.live.set(self.table.live.get() - 1);
-        self.table.interned.borrow_mut().remove(&self.data);
+        let is_this = |(_, entry): &(u64, Weak<Self>)| std::ptr::eq(entry.as_ptr(), self);
+        if let Ok(slot) = self.table.interned.borrow_mut().find_entry(self.hash, is_this) {
+            slot.remove();
+        }
     }
 }
 
@@ -108,6 +123,11 @@ impl Spec {
 
     pub fn id(&self) -> u64 {
         self.0.id
+    }
+
+    /// The number of elements of the whole tensor.
+    pub fn numel(&self) -> usize {
+        self.0.numel
     }
 
     /// The block that this rank holds.
@@ -155,29 +175,34 @@ impl Deref for Spec {
 #[derive(Clone)]
 pub(crate) enum Meta {
     Distributed(Spec),
-    /// A plain local tensor, which is on no mesh.
-    Plain(Dims, DType),
+    /// A plain local tensor, which is on no mesh. It is behind a pointer, so that the tensors and
+    /// autograd edges of the usual kind stay small.
+    Plain(Rc<(Dims, DType)>),
 }
 
 impl Meta {
+    pub fn plain(shape: &[usize], dtype: DType) -> Self {
+        Self::Plain(Rc::new((to_dims(shape), dtype)))
+    }
+
     pub fn spec(&self) -> Option<&Spec> {
         match self {
             Self::Distributed(spec) => Some(spec),
-            Self::Plain(..) => None,
+            Self::Plain(_) => None,
         }
     }
 
     pub fn shape(&self) -> &[usize] {
         match self {
             Self::Distributed(spec) => &spec.shape,
-            Self::Plain(shape, _) => shape,
+            Self::Plain(plain) => &plain.0,
         }
     }
 
     pub fn dtype(&self) -> DType {
         match self {
             Self::Distributed(spec) => spec.dtype,
-            Self::Plain(_, dtype) => *dtype,
+            Self::Plain(plain) => plain.1,
         }
     }
 }

@@ -5,6 +5,7 @@ use std::hash::{Hash, Hasher};
 use std::rc::Rc;
 
 use rustc_hash::FxHashSet;
+use smallvec::SmallVec;
 
 use super::Init;
 use crate::dispatch::check_shape;
@@ -37,7 +38,15 @@ pub(crate) struct Inner {
 
 /// While this guard lives, the parameters compute with their gathered tensors. Dropping it, even in
 /// a panic, restores the shards.
-pub(crate) struct GatheredGuard<'a>(Vec<&'a Parameter>);
+#[derive(Default)]
+pub(crate) struct GatheredGuard<'a>(SmallVec<[&'a Parameter; 4]>);
+
+impl<'a> GatheredGuard<'a> {
+    pub fn lend(&mut self, parameter: &'a Parameter, whole: Tensor) {
+        parameter.0.gathered.replace(Some(whole));
+        self.0.push(parameter);
+    }
+}
 
 impl Drop for GatheredGuard<'_> {
     fn drop(&mut self) {
@@ -216,14 +225,6 @@ impl Parameter {
         }
         self.mark_changed();
         Ok(())
-    }
-
-    pub(crate) fn lend<'a>(wholes: impl Iterator<Item = (&'a Self, Tensor)>) -> GatheredGuard<'a> {
-        let lend = |(parameter, whole): (&'a Self, _)| {
-            parameter.0.gathered.replace(Some(whole));
-            parameter
-        };
-        GatheredGuard(wholes.map(lend).collect())
     }
 
     pub(super) fn gathered(&self) -> Option<Tensor> {

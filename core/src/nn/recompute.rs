@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use smallvec::smallvec;
 
-use super::{Module, Parameter};
+use super::{GatheredGuard, Module, Parameter};
 use crate::autograd::{Backward, Edge, Edges, Gradients, Node, Pass, Source};
 use crate::error::ensure;
 use crate::fault::Fault;
@@ -130,7 +130,8 @@ impl<M: Module> Backward for Rerun<M> {
             .iter()
             .zip(1..)
             .map(|((parameter, whole), index)| (parameter, stand_in(index, whole)));
-        let guard = Parameter::lend(lent);
+        let mut guard = GatheredGuard::default();
+        lent.for_each(|(parameter, whole)| guard.lend(parameter, whole));
         let output = tape.recording_if(true, || self.module.forward(&input))?;
         drop(guard);
         pass.descend(&output, grad)?;

@@ -71,9 +71,7 @@ impl Primitive for Elementwise {
     fn rule(&self, inputs: &[&Meta]) -> Result<Rule, String> {
         let shape = broadcast(inputs.iter().map(|input| input.shape()))?;
         let rule = Rule::new(&shape, self.dtype, self.linear(inputs[0].dtype()));
-        Ok(inputs
-            .iter()
-            .fold(rule, |rule, input| rule.input(broadcast_labels(input.shape(), &shape))))
+        Ok(rule.inputs(inputs.iter().map(|input| broadcast_labels(input.shape(), &shape))))
     }
 
     fn has_number(&self) -> bool {

@@ -2,7 +2,7 @@
 
 use super::elementwise::promote;
 use crate::autograd::Keep;
-use crate::device::{Array, Dims};
+use crate::device::{Array, Dims, to_dims};
 use crate::dispatch::check_shape;
 use crate::dispatch::rule::{
     Function, Linearity, LocalCall, Primitive, Rule, broadcast, broadcast_labels, labels,
@@ -136,7 +136,7 @@ impl Tensor {
 
     pub(crate) fn expand_to(&self, shape: &[usize]) -> Result<Self> {
         check_shape(shape).map_err(|reason| self.invalid("expand", reason))?;
-        let expanded = Self::call(&Rearrange::Expand(shape.iter().copied().collect()), &[self])?;
+        let expanded = Self::call(&Rearrange::Expand(to_dims(shape)), &[self])?;
         Ok(expanded.record([self], Keep::Nothing, |ctx| Ok(ctx.grad.clone())))
     }
 

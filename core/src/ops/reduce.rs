@@ -4,7 +4,7 @@ use std::hash::{Hash, Hasher};
 
 use crate::autograd::Keep;
 use crate::device::kernel::Fold;
-use crate::device::{Array, Dims};
+use crate::device::{Array, Dims, to_dims};
 use crate::dispatch::rule::{Function, Linearity, LocalCall, Primitive, Rule, labels};
 use crate::fault::{Fault, Faults};
 use crate::layout::Meta;
@@ -42,7 +42,7 @@ impl ReduceDims {
         if self.keepdim {
             return Ok(result.clone());
         }
-        let mut shape: Dims = result.shape().iter().copied().collect();
+        let mut shape = to_dims(result.shape());
         self.dims.iter().for_each(|&dim| shape.insert(dim, 1));
         result.reshape_to(&shape)
     }

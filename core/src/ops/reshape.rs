@@ -1,7 +1,7 @@
 //! Ops that keep the elements in their order and change the shape.
 
 use crate::autograd::Keep;
-use crate::device::{Array, Dims, MAX_DIMS};
+use crate::device::{Array, Dims, MAX_DIMS, to_dims};
 use crate::dispatch::check_shape;
 use crate::dispatch::rule::{Function, Linearity, LocalCall, Primitive, Rule};
 use crate::layout::Meta;
@@ -56,7 +56,7 @@ impl Function for Reshape {
 impl Tensor {
     pub(crate) fn reshape_to(&self, shape: &[usize]) -> Result<Self> {
         check_shape(shape).map_err(|reason| self.invalid("reshape", reason))?;
-        let reshaped = Self::call(&Reshape(shape.iter().copied().collect()), &[self])?;
+        let reshaped = Self::call(&Reshape(to_dims(shape)), &[self])?;
         Ok(reshaped.record([self], Keep::Nothing, |ctx| ctx.grad.reshape_to(ctx.shape)))
     }
 
@@ -89,7 +89,7 @@ impl Tensor {
 
     /// Inserts a dimension of size 1.
     pub fn unsqueeze(&self, dim: isize) -> Result<Self> {
-        let mut shape: Dims = self.shape().iter().copied().collect();
+        let mut shape = to_dims(self.shape());
         shape.insert(self.dim_among("unsqueeze", dim, self.ndim() + 1)?, 1);
         self.reshape_to(&shape)
     }

@@ -70,7 +70,7 @@ impl Primitive for FusedUpdate {
 
     fn rule(&self, inputs: &[&Meta]) -> Result<Rule, String> {
         let rule = Rule::new(inputs[0].shape(), DType::F32, Linearity::No);
-        Ok(inputs.iter().fold(rule, |rule, input| rule.input(labels(input.shape().len()))))
+        Ok(rule.inputs(inputs.iter().map(|input| labels(input.shape().len()))))
     }
 }
 

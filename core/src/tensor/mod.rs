@@ -94,7 +94,7 @@ impl Tensor {
     }
 
     pub(crate) fn plain(rank: &Rank, local: Array) -> Self {
-        Self::new(rank, Meta::Plain(local.shape().iter().copied().collect(), local.dtype()), local)
+        Self::new(rank, Meta::plain(local.shape(), local.dtype()), local)
     }
 
     /// Runs a primitive on one or more tensors. The result has no history.

@@ -1,6 +1,8 @@
 //! The program's variables, with running totals so that no statement has to scan them all.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
+
+use rustc_hash::FxHashMap;
 
 use super::graph::NodeId;
 use super::storages::Storages;
@@ -10,7 +12,9 @@ use crate::census::Footprint;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Names {
-    entities: BTreeMap<Name, Entity>,
+    entities: FxHashMap<Name, Entity>,
+    /// The keys of `entities`.
+    alphabetical: BTreeSet<Name>,
     /// The names that hold a net or an optimizer.
     nets_and_optimizers: BTreeSet<Name>,
     own_storages: Storages,
@@ -22,7 +26,7 @@ pub(crate) struct Names {
 
 impl Names {
     pub fn iter(&self) -> impl Iterator<Item = (&Name, &Entity)> {
-        self.entities.iter()
+        self.alphabetical.iter().map(|name| (name, &self.entities[name]))
     }
 
     pub fn nets_and_optimizers(&self) -> impl Iterator<Item = (&Name, &Entity)> {
@@ -61,28 +65,39 @@ impl Names {
 
     /// Assigns a name, and returns what it held before.
     pub fn insert(&mut self, name: &Name, entity: Entity) -> Option<Entity> {
-        let old = self.remove(name);
+        let is_tensor = matches!(entity, Entity::Tensor(_));
         if let Entity::Tensor(info @ TensorInfo { storage, bases, .. }) = &entity {
             self.has_gradients |= info.sharing.gradient_of.is_some();
             self.own_storages.add(&[*storage]);
             self.viewed_storages.add(bases);
             self.tensor_footprint = self.tensor_footprint + Footprint::of_tensor(info);
-        } else {
+        }
+        let old = self.entities.insert(name.clone(), entity);
+        match &old {
+            Some(old) => self.discount(name, old),
+            None => _ = self.alphabetical.insert(name.clone()),
+        }
+        if !is_tensor {
             self.nets_and_optimizers.insert(name.clone());
         }
-        self.entities.insert(name.clone(), entity);
         old
     }
 
     pub fn remove(&mut self, name: &str) -> Option<Entity> {
         let entity = self.entities.remove(name)?;
-        if let Entity::Tensor(info @ TensorInfo { storage, bases, .. }) = &entity {
+        self.alphabetical.remove(name);
+        self.discount(name, &entity);
+        Some(entity)
+    }
+
+    /// Takes what a name held out of the running totals.
+    fn discount(&mut self, name: &str, entity: &Entity) {
+        if let Entity::Tensor(info @ TensorInfo { storage, bases, .. }) = entity {
             self.own_storages.remove(&[*storage]);
             self.viewed_storages.remove(bases);
             self.tensor_footprint = self.tensor_footprint - Footprint::of_tensor(info);
         } else {
             self.nets_and_optimizers.remove(name);
         }
-        Some(entity)
     }
 }

@@ -1,5 +1,6 @@
 //! Compares a target's tensors with the model's, within the model's error bounds.
 
+use std::cell::LazyCell;
 use std::ops::Range;
 
 use super::{Evaluator, Subject};
@@ -191,11 +192,16 @@ struct Coverage {
 
 impl Coverage {
     /// Counts elements that passed as a group. `typical` is the norm of the same number of average elements.
-    fn add(&mut self, elements: usize, Norms { error, tolerance, size }: Norms, typical: f64) {
+    fn add(
+        &mut self,
+        elements: usize,
+        Norms { error, tolerance, size }: Norms,
+        typical: impl Fn() -> f64,
+    ) {
         let vanishes = size <= VANISHING * tolerance;
         // A wrong factor cannot change a zero, but a misplaced element can, so use a typical element's size.
-        let scale = if vanishes { typical } else { size };
-        if error + tolerance <= GROSS * scale || tolerance == 0.0 {
+        let scale = || if vanishes { typical() } else { size };
+        if tolerance == 0.0 || error + tolerance <= GROSS * scale() {
             self.checked += elements;
         } else if vanishes {
             self.vanishing += elements;
@@ -229,8 +235,12 @@ impl Norms {
 
 fn by_element(expected: &Tensor, got: &Dense) -> Result<Coverage, Mismatch> {
     let own_error = if expected.dtype.is_float() { OWN_ERROR } else { 0.0 };
-    let (whole, known) = Norms::of(&expected.data, &got.values);
-    let (mut coverage, typical) = (Coverage::default(), whole.size / (known as f64).sqrt());
+    // Few tensors have an element that needs this size.
+    let typical = LazyCell::new(|| {
+        let (whole, known) = Norms::of(&expected.data, &got.values);
+        whole.size / (known as f64).sqrt()
+    });
+    let mut coverage = Coverage::default();
     for (offset, (&ball, &got)) in
         expected.data.iter().zip(&got.values).enumerate().filter(|(_, (ball, _))| ball.is_known())
     {
@@ -239,7 +249,7 @@ fn by_element(expected: &Tensor, got: &Dense) -> Result<Coverage, Mismatch> {
             let index = index_of(offset, &expected.shape);
             return Err(Mismatch::Value { index, expected: ball.value, got, tolerance });
         }
-        coverage.add(1, Norms { error, tolerance, size: ball.value.abs() }, typical);
+        coverage.add(1, Norms { error, tolerance, size: ball.value.abs() }, || *typical);
     }
     Ok(coverage)
 }
@@ -280,7 +290,7 @@ fn by_norm(expected: &Tensor, got: &Dense) -> Result<Coverage, Mismatch> {
         if known > 0 {
             row.tolerance = whole.tolerance.min(ROW_SLACK * row.tolerance + ROW_MARGIN * typical);
             require(row, offsets)?;
-            coverage.add(known, row, if vanishes { 0.0 } else { typical });
+            coverage.add(known, row, || if vanishes { 0.0 } else { typical });
         }
     }
     Ok(coverage)

@@ -11,6 +11,8 @@ mod training;
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 
+use rustc_hash::FxHashMap;
+
 pub use compare::{Counts, Mismatch};
 pub use parts::Part;
 pub(crate) use parts::Parts;
@@ -59,7 +61,7 @@ type OptimizerState = Vec<Vec<Tensor>>;
 pub struct Evaluator {
     checker: Checker,
     numerics: Numerics,
-    tensors: BTreeMap<Name, Tensor>,
+    tensors: FxHashMap<Name, Tensor>,
     /// The tape of each live node in the checker's autograd graph.
     recordings: BTreeMap<NodeId, Recording>,
     leaf_gradients: BTreeMap<NodeId, Option<Tensor>>,
@@ -80,7 +82,7 @@ impl Evaluator {
         Self {
             checker: Checker::new(mesh),
             numerics: Numerics::new(mesh),
-            tensors: BTreeMap::new(),
+            tensors: FxHashMap::default(),
             recordings: BTreeMap::new(),
             leaf_gradients: BTreeMap::new(),
             nets: BTreeMap::new(),

@@ -1,7 +1,7 @@
 //! Assembles the ranks' local tensors into the full tensor.
 
-use super::{Layout, Stage, part_index};
-use crate::numeric::{Ball, Numerics};
+use super::{Layout, Stage, leading_bit, part_index, visit_runs};
+use crate::numeric::{Ball, Numerics, Rounding};
 use crate::shape::numel;
 use crate::{DType, Dense, Mesh, Placement, Reduction};
 
@@ -63,12 +63,15 @@ impl Layout {
             }
             let own = part_index(&stages, mesh, rank);
             let mut rest = &part.values[..];
-            for run in self.runs(mesh, shape, rank) {
+            visit_runs(shape, &self.region(mesh, shape, rank), 0, &mut |run| {
                 let local;
                 (local, rest) = rest.split_at(run.len());
-                let places = values[run.start * count + own..].iter_mut().step_by(count);
-                places.zip(local).for_each(|(place, &value)| *place = value);
-            }
+                if count == 1 {
+                    values[run].copy_from_slice(local);
+                } else {
+                    run.zip(local).for_each(|(at, &value)| values[at * count + own] = value);
+                }
+            });
         }
         let whole = |values| Dense { shape: shape.to_vec(), dtype, values };
         if stages.is_empty() {
@@ -76,10 +79,11 @@ impl Layout {
         }
         let mut balls: Vec<Ball> =
             values.into_iter().map(|value| Ball::stored(value, dtype)).collect();
+        let rounding = Numerics::new(mesh).rounding(dtype, true);
         for stage in &stages {
             balls = balls
                 .chunks(stage.parts(mesh))
-                .map(|parts| stage.combine(parts, dtype, mesh))
+                .map(|parts| stage.combine(parts, dtype, rounding))
                 .collect();
         }
         let whole = whole(balls.iter().map(|ball| ball.value).collect());
@@ -102,11 +106,12 @@ impl Layout {
             return Err(LayoutError::PartCount { expected: mesh.ranks(), got: parts.len() });
         }
         for (rank, part) in parts.iter().enumerate() {
-            let (expected, elements) = (self.local_shape(mesh, shape, rank), part.values.len());
-            if part.shape != expected || elements != numel(&expected) {
+            let elements = part.values.len();
+            let is_expected = self.local_sizes(mesh, shape, rank).eq(part.shape.iter().copied());
+            if !is_expected || elements != numel(&part.shape) {
                 return Err(LayoutError::LocalShape {
                     rank,
-                    expected,
+                    expected: self.local_shape(mesh, shape, rank),
                     got: part.shape.clone(),
                     elements,
                 });
@@ -132,6 +137,10 @@ impl Layout {
 
 fn same_replica(parts: &[Dense], rank: usize, other: usize) -> Result<(), LayoutError> {
     let (own, others) = (&parts[rank].values, &parts[other].values);
+    // Unlike a search, this loop is vectorized.
+    if own.iter().zip(others).fold(true, |are_equal, (a, b)| are_equal & (a == b)) {
+        return Ok(());
+    }
     match own.iter().zip(others).position(|(a, b)| a != b && !(a.is_nan() && b.is_nan())) {
         Some(index) => Err(LayoutError::Replica {
             rank,
@@ -145,12 +154,12 @@ fn same_replica(parts: &[Dense], rank: usize, other: usize) -> Result<(), Layout
 }
 
 impl Stage {
-    fn combine(&self, parts: &[Ball], dtype: DType, mesh: &Mesh) -> Ball {
+    fn combine(&self, parts: &[Ball], dtype: DType, rounding: Rounding) -> Ball {
         let winner = |a: &&Ball, b: &&Ball| a.value.total_cmp(&b.value);
         let winner = match self.reduction {
             Reduction::Max => parts.iter().max_by(winner),
             Reduction::Min => parts.iter().min_by(winner),
-            Reduction::Sum | Reduction::Avg => return self.add(parts, dtype, mesh),
+            Reduction::Sum | Reduction::Avg => return self.add(parts, dtype, rounding),
         };
         let Some(&winner) = winner.filter(|_| parts.iter().all(|part| !part.value.is_nan())) else {
             return Ball::unknown(f64::NAN);
@@ -167,7 +176,7 @@ impl Stage {
         })
     }
 
-    fn add(&self, parts: &[Ball], dtype: DType, mesh: &Mesh) -> Ball {
+    fn add(&self, parts: &[Ball], dtype: DType, rounding: Rounding) -> Ball {
         let sum = parts.iter().fold(Ball::ZERO, |sum, &part| sum + part);
         let divisor = self.divisor as f64;
         let mean = Ball {
@@ -175,7 +184,6 @@ impl Stage {
             radius: sum.radius / divisor,
             mass: sum.mass / divisor,
         };
-        let rounding = Numerics::new(mesh).rounding(dtype, true);
         if !rounding.apply(sum).is_known() {
             Ball::unknown(mean.value)
         } else if dtype == DType::Bool {
@@ -200,23 +208,24 @@ impl Stage {
 /// Whether every sum of some of the parts is exact in the dtype, so that no order of adding rounds.
 fn adds_exactly(parts: &[Ball], dtype: DType) -> bool {
     // The largest multiple of a value's lowest bit that the dtype still holds.
+    let multiples = (1u64 << dtype.precision_bits()) as f64;
     let ceiling = |value: f64| {
-        let lowest_bit = (value.to_bits() | 1 << 52).trailing_zeros() as i32 - 52;
-        if value == 0.0 {
-            f64::INFINITY
-        } else {
-            libm::scalbn(1.0, libm::ilogb(value) + lowest_bit + dtype.precision_bits())
-        }
+        let bits_below_leading = 52 - (value.to_bits() | 1 << 52).trailing_zeros();
+        let lowest_bit = leading_bit(value) / (1i64 << bits_below_leading) as f64;
+        if value == 0.0 { f64::INFINITY } else { lowest_bit * multiples }
     };
     let values = || parts.iter().map(|part| part.value).enumerate();
-    let Some((finest, fine)) = values().min_by(|a, b| ceiling(a.1).total_cmp(&ceiling(b.1))) else {
-        return true;
-    };
+    let (mut finest, mut fine, mut fine_ceiling) = (0, 0.0, f64::INFINITY);
+    for (index, value) in values() {
+        if ceiling(value) < fine_ceiling {
+            (finest, fine, fine_ceiling) = (index, value, ceiling(value));
+        }
+    }
     let (mut high, mut low, mut coarse_ceiling) = (0.0, 0.0, f64::INFINITY);
     for (_, value) in values().filter(|&(index, _)| index != finest) {
         high += value.max(0.0);
         low += value.min(0.0);
         coarse_ceiling = coarse_ceiling.min(ceiling(value));
     }
-    f64::max(high, -low) <= coarse_ceiling && f64::max(fine + high, -(fine + low)) <= ceiling(fine)
+    f64::max(high, -low) <= coarse_ceiling && f64::max(fine + high, -(fine + low)) <= fine_ceiling
 }

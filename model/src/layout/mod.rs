@@ -7,7 +7,7 @@ use std::ops::Range;
 
 pub use assemble::{LayoutError, Observed};
 
-use crate::shape::{offsets, strides};
+use crate::shape::numel;
 use crate::{Mesh, Net, Placement, Reduction};
 
 /// How a tensor is distributed over a mesh. `Partial` placements are reduced from the first axis to the last.
@@ -55,39 +55,33 @@ impl Layout {
     /// # Panics
     /// If the layout does not [fit](Self::fits).
     pub fn region(&self, mesh: &Mesh, shape: &[usize], rank: usize) -> Vec<Range<usize>> {
-        let mut region: Vec<_> = shape.iter().map(|&size| 0..size).collect();
-        for &axis in &self.split_order {
-            if let Placement::Shard(dim) = self.placements[axis] {
-                let Range { start, end } = region[dim];
-                let chunk = (end - start).div_ceil(mesh.axes[axis].size);
-                let boundary = |coordinate: usize| end.min(start + coordinate * chunk);
-                let coordinate = mesh.coordinate(rank, axis);
-                region[dim] = boundary(coordinate)..boundary(coordinate + 1);
-            }
-        }
-        region
+        (0..shape.len()).map(|dim| self.held(mesh, (dim, shape[dim]), rank)).collect()
+    }
+
+    /// The indices that a rank holds of dimension `dim`, which has this size.
+    fn held(&self, mesh: &Mesh, (dim, size): (usize, usize), rank: usize) -> Range<usize> {
+        let splitters =
+            self.split_order.iter().filter(|&&axis| self.placements[axis] == Placement::Shard(dim));
+        splitters.fold(0..size, |Range { start, end }, &axis| {
+            let chunk = (end - start).div_ceil(mesh.axes[axis].size);
+            let boundary = |coordinate: usize| end.min(start + coordinate * chunk);
+            let coordinate = mesh.coordinate(rank, axis);
+            boundary(coordinate)..boundary(coordinate + 1)
+        })
     }
 
     /// The shape of a rank's local tensor.
     pub fn local_shape(&self, mesh: &Mesh, shape: &[usize], rank: usize) -> Vec<usize> {
-        self.region(mesh, shape, rank).iter().map(Range::len).collect()
+        self.local_sizes(mesh, shape, rank).collect()
     }
 
-    /// The contiguous ranges of the full tensor that make up a rank's local tensor, in order.
-    fn runs(
+    fn local_sizes(
         &self,
         mesh: &Mesh,
         shape: &[usize],
         rank: usize,
-    ) -> impl Iterator<Item = Range<usize>> + use<> {
-        let (region, strides) = (self.region(mesh, shape, rank), strides(shape));
-        let start: usize =
-            region.iter().zip(&strides).map(|(range, stride)| range.start * stride).sum();
-        let local: Vec<usize> = region.iter().map(Range::len).collect();
-        let outer = (0..shape.len()).rfind(|&dim| local[dim] != shape[dim]).unwrap_or(0);
-        let length: usize = local[outer..].iter().product();
-        let starts = if length == 0 { Vec::new() } else { offsets(&local[..outer], &strides) };
-        starts.into_iter().map(move |offset| start + offset..start + offset + length)
+    ) -> impl Iterator<Item = usize> {
+        shape.iter().enumerate().map(move |(dim, &size)| self.held(mesh, (dim, size), rank).len())
     }
 
     /// The `Partial` axes, grouped and in the order in which they are reduced.
@@ -110,10 +104,35 @@ impl Layout {
     }
 }
 
+/// Visits, in order, the contiguous ranges of a tensor of `shape` that make up `region`. `outer` is the row-major
+/// index into any dimensions before those.
+fn visit_runs(
+    shape: &[usize],
+    region: &[Range<usize>],
+    outer: usize,
+    visit: &mut impl FnMut(Range<usize>),
+) {
+    let ([size, inner_shape @ ..], [held, inner @ ..]) = (shape, region) else {
+        return visit(outer..outer + 1);
+    };
+    let indices = outer * size + held.start..outer * size + held.end;
+    if inner.iter().map(Range::len).eq(inner_shape.iter().copied()) {
+        let length = numel(inner_shape);
+        visit(indices.start * length..indices.end * length);
+    } else {
+        indices.for_each(|index| visit_runs(inner_shape, inner, index, visit));
+    }
+}
+
 impl Stage {
     fn parts(&self, mesh: &Mesh) -> usize {
         self.axes.iter().map(|&axis| mesh.axes[axis].size).product()
     }
+}
+
+/// The largest power of two that is at most `|value|`, for a normal `f64`.
+fn leading_bit(value: f64) -> f64 {
+    f64::from_bits(value.to_bits() & f64::INFINITY.to_bits())
 }
 
 /// Which of an element's parts a rank holds. The parts that the first stage combines are adjacent.

@@ -1,8 +1,11 @@
 //! Splits a full tensor into the ranks' local tensors.
 
-use super::{Layout, Stage, part_index};
+use std::ops::Range;
+
+use super::{Layout, Stage, leading_bit, part_index, visit_runs};
 use crate::numeric::SMALLEST_NORMAL;
 use crate::random::Random;
+use crate::shape::numel;
 use crate::{DType, Dense, Mesh, Reduction};
 
 impl Layout {
@@ -26,14 +29,14 @@ impl Layout {
         let count: usize = stages.iter().map(|stage| stage.parts(mesh)).product();
         let part = |rank| {
             let own = part_index(&stages, mesh, rank);
-            let mut values = Vec::new();
-            for run in self.runs(mesh, &whole.shape, rank) {
-                match &spread {
-                    Some(parts) => values.extend(run.map(|element| parts[element * count + own])),
-                    None => values.extend_from_slice(&whole.values[run]),
-                }
-            }
-            Dense { shape: self.local_shape(mesh, &whole.shape, rank), dtype: whole.dtype, values }
+            let region = self.region(mesh, &whole.shape, rank);
+            let shape: Vec<_> = region.iter().map(Range::len).collect();
+            let mut values = Vec::with_capacity(numel(&shape));
+            visit_runs(&whole.shape, &region, 0, &mut |run| match &spread {
+                Some(parts) => values.extend(run.map(|element| parts[element * count + own])),
+                None => values.extend_from_slice(&whole.values[run]),
+            });
+            Dense { shape, dtype: whole.dtype, values }
         };
         (0..mesh.ranks()).map(part).collect()
     }
@@ -69,8 +72,7 @@ fn addends(value: f64, divisor: usize, dtype: DType, parts: &mut [f64], random: 
         parts[..divisor].fill(value);
         return;
     }
-    let unit =
-        libm::scalbn(1.0, libm::ilogb(size) - 4).max(if dtype.is_float() { 0.0 } else { 1.0 });
+    let unit = (leading_bit(size) / 16.0).max(if dtype.is_float() { 0.0 } else { 1.0 });
     let sign = if value == 0.0 { random.uniform().signum() } else { value.signum() };
     let total = value * divisor as f64;
     let mut units = (total.abs() / unit) as u64 + 1 + random.below(15);

@@ -12,7 +12,7 @@ pub(crate) mod rearrange;
 pub(crate) mod reduce;
 mod tape;
 
-use std::collections::BTreeMap;
+use rustc_hash::FxHashMap;
 use std::ops::Deref;
 
 pub(crate) use tape::{Recording, Source, Tape, Var};
@@ -28,7 +28,7 @@ pub(crate) type Meaning = for<'a> fn(&Inputs<'a>) -> Result<Var<'a>>;
 /// A checked instruction with the values of its operands.
 pub(crate) struct Inputs<'a> {
     pub call: Call<'a>,
-    pub tensors: &'a BTreeMap<Name, Tensor>,
+    pub tensors: &'a FxHashMap<Name, Tensor>,
     pub tape: &'a Tape,
     /// The result's metadata, as the checker inferred it.
     pub result: &'a TensorInfo,

@@ -88,21 +88,29 @@ impl Var<'_> {
             .map(|&source| if source == NOWHERE { Ball::ZERO } else { self.data[source] });
         self.record_unary(Tensor::new(shape, self.dtype, copies).partial_if(self.partial), || {
             let (original, numerics) = (self.shape.clone(), self.numerics());
-            let mut readers: Vec<(usize, usize)> = sources.iter().copied().zip(0..).collect();
-            readers.sort_unstable();
+            let sources = sources.to_vec();
             move |gradient| {
-                let mut data = vec![Ball::ZERO; numel(&original)];
-                for group in readers.chunk_by(|a, b| a.0 == b.0) {
-                    match *group {
-                        [(NOWHERE, _), ..] => {}
-                        [(source, reader)] => data[source] = gradient.data[reader],
-                        _ => {
-                            let terms: Vec<Ball> =
-                                group.iter().map(|&(_, reader)| gradient.data[reader]).collect();
-                            data[group[0].0] = sum(numerics, gradient.dtype, &terms);
-                        }
+                // Each source's readers form a list, in rising order.
+                let mut first = vec![NOWHERE; numel(&original)];
+                let mut next = vec![NOWHERE; sources.len()];
+                for (reader, &source) in sources.iter().enumerate().rev() {
+                    if source != NOWHERE {
+                        next[reader] = std::mem::replace(&mut first[source], reader);
                     }
                 }
+                let mut terms = Vec::new();
+                let data = first.into_iter().map(|mut reader| {
+                    terms.clear();
+                    while reader != NOWHERE {
+                        terms.push(gradient.data[reader]);
+                        reader = next[reader];
+                    }
+                    match terms[..] {
+                        [] => Ball::ZERO,
+                        [only] => only,
+                        _ => sum(numerics, gradient.dtype, &terms),
+                    }
+                });
                 Tensor::new(&original, gradient.dtype, data)
             }
         })

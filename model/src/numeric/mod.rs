@@ -12,5 +12,5 @@ mod tensor;
 
 pub use allowances::Allowances;
 pub(crate) use ball::Ball;
-pub(crate) use rounding::{FLOAT32_UNIT, Numerics, SMALLEST_NORMAL, unit};
+pub(crate) use rounding::{FLOAT32_UNIT, Numerics, Rounding, SMALLEST_NORMAL, unit};
 pub(crate) use tensor::Tensor;

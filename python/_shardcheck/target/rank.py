@@ -29,6 +29,7 @@ from ..memory.inspection import GrowthInspection
 from ..ops import database
 from ..ops.trial import Trial
 from . import blame, errors, observe, report, screen, support, wire
+from .endless import endless_loop
 from .ranks import Ranks, SimulatedRanks, simulate
 
 PR_SET_PDEATHSIG = 1
@@ -99,7 +100,8 @@ class Rank:
         while watch.recv(1):
             pythons = set(map(native_id, threading.enumerate())) - {threading.get_native_id()}
             progress = {"lines": self.lines_run, "busy": clock.seconds(pythons)}
-            wire.send(watch, {"collectives": collectives.begun(), **progress})
+            loop = endless_loop(threading.main_thread().ident or 0)
+            wire.send(watch, {"collectives": collectives.begun(), "endless": loop, **progress})
         os._exit(1)
 
     def reply(self, request: dict[str, Any], elements: bytearray) -> tuple[dict[str, Any], bytes]:

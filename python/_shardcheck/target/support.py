@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import ctypes
+import faulthandler  # noqa: F401
 import functools
 import gc
 import math

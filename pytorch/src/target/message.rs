@@ -105,6 +105,14 @@ pub struct Status {
     pub lines: u64,
     /// The processor time of the rank's computing threads, in seconds.
     pub busy: f64,
+    pub endless: Option<EndlessLoop>,
+}
+
+/// A function of PyTorch's sharding propagation that has returned to an earlier state, and so never ends.
+#[derive(Deserialize)]
+pub struct EndlessLoop {
+    pub function: String,
+    pub place: String,
 }
 
 impl MeshSpec {

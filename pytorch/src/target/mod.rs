@@ -294,7 +294,7 @@ impl Run<'_> {
             observations: observations
                 .map_err(|message| (rank, Failure::new(FailureKind::Error, message)))?,
             elapsed: Duration::try_from_secs_f64(answer.seconds).unwrap_or_default(),
-            counts: answer.counts.clone(),
+            counts: answer.counts.clone().map(Box::new),
             explanation: answer.explanation.clone().map(Box::new),
             ..Reply::default()
         })

@@ -12,10 +12,13 @@ use super::interpreter::Interpreter;
 use super::message::MeshSpec;
 use super::script::{Script, indented};
 use super::translate::{self, Translator, Values, list, number};
+use super::world::ENDLESS;
 
 /// The steps of a leak's script, which compares what a rank holds halfway with what it holds at the
 /// end.
 const LEAK_STEPS: u64 = 200;
+/// Makes the script of an endless loop fail, and show where it is.
+const END_WITH_TRACEBACK: &str = "faulthandler.dump_traceback_later(10, exit=True)";
 
 /// The reproducer of a case, or `None` if one of its statements has no translation to PyTorch. For a
 /// leak, ordinary `nn.Sequential` code and the length of the container that grows are preferred, if they
@@ -24,7 +27,7 @@ pub fn of(case: &Case, interpreter: &Arc<Interpreter>) -> Option<Repro> {
     let Case { program, finding, .. } = case;
     let still_leaks = |script: &Script| script.fails_only_in_last_line(interpreter);
     let has_net = program.statements().any(|statement| statement.op == Op::Sequential);
-    let script = match finding.kind {
+    let mut script = match finding.kind {
         Kind::Leak => {
             let counts = leak_counts(case);
             let forms = [true, false].into_iter().filter(|&is_bare| has_net || !is_bare);
@@ -38,6 +41,9 @@ pub fn of(case: &Case, interpreter: &Arc<Interpreter>) -> Option<Repro> {
         }
         _ => failing(case),
     }?;
+    if finding.raised.as_ref().is_some_and(|raised| raised.message.starts_with(ENDLESS)) {
+        script.lines.insert(0, END_WITH_TRACEBACK.to_owned());
+    }
     let statement = finding.statement.and_then(|index| program.statements().nth(index));
     let subject =
         finding.subject.clone().or(statement.map(|statement| format!("`{}`", statement.op.name())));

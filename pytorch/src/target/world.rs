@@ -17,7 +17,7 @@ use shardcheck_verify::finding::Blamed;
 use tempfile::TempDir;
 
 use super::interpreter::Interpreter;
-use super::message::{Answer, Collectives, Question, Ranks, Status};
+use super::message::{Answer, Collectives, EndlessLoop, Question, Ranks, Status};
 use super::wire;
 
 const FIRST_POLL: Duration = Duration::from_millis(10);
@@ -30,6 +30,9 @@ const RESPONSE_TIMEOUT: Duration = Duration::from_secs(120);
 const IDLE_CPU_SECONDS: f64 = 0.005;
 /// What gloo says as it aborts, if the ranks' buffers differ in size.
 const SIZE_MISMATCH: &str = "op.preamble.length <= op.nbytes";
+
+/// The start of the error of a rank that never returns, which goes on with the function's name.
+pub const ENDLESS: &str = "sharding propagation loops for ever in";
 
 /// The rank that failed, and how. Its world cannot be used again.
 pub type Breakdown = (usize, Failure);
@@ -234,6 +237,10 @@ impl World {
             };
             if is_ahead(&status.collectives, answers) {
                 return Err(hang(answers));
+            }
+            if let Some(EndlessLoop { function, place }) = status.endless {
+                let failure = Failure::new(FailureKind::Error, format!("{ENDLESS} `{function}`"));
+                return Err((rank, Failure { place: Some(place), ..failure }));
             }
             (lines, busy) = (lines + status.lines, status.busy.max(busy));
         }

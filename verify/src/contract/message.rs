@@ -108,7 +108,7 @@ pub struct Reply {
     pub elapsed: Duration,
     /// The answer to [`Probe::Count`] or [`Probe::Survey`].
     #[serde(skip)]
-    pub counts: Option<Counts>,
+    pub counts: Option<Box<Counts>>,
     /// The answer to [`Probe::Finish`].
     #[serde(skip)]
     pub explanation: Option<Box<Explanation>>,

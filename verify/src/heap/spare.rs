@@ -9,9 +9,15 @@ use std::cell::Cell;
 use std::ptr::{NonNull, null_mut};
 
 const MAX_BYTES: usize = 4 << 20;
-/// Lists for alignments of 1 to 64, and sizes of fewer than `SIZES` times the alignment.
+/// Lists for alignments of 1 to 64, and sizes of fewer than `SIZES` [units](unit_shift).
 const ALIGNMENTS: usize = 7;
-const SIZES: usize = 128;
+const SIZES: usize = 1024;
+
+/// The logarithm of the unit in which sizes are counted, given that of the alignment. The size of a
+/// Rust type is a multiple of its alignment, but a tensor's buffer is aligned to more than that.
+const fn unit_shift(alignment_shift: usize) -> usize {
+    if alignment_shift > 4 { 2 } else { alignment_shift }
+}
 
 /// Each free block starts with the address of the next in its list.
 struct Spares {
@@ -33,9 +39,10 @@ thread_local! {
 impl Spares {
     #[inline]
     fn list(&self, layout: Layout) -> Option<&Cell<*mut u8>> {
-        let (shift, size) = (layout.align().trailing_zeros(), layout.size());
-        let has_list = size >= size_of::<*mut u8>() && size & (layout.align() - 1) == 0;
-        self.lists.get(shift as usize)?.get(size >> shift).filter(|_| has_list)
+        let (alignment_shift, size) = (layout.align().trailing_zeros() as usize, layout.size());
+        let shift = unit_shift(alignment_shift);
+        let has_list = size >= size_of::<*mut u8>() && size & ((1 << shift) - 1) == 0;
+        self.lists.get(alignment_shift)?.get(size >> shift).filter(|_| has_list)
     }
 }
 
@@ -76,8 +83,9 @@ pub(crate) fn keeping_spare_blocks<T>(work: impl FnOnce() -> T) -> T {
     struct FreeAll;
     impl Drop for FreeAll {
         fn drop(&mut self) {
-            let layouts = (0..ALIGNMENTS * SIZES)
-                .map(|at| Layout::from_size_align((at % SIZES) << (at / SIZES), 1 << (at / SIZES)));
+            let layouts = (0..ALIGNMENTS * SIZES).map(|at| {
+                Layout::from_size_align((at % SIZES) << unit_shift(at / SIZES), 1 << (at / SIZES))
+            });
             for layout in layouts.flatten() {
                 while let Some(block) = take(layout) {
                     // SAFETY: it is the system's, of this layout, and in no list any more.

@@ -137,9 +137,9 @@ impl Comparison<'_, '_> {
     ) -> Result<(), Stop> {
         let (mesh, limits) = (&session.program.mesh, &session.program.limits);
         let checker = self.model.checker();
-        let reporting_ranks = if self.capabilities.reports_traffic { mesh.ranks() } else { 0 };
-        let expected: Vec<_> =
-            (0..reporting_ranks).map(|rank| checker.owed_traffic(&instruction, rank)).collect();
+        let reports_traffic = self.capabilities.reports_traffic;
+        let expected =
+            if reports_traffic { checker.owed_traffic_by_rank(&instruction) } else { Vec::new() };
         if let Role::First { coverage, .. } = self.role {
             coverage.record_features(&mut self.features, &instruction, checker);
         }

@@ -82,7 +82,7 @@ impl Gauge for SampledGauge {
             Due::Sample => {
                 let kind = if self.depth == Depth::ToCutoff { Probe::Survey } else { Probe::Count };
                 for (samples, reply) in self.samples.iter_mut().zip(probe(session, kind)?) {
-                    samples.extend(reply.counts.take().map(|counts| (steps, counts)));
+                    samples.extend(reply.counts.take().map(|counts| (steps, *counts)));
                 }
             }
             Due::Mark => {

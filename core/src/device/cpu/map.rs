@@ -260,6 +260,11 @@ unsafe fn run_as<C: Computed, S: Simd>(map: &Map<'_>, faults: Faults) {
 /// As for [`Device::launch`](crate::device::Device::launch), and both views are of one dtype with a
 /// last stride of 1.
 unsafe fn copy_lines(shape: &[usize], from: &View, to: &View) {
+    if let [len] = shape {
+        let bytes = len * to.dtype.size_bytes();
+        // SAFETY: the only line has `len` elements.
+        return unsafe { pointer::<u8>(to.address).copy_from(pointer(from.address), bytes) };
+    }
     let (index, len) = (&mut [0; MAX_DIMS][..shape.len()], shape[shape.len() - 1]);
     loop {
         let (from, to) = (Run::at(from, index), Run::at(to, index));
@@ -288,6 +293,7 @@ impl pulp::WithSimd for Floats<'_> {
 
 /// # Safety
 /// As for [`Device::launch`](crate::device::Device::launch).
+#[inline(always)]
 pub(super) unsafe fn run(arch: pulp::Arch, map: &Map<'_>, faults: Faults) {
     let line = |view: &View| (view.dtype, view.strides[map.shape.len() - 1]);
     match (map.op, map.inputs) {

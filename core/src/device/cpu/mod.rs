@@ -66,8 +66,10 @@ impl Device for Cpu {
         let layout = Layout::from_size_align(bytes, ALIGNMENT).ok().filter(|_| bytes > 0);
         // SAFETY: the size is not zero. Zeroing makes every later read one of initialized memory.
         let memory = layout.map(|layout| unsafe { std::alloc::alloc_zeroed(layout) });
-        let memory = memory.filter(|memory| !memory.is_null());
-        Ok(Address(memory.ok_or(Error::OutOfMemory { bytes })?.expose_provenance() as u64))
+        match memory.filter(|memory| !memory.is_null()) {
+            Some(memory) => Ok(Address(memory.expose_provenance() as u64)),
+            None => Err(Error::OutOfMemory { bytes }),
+        }
     }
 
     unsafe fn free(&self, address: Address, bytes: usize) {

@@ -21,7 +21,7 @@ const TAKEN: &str = "False None True and as assert async await break class conti
     Callable FSDPModule ParallelLoss change_output divide divide_whole get_model_state_dict get_state_dict \
     loss_parallel parallel_cross_entropy plain_state recompute set_model_state_dict set_state_dict \
     wrap_output items_in \
-    LlamaBlock RotaryAttention abs allclose kept_parts showing take_part contextlib Iterator";
+    LlamaBlock RotaryAttention abs allclose kept_parts showing take_part contextlib Iterator faulthandler";
 
 pub fn is_taken(name: &str) -> bool {
     TAKEN.split(' ').any(|taken| taken == name)
