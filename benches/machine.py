@@ -11,14 +11,15 @@ from pathlib import Path
 from typing import NoReturn
 
 ROOT = Path(__file__).resolve().parent.parent
-COULD_NOT_MEASURE = 3
+# The exit status of shardcheck, and so of a benchmark, that says that there is no verdict.
+UNCHECKED = 3
 TARGETS = """--bin=shardcheck --bench=add --bench=programs --example=distilgpt2
     --example=transformer_step --test=allocations"""
 
 
 def give_up(command: Sequence[str], reason: object) -> NoReturn:
     print(f"error: {shlex.join(command)}: {reason}", file=sys.stderr)
-    sys.exit(COULD_NOT_MEASURE)
+    sys.exit(UNCHECKED)
 
 
 def output(*command: str) -> str:

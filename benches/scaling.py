@@ -11,9 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from machine import give_up
+from machine import UNCHECKED, give_up
 
-UNCHECKED = 3
 FACTOR = 10
 
 

@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use shardcheck_model::limits::MAX_FILE_BYTES;
-use shardcheck_model::{Diagnostic, Position, Program};
+use shardcheck_model::{Diagnostic, Position, Program, SourceMap};
 
 use shardcheck_report::base::files::holds_report;
 use shardcheck_report::base::text::{Excerpt, MAX_QUOTED_CHARS, printable};
@@ -36,6 +36,7 @@ pub struct Source {
     pub text: String,
     /// The program, which is yet to be validated.
     pub program: Program,
+    map: SourceMap,
 }
 
 /// Why a program could not be read.
@@ -83,29 +84,16 @@ fn invalid(name: &str, text: &str, diagnostic: Diagnostic, others: &[Diagnostic]
     SourceError::Invalid { excerpt, diagnostic }
 }
 
-/// The error for one mistake of a text, with all that it has.
-fn refusal(name: &str, text: &str, mistake: Diagnostic) -> SourceError {
-    let (mut all, is_ill_shaped) = (Program::mistakes(text), is_marked(text));
-    all.retain(|it| {
-        it.position == mistake.position || !(is_ill_shaped && it.cause.binds_runtimes())
-    });
-    match all.split_first().filter(|_| all.iter().any(|it| it.position == mistake.position)) {
-        Some((first, others)) => invalid(name, text, first.clone(), others),
-        None => invalid(name, text, mistake, &[]),
-    }
-}
-
-fn is_marked(text: &str) -> bool {
-    text.lines().any(|line| line.trim() == ILL_SHAPED_MARK)
-}
-
 impl Source {
     /// Parses the contents of a file.
     pub fn parse(name: &str, bytes: &[u8]) -> Result<Self, SourceError> {
         let text = Program::decode(bytes).map_err(|mistake| invalid(name, "", mistake, &[]))?;
-        let program =
-            Program::parse_bytes(bytes).map_err(|mistake| refusal(name, &text, mistake))?;
-        Ok(Self { name: name.to_owned(), text, program })
+        let (program, map) = SourceMap::parse(&text);
+        let source = Self { name: name.to_owned(), text, program, map };
+        match source.map.syntax_mistakes.first() {
+            Some(mistake) => Err(source.refuse(mistake.clone())),
+            None => Ok(source),
+        }
     }
 
     /// The workloads that are built into the crate.
@@ -146,7 +134,7 @@ impl Source {
 
     /// Whether the text says that some statements are ill-shaped on purpose.
     pub fn is_ill_shaped(&self) -> bool {
-        is_marked(&self.text)
+        self.text.lines().any(|line| line.trim() == ILL_SHAPED_MARK)
     }
 
     /// Refuses the program for the mistake that `validate` finds, unless it is made on purpose.
@@ -162,15 +150,24 @@ impl Source {
         }
     }
 
-    /// The error for a mistake in this program.
+    /// The error for one mistake in this program, which also lists its others.
     pub fn refuse(&self, mistake: Diagnostic) -> SourceError {
-        refusal(&self.name, &self.text, mistake)
+        let Self { name, text, program, map } = self;
+        let (mut all, is_ill_shaped) = (map.mistakes(text, program), self.is_ill_shaped());
+        all.retain(|other| {
+            other.position == mistake.position || !(is_ill_shaped && other.cause.binds_runtimes())
+        });
+        let is_listed = all.iter().any(|other| other.position == mistake.position);
+        match all.split_first().filter(|_| is_listed) {
+            Some((first, others)) => invalid(name, text, first.clone(), others),
+            None => invalid(name, text, mistake, &[]),
+        }
     }
 
     /// The line that a statement comes from with its expression marked, unless the line is just that statement.
     pub fn quote(&self, index: usize) -> Option<String> {
         let statement = self.program.statements().nth(index)?;
-        let bytes = Program::spans(&self.text).get(index)?.clone();
+        let bytes = self.map.spans.get(index)?.clone();
         let start = self.text[..bytes.start].rfind('\n').map_or(0, |at| at + 1);
         let (line, expression) =
             (self.text[start..].lines().next()?, self.text[bytes.clone()].lines().next()?);

@@ -12,7 +12,7 @@
 pub struct Limits {
     /// The capacity of the sharding propagation cache, which is an LRU cache. 1,024 by default.
     pub cache_entries: usize,
-    /// The number of freed buffers that the pool keeps. 4,096 by default.
+    /// The number of freed buffers that the pool keeps. 65,536 by default.
     pub pool_buffers: usize,
     /// The total size of the freed buffers kept. 1 GiB by default.
     pub pool_bytes: usize,
@@ -22,7 +22,7 @@ pub struct Limits {
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { cache_entries: 1024, pool_buffers: 4096, pool_bytes: 1 << 30, memory_bytes: None }
+        Self { cache_entries: 1024, pool_buffers: 1 << 16, pool_bytes: 1 << 30, memory_bytes: None }
     }
 }
 

@@ -13,7 +13,7 @@ use crate::{
 };
 
 const DEFAULT_CACHE_ENTRIES: usize = 1024;
-const DEFAULT_POOL_BUFFERS: usize = 4096;
+const DEFAULT_POOL_BUFFERS: usize = 1 << 16;
 /// The most tensor inputs of any primitive other than `cat` and `stack`. Fused AdamW has that many.
 pub(crate) const PRIMITIVE_INPUTS: usize = 5;
 /// How many primitives a runtime may use for a simple op with its casts, and for a composite op such as softmax.

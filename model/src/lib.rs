@@ -61,7 +61,7 @@ pub use ops::{Absent, Family, Kind, Op, OpSpec, Param};
 pub use period::Repetition;
 pub use random::LocalData;
 pub use syntax::{
-    Argument, BinaryOp, Expr, Loop, Name, Program, RuntimeLimits, Spelling, Statement,
+    Argument, BinaryOp, Expr, Loop, Name, Program, RuntimeLimits, SourceMap, Spelling, Statement,
 };
 pub use traffic::{Collective, CollectiveKind};
 pub use types::{DType, Number};

@@ -6,14 +6,12 @@ use std::path::Path;
 
 use shardcheck_report::ReportedFinding;
 
-use super::slice::{HIGHEST_STATUS, Slice};
+use super::slice::{HIGHEST_STATUS, SHRINKING_TIMEOUTS, Slice};
 use super::target::FuzzTarget;
 use super::{Result, Task, triage};
 
 /// The name in a finding's `found_in` for its own replay.
 const ACTIVITY: &str = "replay";
-/// A replay may take this many timeouts, since it shrinks what it finds.
-const REPLAY_TIMEOUTS: u32 = 10;
 
 /// Replays a finding. It gains a hit if it fails as it did, and leaves the report if its program shows it
 /// no more. One that these tasks cannot replay stays as it is.
@@ -52,7 +50,7 @@ pub fn replay(slice: &Slice<'_>, finding: &ReportedFinding, tasks: &[Task]) -> R
         arguments.extend((task == Task::Ops).then(|| format!("--case={}", file.display())));
         let file = (task != Task::Ops).then_some(file);
         let result =
-            slice.run_shardcheck(&arguments, file, REPLAY_TIMEOUTS * slice.settings.timeout)?;
+            slice.run_shardcheck(&arguments, file, SHRINKING_TIMEOUTS * slice.settings.timeout)?;
         slice.file_findings(&result, ACTIVITY)?;
         let crash = result.exit.crash(HIGHEST_STATUS);
         let was_checked = matches!(result.exit.code(), Some(0 | 1));

@@ -115,7 +115,7 @@ fn add_campaign(whole: &mut Campaign, part: Campaign) {
     whole.started = whole.started.take().into_iter().chain(part.started).min();
     add_commits(whole, part.commits);
     if let Some(earlier) = part.earlier {
-        // Shards that started from different reports have each the findings of its own.
+        // Shards that started from different reports know different earlier findings, so keep them all.
         let kept = whole.earlier.get_or_insert_with(|| earlier.clone());
         let more: Vec<_> =
             earlier.causes.into_iter().filter(|cause| !kept.causes.contains(cause)).collect();

@@ -4,11 +4,8 @@
 use std::process::Command;
 
 use super::journal::Tally;
-use super::slice::{HIGHEST_STATUS, Slice};
+use super::slice::{HIGHEST_STATUS, SHRINKING_TIMEOUTS, Slice};
 use super::{CampaignSettings, Report, Result, Task, child, scratch, triage};
-
-/// A search may take this many timeouts beyond its time, to shrink what it found.
-const SHRINKING_TIMEOUTS: u32 = 10;
 
 /// Whether there is a GPU. A child process finds out, so that this one holds no CUDA context.
 pub fn has_gpu(settings: &CampaignSettings) -> Result<bool> {

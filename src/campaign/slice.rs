@@ -20,6 +20,8 @@ use crate::{Options, generate};
 
 /// The highest exit status that `shardcheck` gives when it has not crashed.
 pub const HIGHEST_STATUS: i32 = 3;
+/// A search or a replay may take this many timeouts beyond its time, to shrink what it found.
+pub const SHRINKING_TIMEOUTS: u32 = 10;
 /// One slice in this many uses the sanitized build, which is several times as slow and only finds
 /// mistakes in `unsafe` code.
 const SANITIZED_ODDS: u64 = 4;

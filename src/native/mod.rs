@@ -16,7 +16,7 @@ use std::cell::RefCell;
 
 use shardcheck_core::{DeviceKind, Error, Fault, Launcher, Limits, Scheduler};
 use shardcheck_verify::contract::{
-    Capabilities, Drive, Exit, InjectedFailure, Measure, Reply, Response, Schedule, Setup, Target,
+    Capabilities, Drive, Exit, InjectedFailure, Response, Schedule, Setup, Target,
 };
 use shardcheck_verify::heap::Sources;
 
@@ -117,10 +117,8 @@ impl Target for Native {
 /// Subtracts tensor buffers from the heap's count where they are on the heap, since the runtime's
 /// census checks those.
 fn discount_buffers(response: &mut Response, device: DeviceKind) {
-    if let Some(heap_bytes) = response.heap_bytes.as_mut().filter(|_| device == DeviceKind::Cpu) {
-        let buffers =
-            |reply: &Reply| reply.census[Measure::BytesInUse] + reply.census[Measure::BytesPooled];
-        *heap_bytes -= response.replies.iter().map(buffers).sum::<usize>() as i64;
+    if device == DeviceKind::Cpu {
+        response.discount_buffers();
     }
 }
 

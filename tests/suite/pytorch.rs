@@ -144,6 +144,19 @@ fn short_a_reported_program_fails_and_a_script_shows_it() {
 
 #[test]
 #[ignore = "needs PyTorch 2.10.0; ci/pytorch runs it"]
+fn short_an_endless_loop_in_propagation_is_a_finding() {
+    let scratch = Scratch::new();
+    fs::write(scratch.path("loop.shard"), catalogue::program("view-empty-batch-loops")).unwrap();
+    let report = scratch.json(&format!("run loop.shard {}", on("2_10")), 1);
+    let finding = &report["findings"][0];
+    assert!(finding["notes"].to_string().contains("for ever in `view_groups`"), "{finding}");
+    let folder = finding["cause"].as_str().unwrap();
+    let script = scratch.read(&format!("shardcheck-out/{folder}/repro.py"));
+    assert!(script.contains("import faulthandler") && script.contains("dump_traceback_later"));
+}
+
+#[test]
+#[ignore = "needs PyTorch 2.10.0; ci/pytorch runs it"]
 fn short_the_model_agrees_with_plain_pytorch() {
     let report =
         Scratch::new().json(&format!("check --plain --cases 200 --jobs 1 {}", on("2_10")), 0);

@@ -162,7 +162,11 @@ fn deliver(
         (Source::Leaf(leaf), grad, _) => leaf_sums.add(leaf, grad),
         (Source::Node(..), None, _) => Ok(()),
         (Source::Node(node, output), grad, _) => {
-            let task = tasks.partition_point(|task| task.sequence < node.sequence);
+            // Sequence numbers are distinct, so the node lies no further from the end than their difference.
+            // That keeps the search in a long graph to the part that is in the processor's cache.
+            let distance = tasks.last().map_or(0, |last| last.sequence - node.sequence);
+            let first = tasks.len().saturating_sub(distance as usize + 1);
+            let task = first + tasks[first..].partition_point(|task| task.sequence < node.sequence);
             let outputs = &mut tasks[task].outputs;
             while outputs.len() <= *output {
                 outputs.push(None);

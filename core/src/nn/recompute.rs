@@ -49,6 +49,7 @@ struct Rerun<M> {
     module: Rc<M>,
     input: Tensor,
     gathered: Vec<(Parameter, Tensor)>,
+    parameters: Vec<Parameter>,
     version: u64,
     latest_input: Rc<RefCell<Option<Tensor>>>,
     _kept_by_fault: Option<Tensor>,
@@ -58,8 +59,8 @@ struct Rerun<M> {
 /// redistributing them.
 struct Collect(Rc<RefCell<Gradients>>);
 
-fn version(module: &impl Module) -> u64 {
-    module.parameters().iter().map(|parameter| parameter.0.version.get()).sum()
+fn version(parameters: &[Parameter]) -> u64 {
+    parameters.iter().map(|parameter| parameter.0.version.get()).sum()
 }
 
 impl<M: Module + 'static> Module for Recomputed<M> {
@@ -76,17 +77,18 @@ impl<M: Module + 'static> Module for Recomputed<M> {
             self.latest_input.replace(Some(input.detach()));
         }
         let (mut edges, mut gathered): (Edges, _) = (smallvec![input.edge()], Vec::new());
-        for parameter in parameters {
+        for parameter in &parameters {
             if let Some(whole) = parameter.gathered() {
                 edges.push(whole.edge());
-                gathered.push((parameter, whole.detach()));
+                gathered.push((parameter.clone(), whole.detach()));
             }
         }
         let rerun = Rerun {
             module: Rc::clone(&self.module),
             input: input.detach(),
             gathered,
-            version: version(&self.module),
+            version: version(&parameters),
+            parameters,
             latest_input: Rc::clone(&self.latest_input),
             _kept_by_fault: keeps_graph.then(|| output.clone()),
         };
@@ -114,7 +116,7 @@ impl<M: Module> Backward for Rerun<M> {
         pass: &mut Pass,
     ) -> Result<Gradients> {
         let Some(Some(grad)) = outputs.into_iter().next() else { return Ok(Gradients::new()) };
-        let is_unchanged = version(&self.module) == self.version;
+        let is_unchanged = version(&self.parameters) == self.version;
         ensure!(is_unchanged, "backward", "a recomputed module changed since its forward");
         let (tape, collected) = (&self.input.rank().0.tape, Rc::default());
         let node = Node::new(tape, smallvec![], Collect(Rc::clone(&collected)));
@@ -125,13 +127,10 @@ impl<M: Module> Backward for Rerun<M> {
         let latest =
             self.latest_input.borrow().clone().filter(|input| input.shape() == self.input.shape());
         let input = stand_in(0, latest.as_ref().unwrap_or(&self.input));
-        let lent = self
-            .gathered
-            .iter()
-            .zip(1..)
-            .map(|((parameter, whole), index)| (parameter, stand_in(index, whole)));
         let mut guard = GatheredGuard::default();
-        lent.for_each(|(parameter, whole)| guard.lend(parameter, whole));
+        for ((parameter, whole), index) in self.gathered.iter().zip(1..) {
+            guard.lend(parameter, stand_in(index, whole));
+        }
         let output = tape.recording_if(true, || self.module.forward(&input))?;
         drop(guard);
         pass.descend(&output, grad)?;

@@ -8,12 +8,14 @@ use crate::nn::Parameter;
 use crate::{DType, Result, Tensor};
 
 const STATE: [&str; 3] = ["exp_avg", "exp_avg_sq", "step"];
+/// The fused update takes this many parameters at a time, whose handles then stay in the processor's cache.
+const FUSED_PARAMETERS: usize = 128;
 
 /// How [`AdamW`] runs its update. All give the same result, up to rounding.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Implementation {
-    /// One kernel for all parameters, which passes over each once.
+    /// One kernel for many parameters, which passes over each once.
     #[default]
     Fused,
     /// Tensor ops, each stage over all parameters before the next.
@@ -114,6 +116,13 @@ const STAGES: [Stage; 4] = [
     },
 ];
 
+fn by_stages(settings: &AdamWSettings, updates: &[Update<'_>]) -> Result<()> {
+    let run = |stage: &Stage, update: &Update<'_>| {
+        update.value.rank().no_grad(|| stage(settings, update))
+    };
+    STAGES.iter().try_for_each(|stage| updates.iter().try_for_each(|update| run(stage, update)))
+}
+
 impl AdamW {
     /// A fused optimizer with betas of 0.9 and 0.999, an `eps` of 1e-8 and a weight decay of 0.01.
     pub fn new(parameters: impl IntoIterator<Item = Parameter>, lr: f64) -> Self {
@@ -156,8 +165,15 @@ impl Optimizer for AdamW {
         check_setting("eps", settings.eps, f64::INFINITY)?;
         check_setting("weight_decay", settings.weight_decay, f64::INFINITY)?;
 
-        let mut updates = Vec::with_capacity(self.slots.parameters.len());
-        for (value, grad, slot) in self.slots.due()? {
+        let together = match self.implementation {
+            Implementation::Fused => FUSED_PARAMETERS,
+            Implementation::Foreach => self.slots.parameters.len(),
+            Implementation::PerParameter => 1,
+        };
+        let apply = if self.implementation == Implementation::Fused { fused } else { by_stages };
+        let mut updates = Vec::with_capacity(together.min(self.slots.parameters.len()));
+        for due in self.slots.due()? {
+            let (value, grad, slot) = due?;
             let state = match slot {
                 Some(state) => state,
                 None => slot.insert(State {
@@ -170,19 +186,12 @@ impl Optimizer for AdamW {
             state.follow(&value)?;
             state.steps_taken += 1.0;
             updates.push(Update { value, grad, state });
+            if updates.len() == together {
+                apply(settings, &updates)?;
+                updates.clear();
+            }
         }
-        let run = |stage: &Stage, update: &Update<'_>| {
-            update.value.rank().no_grad(|| stage(settings, update))
-        };
-        match self.implementation {
-            Implementation::Fused => fused(settings, &updates),
-            Implementation::Foreach => STAGES
-                .iter()
-                .try_for_each(|stage| updates.iter().try_for_each(|update| run(stage, update))),
-            Implementation::PerParameter => updates
-                .iter()
-                .try_for_each(|update| STAGES.iter().try_for_each(|stage| run(stage, update))),
-        }
+        apply(settings, &updates)
     }
 
     fn set_lr(&mut self, lr: f64) {

@@ -8,6 +8,8 @@ pub use adamw::{AdamW, Implementation};
 pub use clip::clip_grad_norm;
 pub use sgd::Sgd;
 
+use rustc_hash::FxHashMap;
+
 use crate::error::ensure;
 use crate::nn::Parameter;
 use crate::{Error, Result, Tensor};
@@ -41,16 +43,19 @@ pub trait Optimizer {
 struct States<S> {
     parameters: Vec<Parameter>,
     states: Vec<Option<S>>,
+    /// The position of each parameter, by its id.
+    positions: FxHashMap<usize, usize>,
 }
 
 impl<S> States<S> {
     fn new(parameters: impl IntoIterator<Item = Parameter>) -> Self {
         let parameters = crate::nn::distinct(parameters);
-        Self { states: parameters.iter().map(|_| None).collect(), parameters }
+        let positions = parameters.iter().map(Parameter::id).zip(0..).collect();
+        Self { states: parameters.iter().map(|_| None).collect(), parameters, positions }
     }
 
     fn position(&self, parameter: &Parameter) -> Result<usize> {
-        let position = self.parameters.iter().position(|own| own == parameter);
+        let position = self.positions.get(&parameter.id()).copied();
         position.ok_or_else(|| {
             Error::invalid("optimizer", format!("the optimizer does not train {parameter:?}"))
         })
@@ -62,16 +67,13 @@ impl<S> States<S> {
 
     /// The value, gradient and state of each parameter that has a gradient. Those parameters are
     /// marked as changed.
-    fn due(&mut self) -> Result<Vec<(Tensor, Tensor, &mut Option<S>)>> {
+    fn due(&mut self) -> Result<impl Iterator<Item = Result<(Tensor, Tensor, &mut Option<S>)>>> {
         check_synchronized("step", &self.parameters)?;
-        let mut due = Vec::with_capacity(self.parameters.len());
-        for (parameter, state) in self.parameters.iter().zip(&mut self.states) {
-            if let Some(grad) = parameter.grad() {
-                parameter.mark_changed();
-                due.push((parameter.leaf()?, grad, state));
-            }
-        }
-        Ok(due)
+        Ok(self.parameters.iter().zip(&mut self.states).filter_map(|(parameter, state)| {
+            let grad = parameter.grad()?;
+            parameter.mark_changed();
+            Some(parameter.leaf().map(|value| (value, grad, state)))
+        }))
     }
 }
 

@@ -37,7 +37,8 @@ impl Optimizer for Sgd {
         for (name, value) in [("lr", lr), ("momentum", momentum), ("weight_decay", weight_decay)] {
             check_setting(name, value, f64::INFINITY)?;
         }
-        for (value, mut direction, velocity) in self.slots.due()? {
+        for due in self.slots.due()? {
+            let (value, mut direction, velocity) = due?;
             value.rank().no_grad(|| {
                 if weight_decay != 0.0 {
                     direction = direction.add_scaled(&value, weight_decay)?;

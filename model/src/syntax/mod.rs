@@ -10,15 +10,15 @@ mod lex;
 mod lower;
 mod parse;
 mod print;
+mod source_map;
 mod tree;
 
-use std::ops::Range;
 use std::sync::Arc;
 
 pub use lower::Spelling;
+pub use source_map::SourceMap;
 
 use crate::diagnostic::{Diagnostic, Position, Result};
-use crate::limits::MAX_MISTAKES;
 use crate::{DType, LayerKind, Mesh, Number, Op, Placement};
 
 /// A name or a string in a program, cheap to clone.
@@ -177,33 +177,14 @@ impl Program {
 
     /// Parses a file's contents: UTF-8, or UTF-16 that starts with a byte-order mark.
     pub fn parse_bytes(bytes: &[u8]) -> Result<Self> {
-        let lowered = lower::file(&Self::decode(bytes)?);
-        lowered.mistakes.into_iter().next().map_or(Ok(lowered.program), Err)
+        let (program, map) = SourceMap::parse(&Self::decode(bytes)?);
+        map.syntax_mistakes.into_iter().next().map_or(Ok(program), Err)
     }
 
-    /// Every mistake that parsing and validation find in a [decoded](Self::decode) text, in order of position.
-    /// A mistake that may only be the result of an earlier one is left out.
+    /// The [mistakes](SourceMap::mistakes) of a [decoded](Self::decode) text.
     pub fn mistakes(text: &str) -> Vec<Diagnostic> {
-        let lower::Lowered { program, mut mistakes, temporaries, .. } = lower::file(text);
-        mistakes.extend(program.mistakes_after(!mistakes.is_empty()));
-        mistakes.sort_by_key(|mistake| (mistake.position.line, mistake.position.column));
-        mistakes.dedup_by_key(|mistake| mistake.position);
-        mistakes.truncate(MAX_MISTAKES);
-        for mistake in &mut mistakes {
-            let written = |(index, part)| match temporaries.get(part).filter(|_| index % 2 == 1) {
-                Some(bytes) => text[bytes.clone()].lines().map(str::trim).collect(),
-                None => String::from(part),
-            };
-            let parts: Vec<_> = mistake.message.split('`').enumerate().map(written).collect();
-            *mistake = Diagnostic::new(mistake.cause, parts.join("`")).at(mistake.position);
-        }
-        mistakes
-    }
-
-    /// For each of the [statements](Self::statements) of a [decoded](Self::decode) text, the byte range of the
-    /// expression that it was lowered from.
-    pub fn spans(text: &str) -> Vec<Range<usize>> {
-        lower::file(text).spans
+        let (program, map) = SourceMap::parse(text);
+        map.mistakes(text, &program)
     }
 
     /// Decodes a file as the parser does, with `\n` line ends, so that its lines can be quoted.

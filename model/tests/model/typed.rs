@@ -346,7 +346,12 @@ fn a_short_text_cannot_stand_for_a_huge_program() {
 #[test]
 fn each_statement_knows_its_expression() {
     let text = "mesh(dp=2)\nx = randn(2)\ny = (x * 2).mean() + 1\n";
-    let spans: Vec<_> = Program::spans(text).into_iter().map(|bytes| &text[bytes]).collect();
+    let spans: Vec<_> = shardcheck_model::SourceMap::parse(text)
+        .1
+        .spans
+        .into_iter()
+        .map(|bytes| &text[bytes])
+        .collect();
     assert_eq!(spans[..4], ["randn(2)", "x * 2", "(x * 2).mean()", "(x * 2).mean() + 1"]);
     assert_eq!(spans.len(), Program::parse(text).unwrap().statements().count());
 }

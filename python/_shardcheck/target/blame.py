@@ -60,8 +60,8 @@ class Blame(TorchDispatchMode):
         self.record["has_handler"] = op in torch_private.custom_op_handlers
         self.record["has_plain"] = any(t.numel() > 1 and type(t) is torch.Tensor for t in tensors)
         self.note(op=str(op), rule=rule_of(op), step="op", state="begun", **facts_of(specs, []))
-        inputs = [full_tensor_of(each) for each in tensors]
-        if any(each is None for each in inputs):
+        inputs = full_tensors_of(tensors)
+        if inputs is None:
             self.note(state="right")
             return op(*args, **kwargs)
         with self.noting_moves(specs):
@@ -142,17 +142,31 @@ def blaming(path: str) -> Iterator[None]:
         blame.note(step="view", state="wrong")
 
 
-def full_tensor_of(x: torch.Tensor) -> torch.Tensor | None:
-    if not isinstance(x, DTensor):
-        return x.detach().clone()
-    [wholes] = Ranks(x.device_mesh).wholes([x])
-    return None if isinstance(wholes, ShardMismatch) else wholes[0].to(x.device)
+def wholes_of(values: list[Any], mesh: Any) -> list[Any]:
+    """`Ranks.wholes`, in one exchange for each mesh. What is no DTensor counts as on `mesh`."""
+    meshes = [getattr(each, "device_mesh", mesh) for each in values]
+    found = {
+        own: iter(Ranks(own).wholes([each for each, on in zip(values, meshes) if on == own]))
+        for own in dict.fromkeys(meshes)
+    }
+    return [next(found[own]) for own in meshes]
+
+
+def full_tensors_of(tensors: list[torch.Tensor]) -> list[torch.Tensor] | None:
+    """Plain copies of the tensors, or None if the shards of one do not fit together."""
+    wholes = wholes_of([each for each in tensors if isinstance(each, DTensor)], None)
+    if any(isinstance(each, ShardMismatch) for each in wholes):
+        return None
+    return [
+        wholes.pop(0)[0].to(each.device) if isinstance(each, DTensor) else each.detach().clone()
+        for each in tensors
+    ]
 
 
 def is_right(
     referee: Callable[[], Reference], results: list[Any], mesh: Any, has_values: bool
 ) -> bool:
-    wholes = [Ranks(getattr(each, "device_mesh", mesh)).wholes([each])[0] for each in results]
+    wholes = wholes_of(results, mesh)
     if any(isinstance(each, ShardMismatch) for each in wholes):
         return False
     try:

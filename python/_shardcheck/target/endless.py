@@ -50,16 +50,16 @@ def propagating_frames(thread: int) -> list[FrameType]:
 
 
 def has_recurring_state(frame: FrameType, thread: int) -> bool:
+    code = list(dis.get_instructions(frame.f_code))
     # A `for` loop keeps its position in an iterator, which is not among the variables.
-    for_loops = [
-        range(each.offset, each.argval)
-        for each in dis.get_instructions(frame.f_code)
-        if each.opname == "FOR_ITER"
-    ]
+    for_loops = [range(each.offset, each.argval) for each in code if each.opname == "FOR_ITER"]
+    jumps = {each.offset for each in code if "JUMP" in each.opname}
     states: list[tuple[int, bytes]] = []
     for _ in range(STATE_SAMPLES):
+        start = cpu_seconds(thread)
         time.sleep(SAMPLE_SECONDS)
         instruction, variables = frame.f_lasti, dict(frame.f_locals)
+        has_run = cpu_seconds(thread) - start > SAMPLE_SECONDS
         if frame not in propagating_frames(thread):
             return False
         if any(instruction in loop for loop in for_loops):
@@ -69,12 +69,18 @@ def has_recurring_state(frame: FrameType, thread: int) -> bool:
         except Exception:
             return False
         state = (instruction, data.getvalue())
-        # Equal samples in a row may be of one long call.
-        if state not in states[-1:]:
-            if state in states:
-                return True
-            states.append(state)
+        # Equal samples in a row may be of one long call, but a jump takes no time.
+        is_new_visit = state not in states[-1:] or (instruction in jumps and has_run)
+        if is_new_visit and state in states:
+            return True
+        states.append(state)
     return False
+
+
+def cpu_seconds(thread: int) -> float:
+    if sys.platform != "linux":
+        return time.process_time()
+    return time.clock_gettime(time.pthread_getcpuclockid(thread))
 
 
 class Snapshot(pickle.Pickler):

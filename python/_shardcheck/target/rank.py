@@ -16,6 +16,7 @@ import threading
 import time
 import traceback
 import warnings
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -46,6 +47,7 @@ def main(order: dict[str, Any], index: int, device: str, descriptors: list[int])
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+            share_cores_in_turn()
         work, watch = (socket.socket(fileno=descriptor) for descriptor in descriptors)
         log = os.open(os.path.join(folder, f"{index}.log"), os.O_WRONLY | os.O_CREAT)
         os.dup2(log, 2)
@@ -61,6 +63,16 @@ def main(order: dict[str, Any], index: int, device: str, descriptors: list[int])
     except BaseException:
         traceback.print_exc()
     os._exit(1)
+
+
+def share_cores_in_turn() -> None:
+    """Keeps a thread that wakes from preempting the running one. Later threads inherit this.
+
+    gloo's event thread spins while another thread holds a connection's lock. With more ranks than
+    cores, it would preempt that very thread, and then spin for its whole time slice.
+    """
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 class Rank:
@@ -147,13 +159,15 @@ class Rank:
             torch_private.flatten_mesh(self.meshes[key][tuple(flattened)])
         self.names.update(vars(support), mesh=self.meshes[key], **self.constants)
 
-    def mode(self, request: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
-        if request["blames"]:
-            return blame.blaming(self.blame_file)
-        if request["screens"]:
-            folder = os.path.dirname(self.constants["folder"])
-            return screen.screening(folder, keeps_fakes=request["keeps_fakes"])
-        return contextlib.nullcontext()
+    @contextlib.contextmanager
+    def mode(self, request: dict[str, Any]) -> Iterator[None]:
+        with contextlib.ExitStack() as modes:
+            if request["screens"]:
+                folder = os.path.dirname(self.constants["folder"])
+                modes.enter_context(screen.screening(folder, keeps_fakes=request["keeps_fakes"]))
+            if request["blames"]:
+                modes.enter_context(blame.blaming(self.blame_file))
+            yield
 
     def run_task(self, request: dict[str, Any], elements: bytearray) -> Any:
         """Runs a request for a bug report, or one of the op sweep."""

@@ -26,8 +26,9 @@ from .observe import name
 MOST_ELEMENTS = 10_000
 # The cache has this many files. Each holds the latest result whose key hashes to it.
 FILES = 1 << 14
-# A rank that waits much longer would seem to hang.
-WAITS, WAIT_SECONDS = 1000, 0.002
+# A rank waits for another's result for longer than a screened line may take. It polls, because the
+# verifier takes ranks that use no processor time for hung.
+WAITS, WAIT_SECONDS = 5000, 0.002
 PROPAGATOR = torch_private.sharding_propagator
 Derive = Callable[[Any], Any]
 

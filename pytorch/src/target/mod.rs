@@ -181,8 +181,9 @@ impl Target for TorchTarget {
     fn blame(&self, case: &Case, is_fresh: bool, interrupt: &Interrupt) -> Option<Blamed> {
         let script = repro::failing(case)?;
         let mut used = self.world(&script.mesh, !is_fresh, interrupt).ok()?;
-        let (blamed, is_in_step) =
-            script.blame(&used.world, interrupt, Timeout::of_program(self.torch.on_gpu, true));
+        let (timeout, screens) =
+            (Timeout::of_program(self.torch.on_gpu, true), !is_fresh && !self.torch.on_gpu);
+        let (blamed, is_in_step) = script.blame(&used.world, interrupt, timeout, screens);
         if is_in_step {
             used.history.push((Arc::new(case.program.clone()), usize::MAX));
             self.pool.put_idle(used, self.torch.on_gpu);

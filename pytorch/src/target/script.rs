@@ -82,17 +82,21 @@ impl Script {
     }
 
     /// The first `aten` op that gives a wrong result, raises, or makes the ranks diverge. The flag says
-    /// whether the ranks are still in step, and so can be reused.
+    /// whether the ranks are still in step, and so can be reused. With `screens`, one rank propagates each
+    /// sharding for all.
     pub fn blame(
         &self,
         world: &World,
         interrupt: &Interrupt,
         timeout: Timeout,
+        screens: bool,
     ) -> (Option<Blamed>, bool) {
         let question = Question {
             program: Some(&self.mesh),
             lines: &self.lines,
             blames: true,
+            screens,
+            keeps_fakes: true,
             ..Question::default()
         };
         let answers = match world.ask_all(&question, &[], interrupt, timeout) {

@@ -8,7 +8,7 @@ use shardcheck_model::{
 };
 use shardcheck_report::growth::{Counts, Explanation};
 
-use super::Census;
+use super::{Census, Measure};
 
 /// An instruction with the data that it creates, which is the same for the model and every target.
 #[derive(Serialize, Deserialize)]
@@ -85,6 +85,18 @@ pub struct Response {
     pub replies: Vec<Reply>,
     /// The heap of all ranks while they are idle, without the buffers that the census counts.
     pub heap_bytes: Option<i64>,
+}
+
+impl Response {
+    /// Subtracts the buffers that the ranks' censuses count from `heap_bytes`, for a target that keeps its
+    /// tensors on the heap.
+    pub fn discount_buffers(&mut self) {
+        let buffers =
+            |reply: &Reply| reply.census[Measure::BytesInUse] + reply.census[Measure::BytesPooled];
+        if let Some(heap_bytes) = &mut self.heap_bytes {
+            *heap_bytes -= self.replies.iter().map(buffers).sum::<usize>() as i64;
+        }
+    }
 }
 
 /// One rank's answer. It leaves out what its target's capabilities do not promise.

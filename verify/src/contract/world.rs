@@ -8,7 +8,7 @@ use shardcheck_model::Subject;
 use shardcheck_report::base::text::panic_message;
 
 use super::{
-    Census, Drive, Exit, Failure, FailureKind, Halted, Measure, Observation, Ranks, Reply, Request,
+    Census, Drive, Exit, Failure, FailureKind, Halted, Observation, Ranks, Reply, Request,
     Response, Setup, Work,
 };
 use crate::heap;
@@ -79,14 +79,6 @@ impl<W: World> Served<W> {
         copy
     }
 
-    /// The world's heap without its buffers, which the census checks.
-    fn heap_bytes(&self, replies: &[Reply]) -> Option<i64> {
-        let buffers =
-            |reply: &Reply| reply.census[Measure::BytesInUse] + reply.census[Measure::BytesPooled];
-        let on_heap = replies.iter().filter(|_| self.world.buffers_are_on_heap()).map(buffers);
-        self.measures_heap.then(|| heap::runtime_bytes() - on_heap.sum::<usize>() as i64)
-    }
-
     fn replies(&mut self, request: &Request) -> Result<Vec<Reply>, Failure> {
         let start = Instant::now();
         let rejection = match self.execute(request) {
@@ -108,7 +100,11 @@ impl<W: World> Served<W> {
 impl<W: World> Ranks for Served<W> {
     fn request(&mut self, request: &Arc<Request>) -> Result<&mut Response, Halted> {
         let replies = self.guarded(|served| served.replies(request)).ok_or(Halted)?;
-        self.response = Response { heap_bytes: self.heap_bytes(&replies), replies };
+        self.response =
+            Response { heap_bytes: self.measures_heap.then(heap::runtime_bytes), replies };
+        if self.world.buffers_are_on_heap() {
+            self.response.discount_buffers();
+        }
         Ok(&mut self.response)
     }
 }

@@ -9,9 +9,28 @@ use crate::fault::{Fault, Faults};
 /// Independent accumulators, which let the compiler vectorize a fold.
 const WIDTH: usize = 32;
 
+/// Wide rows are read this many elements at a time, since memory is slow to serve short runs.
+const WIDE: usize = 512;
+
 /// Folds `[outer, len, inner]` to `[outer, inner]`.
 #[inline(always)]
 fn fold_with<T: Stored, A: Copy>(
+    data: (&[T], &mut [T], &Lanes),
+    identity: A,
+    load: impl Fn(T) -> A,
+    combine: impl Fn(A, A) -> A,
+    store: impl Fn(A) -> T,
+) {
+    if data.2.inner > 2 * WIDTH {
+        fold_by::<_, _, WIDE>(data, identity, load, combine, store);
+    } else {
+        fold_by::<_, _, WIDTH>(data, identity, load, combine, store);
+    }
+}
+
+/// As [`fold_with`], with `N` accumulators.
+#[inline(always)]
+fn fold_by<T: Stored, A: Copy, const N: usize>(
     (input, out, lanes): (&[T], &mut [T], &Lanes),
     identity: A,
     load: impl Fn(T) -> A,
@@ -21,17 +40,17 @@ fn fold_with<T: Stored, A: Copy>(
     let Lanes { len, inner, .. } = *lanes;
     for (outer, out) in out.chunks_mut(inner).enumerate() {
         let input = &input[outer * len * inner..][..len * inner];
-        for (start, out) in (0..).step_by(WIDTH).zip(out.chunks_mut(WIDTH)) {
-            let mut totals = [identity; WIDTH];
+        for (start, out) in (0..).step_by(N).zip(out.chunks_mut(N)) {
+            let mut totals = [identity; N];
             // A single lane is itself cut into rows, and their totals are combined at the end.
-            let rows = input.chunks(if inner == 1 { WIDTH } else { inner });
+            let rows = input.chunks(if inner == 1 { N } else { inner });
             for row in rows {
                 for (total, &value) in totals.iter_mut().zip(&row[start..]) {
                     *total = combine(*total, load(value));
                 }
             }
             if inner == 1 {
-                totals[0] = totals[..len.min(WIDTH)].iter().copied().fold(identity, &combine);
+                totals[0] = totals[..len.min(N)].iter().copied().fold(identity, &combine);
             }
             out.iter_mut().zip(totals).for_each(|(out, total)| *out = store(total));
         }

@@ -33,6 +33,7 @@ use std::ops::Range;
 
 pub use spellings::Spelling;
 
+use super::SourceMap;
 use super::lex::{self, Token};
 use super::tree::{Line, Site};
 use super::{Expr, Loop, Name, Program, RuntimeLimits, Statement, parse};
@@ -45,17 +46,6 @@ use seeds::Seeding;
 use sharding::Sharding;
 use training::Layers;
 use value::{Object, Value};
-
-/// The result of lowering a text, which may have had mistakes.
-pub(super) struct Lowered {
-    /// The program, without the lines that have a mistake and the lines that depend on them.
-    pub program: Program,
-    pub mistakes: Vec<Diagnostic>,
-    /// The byte range in the text of each statement.
-    pub spans: Vec<Range<usize>>,
-    /// The byte range of the expression that each temporary holds.
-    pub temporaries: BTreeMap<Name, Range<usize>>,
-}
 
 /// The program's one loop, as a range of the emitted statements.
 struct LoopSpan {
@@ -120,7 +110,7 @@ struct Lowering<'t> {
     has_dropped_gradient: bool,
 }
 
-pub(super) fn file(text: &str) -> Lowered {
+pub(super) fn file(text: &str) -> (Program, SourceMap) {
     let lines = lex::lines(text);
     let words = lines
         .iter()
@@ -152,7 +142,7 @@ fn already_reported() -> Diagnostic {
 }
 
 impl Lowering<'_> {
-    fn finish(mut self) -> Lowered {
+    fn finish(mut self) -> (Program, SourceMap) {
         if self.mistakes.is_empty() {
             let uncalled = self.uncalled.iter();
             self.mistakes.extend(uncalled.map(|(name, &position)| {
@@ -178,12 +168,8 @@ impl Lowering<'_> {
         if self.mistakes.is_empty() {
             self.mistakes.extend(self.facts.verify(&program).err());
         }
-        Lowered {
-            program,
-            mistakes: self.mistakes,
-            spans: self.spans,
-            temporaries: self.temporaries,
-        }
+        let Self { mistakes: syntax_mistakes, spans, temporaries, .. } = self;
+        (program, SourceMap { syntax_mistakes, spans, temporaries })
     }
 
     /// The mesh, or a placeholder before it is declared. Tensors made that early are replicated on any mesh.

@@ -17,6 +17,22 @@ const SMALL: usize = 1 << 17;
 /// Up to this many rows, dot products beat transposing the right factor.
 const FEW_ROWS: usize = 64;
 
+/// A thin product asks for the rows of its large matrix this far ahead. It reads several rows side by
+/// side, a pattern that the processor's own prefetching does not follow.
+const ROWS_AHEAD: usize = 8;
+
+/// Hints that the memory `ahead` elements after `vector` will soon be used. That need not exist.
+#[inline(always)]
+fn prefetch<V>(vector: &V, ahead: usize) {
+    let address = std::ptr::from_ref(vector).cast::<f32>().wrapping_add(ahead);
+    // SAFETY: a prefetch accesses no memory as far as the program can tell, and every x86-64 has it.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    _ = address;
+}
+
 #[derive(PartialEq)]
 pub(super) enum Method {
     Rows,
@@ -73,6 +89,12 @@ impl ByRows<'_> {
             (&mut vectors[..whole], tail)
         });
         for column in 0..whole {
+            // The first pass over a row is the one that misses the cache.
+            if row == 0 {
+                bodies.iter().for_each(|body| prefetch(&body[column], ROWS_AHEAD * rhs.strides[0]));
+            } else if first == 0 {
+                outs.iter().for_each(|(out, _)| prefetch(&out[column], ROWS_AHEAD * rhs.columns));
+            }
             let terms: [_; N] = from_fn(|at| bodies[at][column]);
             for ((out, _), weights) in outs.iter_mut().zip(&weights) {
                 let mut sum = if overwrites { simd.splat_f32s(0.0) } else { out[column] };
@@ -122,18 +144,19 @@ impl WithSimd for ByRows<'_> {
 /// Multiplies rows of the left factor with columns of the right, which are both dense.
 struct ByDots<'a>(Product<'a>);
 
-/// The dot product of each of `lefts` with each of `rights`.
+/// The dot product of each of `lefts` with each of `rights`, which are `stride` elements apart.
 #[inline(always)]
 fn dots<S: Simd, const N: usize>(
     simd: S,
     lefts: [&[f32]; 4],
-    rights: [&[f32]; N],
+    (rights, stride): ([&[f32]; N], usize),
 ) -> [[f32; N]; 4] {
     let whole = lefts[0].len() / S::F32_LANES;
     let lefts: [_; 4] = from_fn(|at| S::as_simd_f32s(lefts[at]));
     let rights: [_; N] = from_fn(|at| S::as_simd_f32s(rights[at]));
     let mut sums = [[simd.splat_f32s(0.0); N]; 4];
     for at in 0..whole {
+        rights.iter().for_each(|(right, _)| prefetch(&right[..whole][at], ROWS_AHEAD * stride));
         for (sums, (left, _)) in sums.iter_mut().zip(&lefts) {
             for (sum, (right, _)) in sums.iter_mut().zip(&rights) {
                 *sum = simd.mul_add_e_f32s(left[..whole][at], right[..whole][at], *sum);
@@ -161,7 +184,7 @@ impl ByDots<'_> {
             for row in (0..lhs.rows).step_by(4) {
                 let lefts = from_fn(|at| lhs.row((row + at).min(lhs.rows - 1)));
                 let rows = out[row * width..].chunks_mut(width);
-                for (out, dots) in rows.zip(dots(simd, lefts, rights)) {
+                for (out, dots) in rows.zip(dots(simd, lefts, (rights, columns.strides[0]))) {
                     for (out, dot) in out[column..].iter_mut().zip(dots) {
                         *out = if accumulates { *out + dot } else { dot };
                     }
