@@ -24,18 +24,6 @@ conda_environment() {
     [[ -d $tools/$1/bin ]] || micromamba create -q -y -p "$tools/$1" -c conda-forge "${@:2}" >&2
 }
 
-# Prints the folder of llvm-profdata and llvm-cov. Only the LLVM release that rustc uses can read its profiles.
-llvm_tools() {
-    local own
-    own=$(rustc --print target-libdir)/../bin
-    if [[ -x $own/llvm-cov ]]; then
-        echo "$own"
-    else
-        conda_environment llvm "llvm-tools=$(rustc -vV | sed -n 's/^LLVM version: \([0-9]*\).*/\1/p')"
-        echo "$tools/llvm/bin"
-    fi
-}
-
 # python_environment NAME REQUIREMENTS gives $tools/NAME.
 python_environment() {
     [[ -x $tools/$1/bin/pip ]] || python3 -m venv "$tools/$1"

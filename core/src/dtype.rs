@@ -144,6 +144,7 @@ macro_rules! element {
             const DTYPE: DType = DType::$dtype;
         }
         impl sealed::Sealed for $type {
+            #[inline]
             fn from_bytes(bytes: &[u8]) -> Self {
                 $decode(bytes)
             }

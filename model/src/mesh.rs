@@ -33,6 +33,7 @@ impl Mesh {
     }
 
     /// The number of ranks.
+    #[inline]
     pub fn ranks(&self) -> usize {
         self.axes.iter().fold(1, |ranks, axis| ranks.saturating_mul(axis.size))
     }

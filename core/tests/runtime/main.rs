@@ -5,6 +5,7 @@ mod attention;
 mod checkpoints;
 mod divergence;
 mod memory;
+mod optimizers;
 mod tensors;
 mod traffic;
 mod transformer;

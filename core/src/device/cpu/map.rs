@@ -14,8 +14,6 @@ use crate::{DType, Scalar};
 
 /// Four blocks of `f32` fit a page of the stack.
 const BLOCK: usize = 192;
-/// Up to this length, copying a line into a block with others costs less than a pass of its own.
-const SHORT_LINE: usize = 48;
 
 trait Computed: Copy {
     const DTYPE: DType;
@@ -147,61 +145,52 @@ impl Computed for i64 {
     }
 }
 
-/// Some lines of a view, which run along its last dimension.
-struct Lines {
+/// A run of elements of a view, along the last dimension.
+struct Run {
     first: *mut u8,
     dtype: DType,
-    /// The elements from one line to the next, and from one element of a line to the next.
-    strides: [isize; 2],
+    stride: isize,
 }
 
-impl Lines {
+impl Run {
     #[inline(always)]
     fn at(view: &View, index: &[usize]) -> Self {
         let offset: isize = index.iter().zip(&view.strides).map(|(&i, by)| i as isize * by).sum();
         let bytes = offset * view.dtype.size_bytes() as isize;
-        let (first, last) = (pointer::<u8>(view.address).wrapping_offset(bytes), index.len() - 1);
-        let strides = [view.strides[last.saturating_sub(1)], view.strides[last]];
-        Self { first, dtype: view.dtype, strides }
+        let first = pointer::<u8>(view.address).wrapping_offset(bytes);
+        Self { first, dtype: view.dtype, stride: view.strides[index.len() - 1] }
     }
 
-    /// Whether `count` lines of `len` elements are one slice of `C`.
     #[inline(always)]
-    fn is_slice_of<C: Computed>(&self, [count, len]: [usize; 2]) -> bool {
-        self.dtype == C::DTYPE
-            && self.strides[1] == 1
-            && (count == 1 || self.strides[0] == len as isize)
+    fn is_slice_of<C: Computed>(&self) -> bool {
+        self.dtype == C::DTYPE && self.stride == 1
     }
 
     /// # Safety
-    /// There are `count` lines of `len` elements.
+    /// The run has `block.len()` elements.
     #[inline(always)]
-    unsafe fn load<C: Computed>(&self, [count, len]: [usize; 2], block: &mut [MaybeUninit<C>]) {
-        with_stored!(self.dtype, T => for index in 0..count {
-            let first = self.first.cast::<T>().wrapping_offset(index as isize * self.strides[0]);
+    unsafe fn load<C: Computed>(&self, block: &mut [MaybeUninit<C>]) {
+        with_stored!(self.dtype, T => {
             // SAFETY: the caller upholds this function's safety contract.
-            let read = |offset: isize| C::load(unsafe { first.offset(offset).read() });
-            let line = &mut block[index * len..][..len];
-            match self.strides[1] {
-                0 => line.fill(MaybeUninit::new(read(0))),
-                1 => (0..len).for_each(|at| _ = line[at].write(read(at as isize))),
-                by => (0..len).for_each(|at| _ = line[at].write(read(at as isize * by))),
+            let read = |offset: isize| C::load(unsafe { self.first.cast::<T>().offset(offset).read() });
+            match self.stride {
+                0 => block.fill(MaybeUninit::new(read(0))),
+                1 => (0..block.len()).for_each(|at| _ = block[at].write(read(at as isize))),
+                by => (0..block.len()).for_each(|at| _ = block[at].write(read(at as isize * by))),
             }
         });
     }
 
     /// # Safety
-    /// There are `count` lines of `len` elements, which nothing borrows.
+    /// The run has `block.len()` elements, which nothing borrows.
     #[inline(always)]
-    unsafe fn store<C: Computed>(&self, [count, len]: [usize; 2], block: &[C]) {
-        with_stored!(self.dtype, T => for index in 0..count {
-            let first = self.first.cast::<T>().wrapping_offset(index as isize * self.strides[0]);
+    unsafe fn store<C: Computed>(&self, block: &[C]) {
+        with_stored!(self.dtype, T => {
             // SAFETY: the caller upholds this function's safety contract.
-            let write = |at, value: C| unsafe { first.offset(at).write(value.store()) };
-            let line = block[index * len..][..len].iter().zip(0..);
-            match self.strides[1] {
-                1 => line.for_each(|(&value, at)| write(at, value)),
-                by => line.for_each(|(&value, at)| write(at * by, value)),
+            let write = |at, value: C| unsafe { self.first.cast::<T>().offset(at).write(value.store()) };
+            match self.stride {
+                1 => block.iter().zip(0..).for_each(|(&value, at)| write(at, value)),
+                by => block.iter().zip(0..).for_each(|(&value, at)| write(at * by, value)),
             }
         });
     }
@@ -228,49 +217,38 @@ unsafe fn run_as<C: Computed, S: Simd>(map: &Map<'_>, faults: Faults) {
     let mut result = [MaybeUninit::<C>::uninit(); BLOCK];
     let last = map.shape.len() - 1;
     let index = &mut [0; MAX_DIMS][..=last];
-    let (width, lines) = (map.shape[last], last.checked_sub(1).map_or(1, |dim| map.shape[dim]));
-    // A block is a part of one line, or several short lines.
-    let lines_per_block =
-        if lines > 1 && width <= SHORT_LINE { lines.min(BLOCK / width) } else { 1 };
     for (source, block) in map.inputs.iter().zip(&mut blocks) {
         if let Source::Number(number) = source {
-            let used = BLOCK.min(lines_per_block * width);
-            block[..used].fill(MaybeUninit::new(C::from_number(*number)));
+            block[..BLOCK.min(map.shape[last])].fill(MaybeUninit::new(C::from_number(*number)));
         }
     }
     loop {
-        let count =
-            if lines_per_block > 1 { lines_per_block.min(lines - index[last - 1]) } else { 1 };
-        let size = [count, BLOCK.min(width - index[last])];
-        let (out, len) = (Lines::at(&map.out, index), size[0] * size[1]);
+        let len = BLOCK.min(map.shape[last] - index[last]);
+        let out = Run::at(&map.out, index);
         let mut inputs: [&[C]; 3] = [&[]; 3];
-        // SAFETY: every view has lines of this `size` from `index`. An input that is also the output is
+        // SAFETY: every run has `len` elements from `index`. An input that is also the output is
         // copied to its block, so the output is never borrowed twice. Blocks are read only as far
         // as they were written.
         unsafe {
             for ((source, block), input) in map.inputs.iter().zip(&mut blocks).zip(&mut inputs) {
                 if let Source::View(view) = source {
-                    let lines = Lines::at(view, index);
-                    if lines.is_slice_of::<C>(size) && lines.first != out.first {
-                        *input = std::slice::from_raw_parts(lines.first.cast(), len);
+                    let run = Run::at(view, index);
+                    if run.is_slice_of::<C>() && run.first != out.first {
+                        *input = std::slice::from_raw_parts(run.first.cast(), len);
                         continue;
                     }
-                    lines.load(size, block);
+                    run.load(&mut block[..len]);
                 }
                 *input = block[..len].assume_init_ref();
             }
-            let is_direct = out.is_slice_of::<C>(size);
+            let is_direct = out.is_slice_of::<C>();
             let to = if is_direct { out.first.cast() } else { result.as_mut_ptr() };
             C::apply::<S>(map.op, std::slice::from_raw_parts_mut(to, len), inputs, faults);
             if !is_direct {
-                out.store(size, result[..len].assume_init_ref());
+                out.store(result[..len].assume_init_ref());
             }
         }
-        let goes_on = match lines_per_block {
-            1 => advance(index, map.shape, BLOCK),
-            _ => advance(&mut index[..last], &map.shape[..last], lines_per_block),
-        };
-        if !goes_on {
+        if !advance(index, map.shape, BLOCK) {
             return;
         }
     }
@@ -289,7 +267,7 @@ unsafe fn copy_lines(shape: &[usize], from: &View, to: &View) {
     }
     let (index, len) = (&mut [0; MAX_DIMS][..shape.len()], shape[shape.len() - 1]);
     loop {
-        let (from, to) = (Lines::at(from, index), Lines::at(to, index));
+        let (from, to) = (Run::at(from, index), Run::at(to, index));
         // SAFETY: each line has `len` elements from `index`.
         unsafe { to.first.copy_from(from.first, len * to.dtype.size_bytes()) };
         if !advance(index, shape, len) {
