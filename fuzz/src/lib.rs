@@ -14,7 +14,8 @@ use shardcheck::generate::Kind;
 static ALLOCATOR: shardcheck::Allocator = shardcheck::Allocator;
 
 thread_local! {
-    static HARNESS: RefCell<Harness> = RefCell::new(Harness::from_env());
+    static HARNESS: RefCell<Harness> =
+        RefCell::new(Harness::from_env().reuse_heap_blocks(!cfg!(feature = "sanitizer")));
 }
 
 /// Runs the program of this kind that the bytes stand for, under every oracle.

@@ -9,6 +9,7 @@ use arbitrary::Unstructured;
 use shardcheck_model::Program;
 use shardcheck_report::base::files::replace;
 use shardcheck_verify::contract::Target;
+use shardcheck_verify::heap::keeping_spare_blocks;
 use shardcheck_verify::program::generate;
 use shardcheck_verify::results::{Report, add_search};
 use shardcheck_verify::{Searched, Settings, Verifier};
@@ -33,6 +34,7 @@ pub struct Harness {
     suspects: Option<PathBuf>,
     text_seed: Option<u64>,
     causes: BTreeSet<String>,
+    reuses_heap_blocks: bool,
 }
 
 /// The program that a fuzz input stands for, and the seed to run it with.
@@ -75,7 +77,16 @@ impl Harness {
             suspects: env::var_os(SUSPECTS_VARIABLE).map(PathBuf::from),
             text_seed: env::var(TEXT_SEED_VARIABLE).ok().and_then(|seed| seed.parse().ok()),
             causes: BTreeSet::new(),
+            reuses_heap_blocks: false,
         }
+    }
+
+    /// Lets [`Allocator`](crate::Allocator) reuse freed blocks within a program, which is faster. Leave
+    /// it off under a sanitizer, from which it would hide a use after free.
+    #[must_use]
+    pub fn reuse_heap_blocks(mut self, reuses_heap_blocks: bool) -> Self {
+        self.reuses_heap_blocks = reuses_heap_blocks;
+        self
     }
 
     /// Whether the input had no finding, and so may join the corpus.
@@ -89,7 +100,8 @@ impl Harness {
             Some((Err(_), _)) => return false,
         };
         self.verifier.set_seed(seed);
-        let outcome = self.verifier.verify(&program);
+        let mut verify = || self.verifier.verify(&program);
+        let outcome = if self.reuses_heap_blocks { keeping_spare_blocks(verify) } else { verify() };
         self.tally.count(&outcome);
         let Some(finding) = outcome.finding() else { return true };
         *self.tally.hits.entry(finding.cause.clone()).or_default() += 1;

@@ -53,7 +53,7 @@ impl Init {
     }
 
     pub(super) fn make(&self, rank: &Rank, spec: Spec, seed: u64) -> Result<Tensor> {
-        let shape = spec.shape.clone();
+        let shape = spec.shape;
         let upload =
             |values: &[f32], region: &Region| Ok(rank.tensor(values, &region.shape)?.local());
         match &self.0 {

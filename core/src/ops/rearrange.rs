@@ -105,10 +105,10 @@ impl Function for Rearrange {
 
 impl Tensor {
     fn permuted(&self, order: Dims) -> Result<Self> {
-        let mut inverse = order.clone();
+        let mut inverse = order;
         order.iter().enumerate().for_each(|(to, &from)| inverse[from] = to);
         let permuted = Self::call(&Rearrange::Permute(order), &[self])?;
-        Ok(permuted.record([self], Keep::Nothing, move |ctx| ctx.grad.permuted(inverse.clone())))
+        Ok(permuted.record([self], Keep::Nothing, move |ctx| ctx.grad.permuted(inverse)))
     }
 
     /// Reorders the dimensions: dimension `d` of the result is dimension `dims[d]` of this tensor.

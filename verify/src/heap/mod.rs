@@ -16,7 +16,7 @@ pub(crate) use profile::Profiler;
 pub use profile::quiet_heap_profiler;
 pub(crate) use sites::Profile;
 pub use sites::Sources;
-pub(crate) use spare::keeping_spare_blocks;
+pub use spare::keeping_spare_blocks;
 pub(crate) use trim::release_free_pages;
 
 struct Meter {

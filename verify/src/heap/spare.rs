@@ -79,7 +79,7 @@ pub(super) unsafe fn keep(block: *mut u8, layout: Layout) {
 }
 
 /// Runs `work`, during which this thread keeps small freed blocks, and then frees them.
-pub(crate) fn keeping_spare_blocks<T>(work: impl FnOnce() -> T) -> T {
+pub fn keeping_spare_blocks<T>(work: impl FnOnce() -> T) -> T {
     struct FreeAll;
     impl Drop for FreeAll {
         fn drop(&mut self) {
