@@ -149,7 +149,7 @@ fn short_an_endless_loop_in_propagation_is_a_finding() {
     fs::write(scratch.path("loop.shard"), catalogue::program("view-empty-batch-loops")).unwrap();
     let report = scratch.json(&format!("run loop.shard {}", on("2_10")), 1);
     let finding = &report["findings"][0];
-    assert!(finding["notes"].to_string().contains("for ever in `view_groups`"), "{finding}");
+    assert!(finding["message"].to_string().contains("for ever in `view_groups`"), "{finding}");
     let folder = finding["cause"].as_str().unwrap();
     let script = scratch.read(&format!("shardcheck-out/{folder}/repro.py"));
     assert!(script.contains("import faulthandler") && script.contains("dump_traceback_later"));
