@@ -5,7 +5,7 @@ use super::primitives::pointwise;
 use super::{Inputs, Var};
 use crate::diagnostic::Result;
 use crate::numeric::{Ball, SMALLEST_NORMAL, Tensor, functions, unit};
-use crate::{DType, Op, Operand};
+use crate::{DType, Op, Operand, Role};
 
 const ONE: Ball = Ball::ONE;
 const ZERO: Ball = Ball::ZERO;
@@ -202,23 +202,29 @@ fn storable(ball: Ball) -> Ball {
 }
 
 impl<'a> Inputs<'a> {
+    /// The operand's value, if it is a Python number. Even under a name, a float has all the digits of float64.
+    fn python_operand(&self, param: &str) -> Option<Ball> {
+        match self.operand(param) {
+            Operand::Number(number) => Some(Ball::exact(number.to_f64())),
+            Operand::Tensor(name) => {
+                (self.named(name).role == Role::Number).then(|| self.tensors[name].data[0])
+            }
+        }
+    }
+
     /// An operand of arithmetic in `dtype`.
     pub(super) fn term(&self, param: &str, dtype: DType) -> Var<'a> {
-        match self.operand(param) {
-            Operand::Tensor(name) => self.var_named(name).maybe_cast(dtype),
-            Operand::Number(number) => {
-                self.tape.scalar(Ball::exact(number.to_f64()).maybe_cast(dtype), dtype)
-            }
+        match self.python_operand(param) {
+            Some(number) => self.tape.scalar(number.maybe_cast(dtype), dtype),
+            None => self.var(param).maybe_cast(dtype),
         }
     }
 
     /// An operand that is compared or copied, and so is rounded to `dtype` for certain.
     fn rounded(&self, param: &str, dtype: DType) -> Var<'a> {
-        match self.operand(param) {
-            Operand::Tensor(name) => self.var_named(name).cast(dtype),
-            Operand::Number(number) => {
-                self.tape.scalar(Ball::exact(number.to_f64()).cast(dtype), dtype)
-            }
+        match self.python_operand(param) {
+            Some(number) => self.tape.scalar(number.cast(dtype), dtype),
+            None => self.var(param).cast(dtype),
         }
     }
 
